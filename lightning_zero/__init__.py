@@ -1,0 +1,1 @@
+"""ZeRO strategies for PyTorch Lightning."""
