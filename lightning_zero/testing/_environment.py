@@ -32,4 +32,4 @@ def become_rank(rank: int, world_size: int, port: int) -> None:
         TORCHELASTIC_RUN_ID="lightning_zero.testing",
     )
     # Lightning read the rank when it was imported. Both of its namespaces share this attribute.
-    rank_zero_only.rank = rank
+    rank_zero_only.rank = rank  # type: ignore[attr-defined]

@@ -1,0 +1,131 @@
+"""Play one rank of many in this process, and record its collectives."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from pytorch_lightning.utilities import rank_zero_only
+
+from lightning_zero.testing._environment import become_rank, check_world_size, free_port
+from lightning_zero.testing._torch_internals import fake_process_group, observe_collectives
+
+# torch's operator -> our name for it, and the argument that holds the whole buffer.
+_OPERATORS: dict[str, tuple[str, str | None]] = {
+    "allreduce_": ("all_reduce", "tensors"),
+    "allreduce_coalesced_": ("all_reduce", "tensors"),
+    "reduce_": ("reduce", "tensors"),
+    "broadcast_": ("broadcast", "tensors"),
+    "reduce_scatter_": ("reduce_scatter", "input_tensors"),
+    "_reduce_scatter_base_": ("reduce_scatter", "input_tensor"),
+    "reduce_scatter_tensor_coalesced_": ("reduce_scatter", "inputs"),
+    "allgather_": ("all_gather", "output_tensors"),
+    "_allgather_base_": ("all_gather", "output_tensor"),
+    "allgather_coalesced_": ("all_gather", "output_lists"),
+    "allgather_into_tensor_coalesced_": ("all_gather", "outputs"),
+    "alltoall_": ("all_to_all", "input_tensors"),
+    "alltoall_base_": ("all_to_all", "input"),
+    "gather_": ("gather", "input_tensors"),
+    "scatter_": ("scatter", "output_tensors"),
+    "send": ("send", "tensors"),
+    "recv_": ("recv", "tensors"),
+    "recv_any_source_": ("recv", "tensors"),
+    "barrier": ("barrier", None),
+    "monitored_barrier_": ("barrier", None),
+}
+
+
+class Collective(NamedTuple):
+    name: str
+    numel: int
+    dtype: torch.dtype | None
+
+
+@dataclass
+class Record:
+    """The collectives that this rank issued, in order."""
+
+    collectives: list[Collective] = field(default_factory=list)
+
+    @property
+    def names(self) -> list[str]:
+        return [collective.name for collective in self.collectives]
+
+    def clear(self) -> None:
+        self.collectives.clear()
+
+
+@contextlib.contextmanager
+def mock_backend(world_size: int = 2, rank: int = 0) -> Iterator[Record]:
+    """Make this process rank ``rank`` of ``world_size``, with peers that don't exist.
+
+    A ``Trainer`` with ``devices=world_size`` launches nothing. Collectives return at once and are recorded; the
+    values that they leave behind mean nothing.
+    """
+    _check_arguments(world_size, rank)
+    record = Record()
+
+    def observe(operator: str, arguments: dict[str, Any]) -> None:
+        record.collectives.append(_describe(operator, arguments))
+
+    with (
+        _process_settings_restored(),
+        fake_process_group(world_size, rank),
+        observe_collectives(_OPERATORS, observe),
+        _object_broadcasts_from_self(),
+    ):
+        become_rank(rank, world_size, free_port())
+        yield record
+
+
+def _check_arguments(world_size: int, rank: int) -> None:
+    check_world_size(world_size)
+    if not isinstance(rank, int) or not 0 <= rank < world_size:
+        raise ValueError(f"`rank` must be an integer from 0 to {world_size - 1}, not {rank!r}.")
+    if not dist.is_available():
+        raise RuntimeError("`mock_backend` needs a build of torch with `torch.distributed`.")
+    if dist.is_initialized():
+        raise RuntimeError(
+            "`mock_backend` cannot start while a process group exists."
+            " Call `torch.distributed.destroy_process_group()` first."
+        )
+
+
+def _describe(operator: str, arguments: dict[str, Any]) -> Collective:
+    name, buffer = _OPERATORS[operator]
+    tensors = [] if buffer is None else _flatten(arguments[buffer])
+    return Collective(name, sum(tensor.numel() for tensor in tensors), tensors[0].dtype if tensors else None)
+
+
+def _flatten(nested: torch.Tensor | list[Any]) -> list[torch.Tensor]:
+    return [nested] if isinstance(nested, torch.Tensor) else [tensor for item in nested for tensor in _flatten(item)]
+
+
+@contextlib.contextmanager
+def _process_settings_restored() -> Iterator[None]:
+    # torch prefixes tracebacks with the rank, and Lightning's launcher divides the threads among the ranks.
+    with (
+        mock.patch.dict(os.environ),
+        mock.patch.dict(vars(rank_zero_only)),
+        mock.patch.object(sys, "excepthook", sys.excepthook),
+        contextlib.ExitStack() as stack,
+    ):
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        yield
+
+
+def _object_broadcasts_from_self() -> contextlib.AbstractContextManager[object]:
+    """Every rank keeps its own objects. A receiver would unpickle uninitialized memory."""
+    broadcast = dist.broadcast_object_list
+
+    def keep_objects(
+        object_list: list[Any], src: object = None, group: Any = None, device: Any = None, group_src: object = None
+    ) -> None:
+        broadcast(object_list, src=dist.get_rank(), group=group, device=device)
+
+    return mock.patch.object(dist, "broadcast_object_list", keep_objects)

@@ -1,0 +1,176 @@
+"""Check that a strategy trains a module as DDP does."""
+
+import pickle
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from pytorch_lightning import seed_everything
+from torch import nn
+
+from lightning_zero.testing._differences import Tolerance, differences, optimizer_differences
+from lightning_zero.testing._pickling import dumps
+from lightning_zero.testing._spawn import spawn
+
+_NAMESPACES = ("pytorch_lightning", "lightning.pytorch")
+_DEFAULT_STEPS = 4
+_LINES_SHOWN = 20
+_REENTRANT_BACKWARD_ERROR = "Expected to mark a variable ready only once"
+
+
+@dataclass(frozen=True)
+class _Experiment:
+    pickled_inputs: bytes  # unpickled for each run, so that the first leaves no trace in callbacks or data
+    strategy: Any
+    registrations: dict[str, dict[str, Any]]
+    seed: int
+    tolerance: Tolerance
+    folder: Path
+    reference: str = "ddp_find_unused_parameters_true"
+
+
+class _Run(NamedTuple):
+    weights: dict[str, Any]
+    checkpoint: Path
+    parameter_names: list[list[str]]  # for each optimizer, in the order of its state
+
+
+def assert_same_as_ddp(
+    module: nn.Module | Callable[[], nn.Module],
+    strategy: Any = "zero2",
+    world_size: int = 2,
+    *,
+    train_dataloaders: Any = None,
+    val_dataloaders: Any = None,
+    datamodule: Any = None,
+    seed: int = 0,
+    rtol: float | None = None,
+    atol: float | None = None,
+    timeout: float | None = 600.0,
+    **trainer_arguments: Any,
+) -> None:
+    """Train under DDP and under ``strategy`` on real ranks, and compare every rank's weights and the checkpoints.
+
+    Args:
+        module: A ``LightningModule`` of either namespace, or a function that builds one. It is never changed.
+        strategy: A registered name, a strategy, or a function that builds one.
+        world_size: The number of ranks.
+        train_dataloaders: For ``Trainer.fit``.
+        val_dataloaders: For ``Trainer.fit``.
+        datamodule: For ``Trainer.fit``.
+        seed: Both runs start from it.
+        rtol: By default 1e-4, or 2e-2 for 16-bit tensors.
+        atol: By default 1e-5, or 2e-3 for 16-bit tensors. For optimizer state below 1, it shrinks with that state.
+        timeout: Seconds for both runs together.
+        trainer_arguments: For ``Trainer``. By default it takes four steps on the CPU.
+
+    Raises:
+        AssertionError: The results differ. The message names each tensor, its rank and the size of the difference.
+        RuntimeError: Training failed.
+    """
+    _check_arguments(module, strategy, trainer_arguments)
+    data = {"train_dataloaders": train_dataloaders, "val_dataloaders": val_dataloaders, "datamodule": datamodule}
+    inputs = dumps((module, data, _with_defaults(trainer_arguments, world_size)), "the module, data and arguments")
+    with tempfile.TemporaryDirectory(prefix="lightning-zero-") as folder:
+        experiment = _Experiment(inputs, strategy, _registrations(strategy), seed, Tolerance(rtol, atol), Path(folder))
+        backend = "nccl" if trainer_arguments.get("accelerator") in ("cuda", "gpu") else "gloo"
+        lines = [line for lines in _launch(experiment, world_size, backend, timeout) for line in lines]
+    if lines:
+        rest = [f"... and {len(lines) - _LINES_SHOWN} more"] if len(lines) > _LINES_SHOWN else []
+        name = repr(strategy) if isinstance(strategy, str) else "The strategy"
+        raise AssertionError("\n  ".join([f"{name} does not give DDP's result:", *lines[:_LINES_SHOWN], *rest]))
+
+
+def _check_arguments(module: object, strategy: object, trainer_arguments: dict[str, Any]) -> None:
+    if not callable(module):
+        raise TypeError(f"`module` must be a LightningModule or a function that builds one, not {module!r}.")
+    if isinstance(strategy, str) and any(method in strategy for method in ("_spawn", "_fork", "_notebook")):
+        raise ValueError(f"The ranks are already running, so {strategy!r} cannot start them. Use its plain name.")
+    if fixed := sorted({"devices", "num_nodes"} & trainer_arguments.keys()):
+        raise TypeError(f"Pass `world_size` instead of `{fixed[0]}`.")
+
+
+def _with_defaults(trainer_arguments: dict[str, Any], world_size: int) -> dict[str, Any]:
+    defaults: dict[str, Any] = {"accelerator": "cpu", "enable_progress_bar": False, "enable_model_summary": False}
+    if "max_epochs" not in trainer_arguments:
+        defaults["max_steps"] = _DEFAULT_STEPS
+    if "callbacks" in trainer_arguments:  # some refuse to run without a logger, checkpoints or a progress bar
+        del defaults["enable_progress_bar"]
+    else:
+        defaults.update(logger=False, enable_checkpointing=False)
+    return {**defaults, **trainer_arguments, "devices": world_size}
+
+
+def _registrations(strategy: object) -> dict[str, dict[str, Any]]:
+    """What the name means in each namespace. The ranks never ran the code that registered it here."""
+    if not isinstance(strategy, str):
+        return {}
+    registries = {name: sys.modules[name].strategies.StrategyRegistry for name in _NAMESPACES if name in sys.modules}
+    return {name: {strategy: registry[strategy]} for name, registry in registries.items() if strategy in registry}
+
+
+def _launch(experiment: _Experiment, world_size: int, backend: str, timeout: float | None) -> list[list[str]]:
+    try:
+        return spawn(_compare_runs, world_size, args=(experiment,), backend=backend, timeout=timeout)
+    except RuntimeError as error:
+        if _REENTRANT_BACKWARD_ERROR not in str(error):
+            raise
+    # DDP's search for unused parameters is wrong under reentrant activation checkpointing.
+    experiment = replace(experiment, reference="ddp")
+    return spawn(_compare_runs, world_size, args=(experiment,), backend=backend, timeout=timeout)
+
+
+def _compare_runs(rank: int, experiment: _Experiment) -> list[str]:
+    expected = _train(experiment, experiment.reference, experiment.folder / "reference")
+    actual = _train(experiment, experiment.strategy, experiment.folder / "strategy")
+    lines = list(differences(f"rank {rank}, weights", actual.weights, expected.weights, experiment.tolerance))
+    if rank == 0:
+        lines += _checkpoint_differences(actual, expected, experiment.tolerance, include_weights=not lines)
+    return lines
+
+
+def _train(experiment: _Experiment, strategy: Any, folder: Path) -> _Run:
+    source, data, trainer_arguments = pickle.loads(experiment.pickled_inputs)
+    # After unpickling, which the first time imports modules that may draw random numbers.
+    seed_everything(experiment.seed, workers=True, verbose=False)
+    module = source if isinstance(source, nn.Module) else source()
+    lightning = _namespace_of(module)
+    lightning.strategies.StrategyRegistry.update(experiment.registrations.get(lightning.__name__, {}))
+    trainer_arguments.setdefault("default_root_dir", folder)
+    trainer = lightning.Trainer(strategy=strategy() if callable(strategy) else strategy, **trainer_arguments)
+    trainer.fit(module, **data)
+    if trainer.global_step == 0:
+        raise ValueError("Training took no optimizer step, so there is nothing to compare.")
+    checkpoint = folder / "result.ckpt"
+    trainer.save_checkpoint(checkpoint, weights_only=False)
+    return _Run(module.state_dict(), checkpoint, [_parameter_names(module, each) for each in trainer.optimizers])
+
+
+def _namespace_of(module: object) -> ModuleType:
+    # A compiled module wraps the LightningModule.
+    for candidate in module.modules() if isinstance(module, nn.Module) else ():
+        for name in _NAMESPACES:
+            if name in sys.modules and isinstance(candidate, sys.modules[name].LightningModule):
+                return sys.modules[name]
+    raise TypeError(f"Expected a LightningModule, and got a {type(module).__name__}.")
+
+
+def _parameter_names(module: nn.Module, optimizer: torch.optim.Optimizer) -> list[str]:
+    names = {parameter: name for name, parameter in module.named_parameters()}
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    return [names.get(parameter, f"parameter {index}") for index, parameter in enumerate(parameters)]
+
+
+def _checkpoint_differences(actual: _Run, expected: _Run, tolerance: Tolerance, include_weights: bool) -> Iterator[str]:
+    ours, ddps = (torch.load(run.checkpoint, map_location="cpu", weights_only=False) for run in (actual, expected))
+    for key in ("global_step", "state_dict") if include_weights else ("global_step",):
+        yield from differences(f"rank 0, checkpoint's {key}", ours.get(key), ddps[key], tolerance)
+    states = dict(enumerate(ours.get("optimizer_states", [])))
+    for index, (state, names) in enumerate(zip(ddps["optimizer_states"], expected.parameter_names, strict=True)):
+        label = f"rank 0, checkpoint's optimizer {index}"
+        yield from optimizer_differences(label, states.get(index, {}), state, names, tolerance)
