@@ -1,0 +1,37 @@
+# Every target installs what it needs into $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints-dev.txt
+
+.PHONY: demo test lint benchmark
+
+demo: $(VENV)/.package-installed
+	$(BIN)/python -m lightning_zero demo $(ARGS)
+
+test: $(VENV)/.dev-installed
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/.dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+benchmark: $(VENV)/.package-installed
+	$(BIN)/python benchmarks/compare.py $(ARGS)
+
+# torch goes first, so that no other package chooses its version.
+$(VENV)/.torch-installed: constraints-dev.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: set PYTHON to one.")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(INSTALL) torch
+	@touch $@
+
+$(VENV)/.package-installed: $(VENV)/.torch-installed setup.cfg
+	$(INSTALL) --editable .
+	@touch $@
+
+$(VENV)/.dev-installed: $(VENV)/.torch-installed setup.cfg
+	$(INSTALL) --editable '.[dev]'
+	@touch $@ $(VENV)/.package-installed
