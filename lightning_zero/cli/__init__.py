@@ -1,0 +1,1 @@
+"""The commands of ``python -m lightning_zero``. The command line is public; these modules are not."""

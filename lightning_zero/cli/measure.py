@@ -1,0 +1,80 @@
+"""Trains one contender on fresh ranks, and combines what the ranks measured."""
+
+import statistics
+import sys
+from collections.abc import Iterable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_zero.cli.gpt import parameter_sizes
+from lightning_zero.cli.launch import launch
+from lightning_zero.cli.meters import Costs
+from lightning_zero.cli.training import Contender, Workload, train
+
+
+class Measurement(NamedTuple):
+    losses: list[float]
+    """Each step's mean over the ranks."""
+    costs: Costs
+    """Each figure's worst over the ranks."""
+    weights: dict[str, Tensor]
+
+
+def measure(workload: Workload, contender: Contender, label: str, keep_weights: bool = False) -> Measurement:
+    progress = _Progress(label, workload)
+    try:
+        job = partial(train, workload, contender, keep_weights=keep_weights)
+        results = launch(job, workload.world_size, progress.record)
+    finally:
+        progress.close()
+    step_seconds, peak_bytes, sent_bytes = zip(*(result.costs for result in results), strict=True)
+    costs = Costs(max(step_seconds), _worst(peak_bytes), _worst(sent_bytes))
+    return Measurement(progress.losses, costs, results[0].weights)
+
+
+def choose_device_type(world_size: int) -> str:
+    return "cuda" if torch.cuda.device_count() >= world_size else "cpu"
+
+
+def describe(workload: Workload) -> str:
+    sizes = parameter_sizes(workload.shape)
+    ranks = f"{workload.world_size} {workload.device_type.upper()} rank{'s' if workload.world_size > 1 else ''}"
+    return (
+        f"A GPT of {sum(sizes) / 1e6:.1f}M parameters in {len(sizes):,} tensors, on {ranks}: "
+        f"{workload.steps} steps of {workload.shape.tokens} tokens per rank."
+    )
+
+
+def _worst(figures: Iterable[float | None]) -> float | None:
+    return max((figure for figure in figures if figure is not None), default=None)
+
+
+class _Progress:
+    """Averages the ranks' losses, and shows them on one line of a terminal or on every tenth step of a log."""
+
+    def __init__(self, label: str, workload: Workload) -> None:
+        self.losses: list[float] = []
+        self._label, self._steps = label, workload.steps
+        self._rank_losses: list[list[float]] = [[] for _ in range(workload.world_size)]
+        self._on_terminal = sys.stderr.isatty()
+        self._show("starting")
+
+    def record(self, rank: int, loss: float) -> None:
+        self._rank_losses[rank].append(loss)
+        if all(self._rank_losses):
+            self.losses.append(statistics.fmean(losses.pop(0) for losses in self._rank_losses))
+            step = len(self.losses)
+            if self._on_terminal or step % 10 == 0 or step == self._steps:
+                bar = "#" * (20 * step // self._steps)
+                self._show(f"[{bar:.<20}] step {step}/{self._steps}, loss {self.losses[-1]:.3f}")
+
+    def close(self) -> None:
+        if self._on_terminal:
+            print(file=sys.stderr)
+
+    def _show(self, status: str) -> None:
+        start, end = ("\r", "") if self._on_terminal else ("", "\n")
+        print(f"{start}{self._label} {status}", end=end, file=sys.stderr, flush=True)

@@ -1,0 +1,95 @@
+"""What each rank does: trains the GPT in a Trainer, under a meter."""
+
+import os
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import pytorch_lightning as pl
+import torch
+import torch._dynamo  # The first optimizer would import it, and it would count as training memory.
+from pytorch_lightning.plugins.environments import LightningEnvironment
+from pytorch_lightning.strategies import Strategy
+from torch import Tensor
+from torch.nn import functional as F
+
+from lightning_zero.cli.gpt import ByteGPT, Shape
+from lightning_zero.cli.meters import Costs, Meter
+from lightning_zero.cli.rank import Report
+
+LEARNING_RATE = 3e-4
+
+
+@dataclass(frozen=True)
+class Workload:
+    """All that contenders have in common."""
+
+    text: bytes
+    shape: Shape
+    steps: int
+    world_size: int
+    device_type: str
+
+    def batches(self, rank: int) -> Tensor:
+        """Random passages, each one byte longer than the model's input so that every position has a target."""
+        length, generator = self.shape.tokens + 1, torch.Generator().manual_seed(rank)
+        starts = torch.randint(len(self.text) - length + 1, (self.steps,), generator=generator)
+        return torch.tensor([[list(self.text[start : start + length])] for start in starts.tolist()])
+
+
+class LanguageModel(pl.LightningModule):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.gpt = ByteGPT(shape)
+
+    def training_step(self, batch: Tensor) -> Tensor:
+        return F.cross_entropy(self.gpt(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(self.parameters(), lr=LEARNING_RATE, fused=True)
+
+
+class Contender(NamedTuple):
+    strategy: str | Strategy
+    module_class: type[LanguageModel] = LanguageModel
+
+
+class RankResult(NamedTuple):
+    costs: Costs
+    weights: dict[str, Tensor]
+
+
+class _Recorder(pl.Callback):
+    costs: Costs
+
+    def __init__(self, meter: Meter, report: Report) -> None:
+        self._meter, self._report = meter, report
+
+    def on_train_batch_start(self, *_: Any) -> None:
+        self._meter.mark()
+
+    def on_train_batch_end(self, trainer: pl.Trainer, module: pl.LightningModule, outputs: Any, *_: Any) -> None:
+        self._report(outputs["loss"].item())
+
+    def on_train_epoch_end(self, *_: Any) -> None:
+        self._meter.mark()
+        self.costs = self._meter.costs()
+
+
+def train(workload: Workload, contender: Contender, report: Report, *, keep_weights: bool) -> RankResult:
+    """Report every step's loss. Only rank 0 returns weights."""
+    rank = int(os.environ["RANK"])
+    recorder = _Recorder(Meter(torch.device(workload.device_type, rank)), report)
+    torch.manual_seed(0)
+    module = contender.module_class(workload.shape)
+    trainer = pl.Trainer(
+        strategy=contender.strategy,
+        accelerator=workload.device_type,
+        devices=workload.world_size,
+        # Named, so that a SLURM or MPI job around us is not mistaken for the launcher.
+        plugins=LightningEnvironment(),
+        callbacks=recorder,
+        max_epochs=1,
+        barebones=True,
+    )
+    trainer.fit(module, workload.batches(rank))
+    return RankResult(recorder.costs, dict(module.state_dict()) if keep_weights and rank == 0 else {})

@@ -1,0 +1,81 @@
+import re
+
+import pytest
+import torch
+
+from lightning_zero.cli import demo
+from lightning_zero.cli.gpt import Shape
+from lightning_zero.cli.main import main
+from lightning_zero.cli.measure import Measurement, choose_device_type
+from lightning_zero.cli.meters import Costs
+
+
+def rows(table):
+    cells = (re.split(r" {3,}", line) for line in table.splitlines())
+    return {name: figures for name, *figures in cells}
+
+
+def test_zero2_learns_a_file_as_ddp_does_in_less_memory(tmp_path, monkeypatch, capfd):
+    monkeypatch.setattr(demo, "SHAPE", Shape(width=512, layers=4, tokens=8))
+    monkeypatch.setattr(demo, "TOTAL_BATCHES", 24)
+    monkeypatch.chdir(tmp_path)
+    text = tmp_path / "text.txt"
+    text.write_text("to be or not to be\n" * 10, encoding="utf-16")
+
+    main(["demo", "--text", "text.txt"])
+
+    output, progress = capfd.readouterr()
+    table = rows(output)
+    assert "190 bytes" in output
+    ddp_loss, our_loss = map(float, table["loss, last 10 steps"])
+    assert our_loss == pytest.approx(ddp_loss, abs=2e-4)
+    assert our_loss < float(table["loss, first step"][1]) / 2
+    assert float(table["largest weight difference"][0]) < 1e-4
+    assert float(table["peak memory per rank"][2].removesuffix("x")) < 1
+    assert all(re.match(r"(ddp|zero2) +(starting|\[)", line) for line in progress.splitlines())
+    assert list(tmp_path.iterdir()) == [text]
+
+
+def test_the_table_shows_what_was_measured():
+    ddp = Measurement([5.0] + [2.0] * 10, Costs(0.2, None, None), {"a": torch.zeros(2), "b": torch.ones(2)})
+    ours = Measurement([4.0] + [3.0] * 10, Costs(0.1, None, None), {"a": torch.zeros(2), "b": torch.tensor([1, 0.75])})
+    assert rows(demo.format_comparison(ddp, ours, "zero1")) == {
+        "": ["ddp", "zero1", "zero1 / ddp"],
+        "loss, first step": ["5.0000", "4.0000"],
+        "loss, last 10 steps": ["2.0000", "3.0000"],
+        "largest weight difference": ["0.25"],
+        "step time": ["200.0 ms", "100.0 ms", "0.50x"],
+        "peak memory per rank": ["n/a", "n/a", "n/a"],
+    }
+
+
+@pytest.mark.parametrize(("gpus", "expected"), [(0, "cpu"), (1, "cpu"), (2, "cuda"), (8, "cuda")])
+def test_gpus_are_used_when_every_rank_gets_one(monkeypatch, gpus, expected):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    assert choose_device_type(world_size=2) == expected
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ([], "required: COMMAND"),
+        (["demo", "--strategy", "zero9"], "zero9.*ddp.*zero1.*zero2"),
+        (["demo", "--strategy", "zero2_spawn"], "invalid choice"),
+        (["demo", "--devices", "0"], "1 or more"),
+        (["demo", "--devices", "-1"], "1 or more"),
+        (["demo", "--devices", "two"], "1 or more"),
+        (["demo", "--text", "missing.txt"], "missing.txt.*No such file"),
+        (["demo", "--text", "."], "directory"),
+        (["demo", "--text", "empty.txt"], "is empty"),
+        (["demo", "--text", "short.txt"], "too short"),
+    ],
+)
+def test_bad_input_is_one_line_before_any_launch(tmp_path, monkeypatch, capsys, arguments, cause):
+    monkeypatch.delattr(demo, "measure")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "empty.txt").touch()
+    (tmp_path / "short.txt").write_text("x" * demo.SHAPE.tokens)
+    with pytest.raises(SystemExit, match=r"^2$"):
+        main(arguments)
+    [line] = capsys.readouterr().err.splitlines()
+    assert re.search(cause, line)
