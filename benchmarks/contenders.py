@@ -1,0 +1,42 @@
+"""Our strategies and their peers, all in the same Trainer with the same fused AdamW."""
+
+import torch
+from pytorch_lightning.strategies import DDPStrategy, ModelParallelStrategy
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+
+from lightning_zero.cli.training import LEARNING_RATE, Contender, LanguageModel
+
+
+class TorchZeroModel(LanguageModel):
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return ZeroRedundancyOptimizer(self.parameters(), torch.optim.AdamW, lr=LEARNING_RATE, fused=True)
+
+
+class FSDP2Model(LanguageModel):
+    reshard_after_forward = True
+
+    def configure_model(self) -> None:
+        assert self.device_mesh is not None
+        mesh = self.device_mesh["data_parallel"]
+        for unit in (*self.gpt.blocks, self.gpt):
+            fully_shard(unit, mesh=mesh, reshard_after_forward=self.reshard_after_forward)
+
+
+class FSDP2NoReshardModel(FSDP2Model):
+    reshard_after_forward = False
+
+
+def contenders(world_size: int) -> dict[str, Contender]:
+    def data_parallel_mesh() -> ModelParallelStrategy:
+        return ModelParallelStrategy(data_parallel_size=world_size, tensor_parallel_size=1)
+
+    return {
+        "ddp": Contender("ddp"),
+        "ddp_bucket_view": Contender(DDPStrategy(gradient_as_bucket_view=True)),
+        "torch_zero": Contender(DDPStrategy(gradient_as_bucket_view=True), TorchZeroModel),
+        "fsdp2": Contender(data_parallel_mesh(), FSDP2Model),
+        "fsdp2_no_reshard": Contender(data_parallel_mesh(), FSDP2NoReshardModel),
+        "zero1": Contender("zero1"),
+        "zero2": Contender("zero2"),
+    }

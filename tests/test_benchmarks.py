@@ -1,0 +1,79 @@
+import importlib
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+from lightning_zero.cli.gpt import Shape, parameter_sizes
+from lightning_zero.cli.launch import launch
+from lightning_zero.cli.measure import Measurement
+from lightning_zero.cli.meters import Costs
+from lightning_zero.cli.text import python_reference
+from lightning_zero.cli.training import Workload, train
+
+
+@pytest.fixture
+def compare(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
+    return importlib.import_module("compare")
+
+
+def fake_runs(compare, monkeypatch, runs):
+    """Serve `(loss, costs)` pairs in turn instead of training, and return the labels that were asked for."""
+    labels, remaining = [], iter(runs)
+
+    def measure(workload, contender, label):
+        labels.append(label.strip())
+        loss, costs = next(remaining)
+        return Measurement([loss, 1.0], costs, {})
+
+    monkeypatch.setattr(compare, "measure", measure)
+    return labels
+
+
+def row(output, name):
+    return next(" ".join(line.split()[1:]) for line in output.splitlines() if line.startswith(f"{name} "))
+
+
+def train_each(workload, contenders, report):
+    results = {}
+    for name, contender in contenders.items():
+        losses = []
+        results[name] = losses, train(workload, contender, losses.append, keep_weights=False).costs
+    return results
+
+
+def test_every_contender_trains_as_ddp_does(compare):
+    # One launch for them all, because a launch costs far more than the training.
+    workload = Workload(python_reference(), Shape(128, 2, 8), steps=6, world_size=2, device_type="cpu")
+    results, _ = launch(partial(train_each, workload, compare.contenders(2)), 2, print)
+    ddp_losses, ddp_costs = results["ddp"]
+    assert len(results) == 7
+    for name, (losses, _) in results.items():
+        assert losses == pytest.approx(ddp_losses, abs=1e-4), name
+    if sys.platform == "linux":
+        # An all-reduce between two ranks sends each gradient once.
+        assert ddp_costs.sent_bytes_per_step == pytest.approx(4 * sum(parameter_sizes(workload.shape)), rel=0.02)
+        assert results["fsdp2"][1].sent_bytes_per_step > results["fsdp2_no_reshard"][1].sent_bytes_per_step
+
+
+def test_figures_are_medians_over_interleaved_rounds(compare, monkeypatch, capsys):
+    runs = [(2.0, Costs(size / 1000, size * 2**20, None)) for size in (100, 40, 200, 50, 900, 70)]
+    labels = fake_runs(compare, monkeypatch, runs)
+    compare.main(["zero2", "--shape", "16,1,8"])
+    assert labels == [f"round {number}/3 {name}" for number in (1, 2, 3) for name in ("ddp", "zero2")]
+    assert row(capsys.readouterr().out, "zero2") == "50.0 ms 0.25x 50 MiB 0.25x n/a n/a 1.0000"
+
+
+@pytest.mark.parametrize("wrong_loss", [2.01, float("nan")])
+def test_another_loss_fails_the_run(compare, monkeypatch, wrong_loss):
+    fake_runs(compare, monkeypatch, [(loss, Costs(1, 1, 1)) for loss in (2.0, wrong_loss, 2.0)])
+    with pytest.raises(SystemExit, match=r"under: zero1$"):
+        compare.main(["zero1", "zero2", "--rounds", "1"])
+
+
+@pytest.mark.parametrize("arguments", [["zero9"], ["--shape", "huge"], ["--shape", "8,0,8"], ["--world", "0"]])
+def test_bad_input_is_refused(compare, arguments):
+    with pytest.raises(SystemExit, match=r"^2$"):
+        compare.main(arguments)
