@@ -1,0 +1,47 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import pytest
+import torch
+from tokenizers.pre_tokenizers import ByteLevel
+from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel, GPT2Tokenizer
+
+EXAMPLE = Path(__file__).parents[1] / "examples" / "finetune_gpt2.py"
+
+
+@pytest.fixture
+def tiny_gpt2(tmp_path):
+    folder = tmp_path / "tiny"
+    vocabulary = {token: index for index, token in enumerate(["<|endoftext|>", *sorted(ByteLevel.alphabet())])}
+    GPT2Tokenizer(vocab=vocabulary, merges=[]).save_pretrained(folder)
+    config = GPT2Config(vocab_size=len(vocabulary), n_embd=64, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0)
+    GPT2LMHeadModel(config).save_pretrained(folder)
+    return folder
+
+
+def finetune(folder, *arguments):
+    """Return the perplexity before and after the run, and its last step."""
+    command = [sys.executable, EXAMPLE, "text.txt", *arguments]
+    run = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=300)
+    assert run.returncode == 0, run.stderr
+    return map(float, re.search(r"Perplexity went from (\S+) to (\S+) at step (\d+)", run.stdout).groups())
+
+
+def test_finetuning_stops_resumes_on_fewer_ranks_and_saves_a_pretrained_model(tmp_path, tiny_gpt2):
+    # 40 blocks: 36 to train on and 4 to validate, which one rank and two ranks both cover without repeats.
+    (tmp_path / "text.txt").write_bytes(topics["specialnames"].encode("ascii", "ignore")[: 40 * 128 + 1])
+
+    start, stopped, first_steps = finetune(tmp_path, "--model", tiny_gpt2, "--devices", "2")
+    resumed, end, all_steps = finetune(tmp_path, "--model", tiny_gpt2, "--devices", "1", "--epochs", "2")
+
+    assert start > stopped > end
+    assert resumed == pytest.approx(stopped, abs=0.02)
+    assert (first_steps, all_steps) == (9, 9 + 18)
+    checkpoint = torch.load(tmp_path / "finetuned" / "last.ckpt")
+    assert {state["step"].item() for state in checkpoint["optimizer_states"][0]["state"].values()} == {all_steps}
+    saved = AutoModelForCausalLM.from_pretrained(tmp_path / "finetuned" / "model")
+    torch.testing.assert_close(saved.state_dict(prefix="model."), checkpoint["state_dict"], rtol=0, atol=0)
+    assert len(AutoTokenizer.from_pretrained(tmp_path / "finetuned" / "model").encode("abc")) == 3
