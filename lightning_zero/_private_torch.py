@@ -1,0 +1,142 @@
+"""Every private or version-dependent torch API that the package relies on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils import _foreach_utils, _pytree
+
+foreach_copy_ = torch._foreach_copy_
+foreach_div_ = torch._foreach_div_
+foreach_mul_ = torch._foreach_mul_
+foreach_zero_ = torch._foreach_zero_
+foreach_clamp_min_ = torch._foreach_clamp_min_
+foreach_clamp_max_ = torch._foreach_clamp_max_
+foreach_norm = torch._foreach_norm
+check_and_unscale_ = torch._amp_foreach_non_finite_check_and_unscale_
+disabled_torch_function = torch._C._disabled_torch_function_impl
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    return _pytree.tree_map_only(Tensor, function, value)
+
+
+def flatten(value: Any) -> list[Any]:
+    return _pytree.tree_leaves(value)
+
+
+# Tensor subclasses
+
+
+def make_wrapper(cls: type[Any], shape: Sequence[int], stride: Sequence[int], like: Tensor) -> Any:
+    """A tensor of class `cls` that has a shape, and no storage."""
+    return Tensor._make_wrapper_subclass(cls, shape, strides=stride, dtype=like.dtype, device=like.device)
+
+
+def allow_foreach(cls: type[Any]) -> None:
+    """Let torch's clipping functions hand over tensors of this class in one call, not one at a time."""
+    _foreach_utils._foreach_supported_types.append(cls)
+
+
+# Autograd
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def running_node() -> Any:
+    """The autograd node that this thread is executing, or None."""
+    return torch._C._current_autograd_node()
+
+
+def call_after_backward(callback: Callable[[], None]) -> None:
+    """Run `callback` when the innermost running backward ends, on the streams of its caller."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+# Optimizers
+
+
+def without_step_hooks(step: Callable[..., Any]) -> Callable[..., Any]:
+    return getattr(step, "__wrapped__", step) if getattr(step, "hooked", False) else step
+
+
+def with_step_hooks(step: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a `step` method as torch would, and tell schedulers that it reports its own calls."""
+    wrapped = Optimizer.profile_hook_step(step)
+    vars(wrapped).update(hooked=True, _wrapped_by_lr_sched=True)
+    return wrapped
+
+
+def tell_schedulers_of_step(optimizer: Optimizer) -> None:
+    vars(optimizer)["_opt_called"] = True
+
+
+def is_scheduler_patch(step: Callable[..., Any]) -> bool:
+    return getattr(step, "_wrapped_by_lr_sched", None) is True
+
+
+# DistributedDataParallel's conventions
+
+
+def names_ddp_ignores(module: nn.Module) -> set[str]:
+    return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    return getattr(module, "_orig_mod", module)
+
+
+@contextmanager
+def split_compiled_graphs(wrapper: Any) -> Iterator[None]:
+    """Have `torch.compile` cut its graphs every `wrapper.bucket_bytes_cap` bytes of parameters, as under DDP.
+
+    One graph would hand over all its gradients at once: nothing would overlap, and nothing would be freed early.
+    """
+    ddp = nn.parallel.DistributedDataParallel
+    previous, ddp._active_ddp_module = ddp._active_ddp_module, wrapper
+    try:
+        yield
+    finally:
+        ddp._active_ddp_module = previous
+
+
+# Process groups
+
+
+def default_store() -> dist.Store:
+    return dist.distributed_c10d._get_default_store()
+
+
+def backend_name(group: dist.ProcessGroup, device: torch.device) -> str:
+    """The backend that serves `device`: a group may have one per device type."""
+    config = dist.get_backend_config(group)
+    backends = dict(entry.split(":") for entry in config.split(",") if ":" in entry)
+    return backends.get(device.type, config)
+
+
+def group_timeout(group: dist.ProcessGroup, device: torch.device) -> timedelta:
+    options = getattr(group._get_backend(device), "options", None)
+    return getattr(options, "_timeout", dist.constants.default_pg_timeout)
+
+
+def broadcast_coalesced(group: dist.ProcessGroup, tensors: list[Tensor], buffer_bytes: int) -> None:
+    dist._broadcast_coalesced(group, tensors, buffer_bytes, 0)
+
+
+def reduce_scatter(output: Tensor, source: Tensor, group: dist.ProcessGroup) -> Any:
+    function = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor  # renamed in torch 2.13
+    return function(output, source, group=group, async_op=True)
+
+
+def all_gather(output: Tensor, source: Tensor, group: dist.ProcessGroup) -> Any:
+    function = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # renamed in torch 2.13
+    return function(output, source, group=group, async_op=True)

@@ -1,0 +1,1 @@
+"""Process groups, and the best collectives that each backend has."""

@@ -1,0 +1,140 @@
+"""The collectives that move a bucket.
+
+A bucket reaches this module as *segments*: 1-D tensors that would form the bucket if they were joined.
+Its *bounds* are `size + 1` offsets: rank r's *chunk* is `bounds[r]:bounds[r + 1]`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_zero import _private_torch
+from lightning_zero.comm.transfer import Transfer
+
+MIB = 2**20
+
+
+class Collectives:
+    """The backend's own reduce-scatter and all-gather, on one segment. This is NCCL's path."""
+
+    takes_segments = False
+    bucket_bytes = 25 * MIB
+    window_size = 2
+
+    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+        self.group, self.device = group, device
+        self.rank, self.size = group.rank(), group.size()
+
+    def reduce_scatter(self, segments: Sequence[Tensor], bounds: Sequence[int], output: Tensor) -> Transfer:
+        """Sum this rank's chunk over all ranks into `output`. The segments may be overwritten."""
+        (flat,) = segments
+        if _is_even(bounds):
+            work = _private_torch.reduce_scatter(_as_real(output), _as_real(flat), self.group)
+            return Transfer([work], [flat, output], self.device)
+        works = [
+            dist.reduce(_as_real(chunk), owner, group=self.group, async_op=True)
+            for owner, chunk in self._chunks(flat, bounds)
+        ]
+        return Transfer(works, [flat], self.device).then(lambda: output.copy_(self._own_chunk(flat, bounds)))
+
+    def all_gather(self, segments: Sequence[Tensor], bounds: Sequence[int]) -> Transfer:
+        """Fill in the other ranks' chunks, in place."""
+        (flat,) = segments
+        if _is_even(bounds):
+            works = [_private_torch.all_gather(_as_real(flat), _as_real(self._own_chunk(flat, bounds)), self.group)]
+        else:
+            works = [
+                dist.broadcast(_as_real(chunk), owner, group=self.group, async_op=True)
+                for owner, chunk in self._chunks(flat, bounds)
+            ]
+        return Transfer(works, [flat], self.device)
+
+    def all_reduce(self, segments: Sequence[Tensor]) -> Transfer:
+        """Sum over all ranks, in place."""
+        works = [dist.all_reduce(segment, group=self.group, async_op=True) for segment in segments]
+        return Transfer(works, segments, self.device)
+
+    def _own_chunk(self, flat: Tensor, bounds: Sequence[int]) -> Tensor:
+        return flat[bounds[self.rank] : bounds[self.rank + 1]]
+
+    def _chunks(self, flat: Tensor, bounds: Sequence[int]) -> list[tuple[int, Tensor]]:
+        return [
+            (dist.get_global_rank(self.group, rank), flat[start:stop])
+            for rank, (start, stop) in enumerate(pairwise(bounds))
+            if stop > start
+        ]
+
+
+class GlooCollectives(Collectives):
+    """Sends and receives, in place: gloo's own reduce-scatter is an all-reduce, and its all-gather copies twice."""
+
+    takes_segments = True
+    bucket_bytes = 8 * MIB
+    window_size = 2
+
+    _REDUCE_TAG, _GATHER_TAG = 1, 2
+
+    def reduce_scatter(self, segments: Sequence[Tensor], bounds: Sequence[int], output: Tensor) -> Transfer:
+        own = self._cut(segments, bounds, self.rank)
+        sizes, peers = [part.numel() for part in own], self._peers()
+        inboxes = {peer: output if peer == peers[0] else torch.empty_like(output) for peer in peers}
+        terms = {peer: inbox.split(sizes) for peer, inbox in inboxes.items()} | {self.rank: tuple(own)}
+        works = [self._receive(part, peer, self._REDUCE_TAG) for peer in peers for part in terms[peer]]
+        for peer in peers:
+            works += [self._send(part, peer, self._REDUCE_TAG) for part in self._cut(segments, bounds, peer)]
+
+        def add_in_rank_order() -> None:  # so that a sum does not depend on who owns it
+            totals = terms.pop(peers[0])
+            for rank in sorted(terms):
+                for total, term in zip(totals, terms[rank], strict=True):
+                    total.add_(term)
+
+        return Transfer(works, segments, self.device).then(add_in_rank_order)
+
+    def all_gather(self, segments: Sequence[Tensor], bounds: Sequence[int]) -> Transfer:
+        own, peers = self._cut(segments, bounds, self.rank), self._peers()
+        works = [
+            self._receive(part, peer, self._GATHER_TAG) for peer in peers for part in self._cut(segments, bounds, peer)
+        ]
+        works += [self._send(part, peer, self._GATHER_TAG) for peer in peers for part in own]
+        return Transfer(works, segments, self.device)
+
+    def _peers(self) -> list[int]:
+        return [rank for rank in range(self.size) if rank != self.rank]
+
+    def _send(self, tensor: Tensor, peer: int, tag: int) -> Any:
+        return self.group.send([_as_real(tensor)], peer, tag)
+
+    def _receive(self, tensor: Tensor, peer: int, tag: int) -> Any:
+        return self.group.recv([_as_real(tensor)], peer, tag)
+
+    @staticmethod
+    def _cut(segments: Sequence[Tensor], bounds: Sequence[int], rank: int) -> list[Tensor]:
+        """The parts of the segments that lie in a rank's chunk."""
+        parts, offset = [], 0
+        for segment in segments:
+            start, stop = max(bounds[rank] - offset, 0), min(bounds[rank + 1] - offset, segment.numel())
+            if stop > start:
+                parts.append(segment[start:stop])
+            offset += segment.numel()
+        return parts
+
+
+def collectives_for(group: dist.ProcessGroup, device: torch.device) -> Collectives:
+    # Gloo's sends take CPU tensors only.
+    sends = device.type == "cpu" and group.size() > 1 and _private_torch.backend_name(group, device) == "gloo"
+    return GlooCollectives(group, device) if sends else Collectives(group, device)
+
+
+def _is_even(bounds: Sequence[int]) -> bool:
+    return len({stop - start for start, stop in pairwise(bounds)}) == 1
+
+
+def _as_real(flat: Tensor) -> Tensor:
+    return torch.view_as_real(flat).flatten() if flat.is_complex() else flat

@@ -1,0 +1,29 @@
+"""Whether this machine can run a distributed job at all."""
+
+from __future__ import annotations
+
+import torch.distributed as dist
+
+from lightning_zero.errors import SetupError
+
+
+def check_distributed() -> None:
+    if not dist.is_available():
+        raise SetupError("This build of torch has no `torch.distributed`. Install one that has, from pytorch.org.")
+
+
+def check_device(device_type: str) -> None:
+    if device_type == "mps":
+        raise SetupError('`torch.distributed` does not work on MPS. Use the CPU (`accelerator="cpu"`) or CUDA GPUs.')
+    if device_type == "meta":
+        raise SetupError("The model is on the meta device. Give it real weights first.")
+
+
+def check_backend(backend: str) -> None:
+    """`backend` is a name, or one per device type, as in "cpu:gloo,cuda:nccl"."""
+    for name in (entry.rpartition(":")[2] for entry in backend.split(",")):
+        if not dist.is_backend_available(name):
+            raise SetupError(
+                f"This build of torch has no distributed backend {name!r}. Install a build that has it (nccl comes "
+                'with the CUDA builds for Linux), or pass another `process_group_backend`, such as "gloo".'
+            )

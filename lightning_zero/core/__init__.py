@@ -1,0 +1,1 @@
+"""The sharded optimizer, and how gradients reach it. Nothing here knows of Lightning."""

@@ -1,0 +1,183 @@
+"""Ties one model to its optimizers, and keeps the two consistent while users change either."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from lightning_zero.comm.channel import Channel
+from lightning_zero.core import replicas
+from lightning_zero.core.backward import BackwardPass, BackwardWatcher
+from lightning_zero.core.gradients import ShardedGradients
+from lightning_zero.core.optimizer import shard_optimizer, unshard
+from lightning_zero.core.plan import GradientAccess, Plan
+from lightning_zero.core.reduction import LocalPass, Observation, Reduction
+from lightning_zero.core.settings import OptimizerKind, Settings
+from lightning_zero.core.shards import OptimizerShards
+from lightning_zero.core.slots import Slot, find_new_slots, synchronized_parameters
+
+
+class Engine:
+    """Every rank builds one, and makes the same calls on it.
+
+    Attributes:
+        listening: Whether a backward pass is part of training. Others stay on their rank.
+        syncing: False inside `no_sync`.
+        even_windows: Whether all ranks are known to run the same number of micro-batches.
+        after_reduction: Runs at the end of each backward pass in which DDP would reduce.
+    """
+
+    def __init__(self, module: nn.Module, settings: Settings, device: torch.device) -> None:
+        replicas.check_replicas(module, device, settings.broadcast_buffers)
+        self.settings = settings
+        self.channel = Channel.lease(self, device)
+        self.plan = Plan(settings, self.channel.collectives)
+        self.optimizers: dict[Optimizer, OptimizerKind] = {}
+        self.listening, self.syncing, self.even_windows = True, True, False
+        self.after_reduction: Callable[[], None] = lambda: None
+        self._module = weakref.ref(module)  # so that a table of engines by module can forget both
+        self._has_buffers = settings.broadcast_buffers and bool(replicas.synchronized_buffers(module))
+        self._access = GradientAccess(whole=True, norms=False)
+        self._shards: dict[Optimizer, OptimizerShards] = {}
+        self._slots: list[Slot] = []
+        self._dormant: list[Slot] = []  # frozen so far
+        self._addresses: list[int] = []
+        self._grouping: list[list[int]] | None = None
+        self._watcher = BackwardWatcher(self._begin)
+        replicas.broadcast_from_rank_0(synchronized_parameters(module).values(), self.channel)
+        self.broadcast_buffers()
+        self._add_slots(find_new_slots(module, []))
+
+    def set_optimizers(self, optimizers: Mapping[Optimizer, OptimizerKind], access: GradientAccess) -> None:
+        """Shard these, and let go of any others."""
+        for optimizer in [optimizer for optimizer in self._shards if optimizer not in optimizers]:
+            self._shards.pop(optimizer).detach()
+        for optimizer, kind in optimizers.items():
+            if optimizer not in self.optimizers:
+                unshard(optimizer)
+                if kind != "global" and self.channel.size > 1:
+                    self._shards[optimizer] = OptimizerShards(optimizer, kind, self.channel, self.refresh)
+                    shard_optimizer(self._shards[optimizer])
+        self.optimizers, self._grouping = dict(optimizers), None
+        self._access = access if self.channel.size > 1 else access._replace(whole=True)
+        self.refresh()
+
+    @property
+    def reduces_every_backward(self) -> bool:
+        return self.settings.stage > 1 and any(isinstance(bucket, ShardedGradients) for bucket in self.plan.buckets)
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        previous, self.syncing = self.syncing, False
+        try:
+            yield
+        finally:
+            self.syncing = previous
+
+    def enter_backward(self) -> None:
+        """From within backward: take part in this pass even if it reaches no parameter on this rank."""
+        self._watcher.enter()
+
+    def broadcast_buffers(self) -> None:
+        if self._has_buffers and (module := self._module()) is not None:
+            replicas.broadcast_from_rank_0(replicas.synchronized_buffers(module).values(), self.channel)
+
+    def close(self) -> None:
+        """Leave a plain module behind. It does not communicate, since it also runs after one rank's exception."""
+        self._watcher.close()
+        for gradients in self.plan.buckets:
+            gradients.drop()
+        for shards in self._shards.values():
+            shards.detach()
+        self.plan.buckets, self._shards, self.optimizers = [], {}, {}
+        self.channel.release()
+
+    # Following the user's changes
+
+    def refresh(self) -> None:
+        """Catch up with unfrozen parameters, new groups and replaced data. It is cheap while nothing has changed."""
+        self._watcher.settle()
+        grouping = [list(map(id, group["params"])) for optimizer in self.optimizers for group in optimizer.param_groups]
+        regrouped = grouping != self._grouping or any(slot.parameter.requires_grad for slot in self._dormant)
+        moved = [slot.parameter.data_ptr() for slot in self._slots] != self._addresses
+        if regrouped or moved:
+            with torch.inference_mode(False), torch.no_grad():
+                self._catch_up(regrouped, moved)
+            self._grouping = grouping
+
+    def _catch_up(self, regrouped: bool, moved: bool) -> None:
+        members = (member for gradients in self.plan.buckets for member in gradients.bucket.members)
+        if reshaped := [self._slots[m.key] for m in members if moved and self._slots[m.key].geometry != m.geometry]:
+            self._watch(reshaped)  # a new dtype brings a new autograd node
+        if regrouped:
+            self._watch(self._dormant)
+            self._add_late_parameters()
+        if regrouped or reshaped:
+            self._replan()
+        if moved:
+            for shards in self._shards.values():
+                shards.bind()
+        self._addresses = [slot.parameter.data_ptr() for slot in self._slots]
+
+    def _add_late_parameters(self) -> None:
+        if (module := self._module()) is not None and (slots := find_new_slots(module, self._slots)):
+            replicas.check_replicas(module, self.channel.device, with_buffers=False)
+            replicas.broadcast_from_rank_0([slot.parameter for slot in slots], self.channel)
+            self._add_slots(slots)
+
+    def _add_slots(self, slots: list[Slot]) -> None:
+        self._slots += slots
+        self._watch(slots)
+
+    def _watch(self, slots: list[Slot]) -> None:
+        for slot in slots:
+            self._watcher.watch(slot.key, slot.parameter)
+
+    def _replan(self) -> None:
+        members = self.plan.members(self._slots, self.optimizers)
+        replicas.require_same(
+            [
+                (self._slots[m.key].name, f"(number {m.key}) in optimizers {list(m.family)}, {m.sharding.name.lower()}")
+                for m in members
+            ],
+            self.channel.device,
+            "The ranks train different parameters",
+            "Freeze the same parameters and build the same optimizers on every rank.",
+        )
+        self.plan.rebuild(members, self._slots, self._access)
+        self._dormant = [slot for slot in self._slots if not slot.planned]
+        names = {id(slot.parameter): slot.name for slot in self._slots}
+        for number, optimizer in enumerate(self.optimizers):
+            if optimizer in self._shards:
+                own = [g for g in self.plan.buckets if g.bucket.is_sharded and number in g.bucket.members[0].family]
+                self._shards[optimizer].follow(own, names)
+
+    # The backward pass
+
+    def _begin(self) -> BackwardPass:
+        if not self.listening:
+            return LocalPass()
+        if self.syncing or self.reduces_every_backward:
+            self.refresh()
+        active = [
+            gradients
+            for gradients in self.plan.buckets
+            if gradients.unreduced or any(parameter.requires_grad for parameter in gradients.parameters)
+        ]
+        if self.syncing or self.reduces_every_backward:
+            return Reduction(active, self._slots, self.channel, not self.syncing, not self.even_windows, self._finish)
+        for gradients in active:
+            gradients.unreduced = True
+        return LocalPass()
+
+    def _finish(self, observations: dict[int, Observation]) -> None:
+        if observations:
+            self.plan.learn(self._slots, observations)
+            self._replan()
+        if self.syncing:
+            self.after_reduction()

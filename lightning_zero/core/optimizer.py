@@ -1,0 +1,154 @@
+"""The user's optimizer, sharded in place: the same object, the same class name, real parameters in its groups."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_zero import _private_torch
+from lightning_zero.core.shards import OptimizerShards
+from lightning_zero.errors import SetupError
+
+_ON_EVERY_RANK = "Call it on every rank, after a barrier if some are slow, and then save the result on rank 0."
+
+
+class ShardedOptimizer(Optimizer):
+    """Comes before the optimizer's own class in a subclass made for it.
+
+    Lightning calls these methods on a proxy, so they reach the real object through `_shards.optimizer`.
+    """
+
+    _shards: OptimizerShards
+    _plain_class: type[Optimizer]
+
+    def step(self, closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        shards, plain_step = self._shards, _private_torch.without_step_hooks(self._plain_class.step)
+        _private_torch.tell_schedulers_of_step(shards.optimizer)
+        if shards.refresh is None:
+            unshard(shards.optimizer)
+            return plain_step(shards.optimizer, closure, *args, **kwargs)
+        if closure is not None:  # it must see the real parameters
+            with torch.enable_grad():
+                loss = closure()
+            args = (lambda: loss, *args)
+        shards.refresh()
+        with shards.stepping():
+            return plain_step(shards.optimizer, *args, **kwargs)
+
+    step = _private_torch.with_step_hooks(step)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The whole state, on the CPU, in torch's layout. Every rank must call it."""
+        self._shards.channel.roll_call("`optimizer.state_dict()`", _ON_EVERY_RANK)
+        return whole_state_dict(self._shards.optimizer, keep=True)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Keep this rank's part of a whole state. If that fails, nothing has changed."""
+        shards = self._shards
+        if shards.refresh is not None:
+            shards.refresh()
+        # As the last hook, so that the user's own see whole tensors, and before torch moves them to the device.
+        hook = shards.optimizer.register_load_state_dict_pre_hook(lambda _, loaded: _own_part(shards, loaded))
+        with hook, restored_on_error(shards.optimizer):
+            self._plain_class.load_state_dict(shards.optimizer, state_dict)
+            shards.adopt_state()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A copy is a plain optimizer with the whole state."""
+        shards = self._shards
+        shards.channel.roll_call("Copying or pickling the optimizer", _ON_EVERY_RANK)
+        attributes = dict(self._plain_class.__getstate__(shards.optimizer), state=shards.whole_state())
+        attributes.pop("_shards", None)
+        return object.__new__, (self._plain_class,), attributes
+
+
+@functools.cache
+def _sharded_class(cls: type[Optimizer]) -> type[Optimizer]:
+    names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, "__doc__": cls.__doc__}
+    return type(cls.__name__, (ShardedOptimizer, cls), {**names, "_plain_class": cls})
+
+
+def plain_class(optimizer: Optimizer) -> type[Optimizer]:
+    return optimizer._plain_class if isinstance(optimizer, ShardedOptimizer) else type(optimizer)
+
+
+def shard_optimizer(shards: OptimizerShards) -> None:
+    optimizer = shards.optimizer
+    optimizer.__class__ = _sharded_class(type(optimizer))
+    vars(optimizer).pop("step", None)  # a scheduler's wrapper, which is tied to the plain class
+    vars(optimizer)["_shards"] = shards
+
+
+def unshard(optimizer: Optimizer) -> None:
+    """Make an optimizer plain again, with the whole state. Every rank calls it."""
+    if isinstance(optimizer, ShardedOptimizer):
+        shards = optimizer._shards
+        shards.channel.roll_call(
+            "Using the optimizer after its training run", "Do so on every rank, or make a new one."
+        )
+        optimizer.state = shards.whole_state()
+        optimizer.__class__ = optimizer._plain_class  # type: ignore[assignment]
+        del vars(optimizer)["_shards"]
+
+
+def whole_state_dict(optimizer: Optimizer, keep: bool) -> dict[str, Any]:
+    """DDP's `state_dict()`. Every rank calls it; those that don't `keep` it get the groups without the state."""
+    assert isinstance(optimizer, ShardedOptimizer)
+    pieces, optimizer.state = optimizer.state, optimizer._shards.whole_state(keep, torch.device("cpu"))
+    try:
+        return optimizer._plain_class.state_dict(optimizer)
+    finally:
+        optimizer.state = pieces
+
+
+@contextmanager
+def restored_on_error(optimizer: Optimizer) -> Iterator[None]:
+    """Around a load. It also refuses another optimizer's state, which torch accepts until the next step."""
+    state, groups = optimizer.state, optimizer.param_groups
+    try:
+        yield
+        for before, after in zip(groups, optimizer.param_groups, strict=False):
+            if missing := sorted((before.keys() & getattr(optimizer, "defaults", {}).keys()) - after.keys()):
+                raise SetupError(
+                    f"The saved state lacks {', '.join(missing)}, so it is not that of a {type(optimizer).__name__}. "
+                    "Use the optimizer that saved it."
+                )
+    except BaseException:
+        if optimizer.state is not state:
+            optimizer.state, optimizer.param_groups = state, groups
+        raise
+
+
+def _own_part(shards: OptimizerShards, state_dict: dict[str, Any]) -> dict[str, Any] | None:
+    saved = [group["params"] for group in state_dict["param_groups"]]
+    live = [group["params"] for group in shards.optimizer.param_groups]
+    if [len(group) for group in saved] != [len(group) for group in live]:
+        raise SetupError(
+            f"The saved optimizer state has groups of {[len(group) for group in saved]} parameters, and this "
+            f"optimizer has {[len(group) for group in live]}. Build it with the groups that it was saved with."
+        )
+    entries = dict(state_dict["state"])
+    parameters = {
+        index: p for indices, group in zip(saved, live, strict=True) for index, p in zip(indices, group, strict=True)
+    }
+    for index in entries.keys() & parameters.keys():
+        if shards.kind == "elementwise":
+            _check_shapes(index, entries[index], parameters[index])
+        entries[index] = shards.own_part(parameters[index], entries[index])
+    return {**state_dict, "state": {index: entry for index, entry in entries.items() if entry is not None}}
+
+
+def _check_shapes(index: int, entry: Mapping[str, Any], parameter: Tensor) -> None:
+    for key, value in entry.items():
+        is_scalar = isinstance(value, Tensor) and value.shape in ((), (1,)) and "step" in key
+        if isinstance(value, Tensor) and value.ndim and not is_scalar and value.shape != parameter.shape:
+            raise SetupError(
+                f"The saved `{key}` of the optimizer's parameter {index} has shape {tuple(value.shape)}, and the "
+                f"parameter has {tuple(parameter.shape)}. Give the optimizer the same parameters, in the same order."
+            )

@@ -1,0 +1,87 @@
+"""The current buckets, and the change from one set of them to the next."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from torch.optim import Optimizer
+
+from lightning_zero.comm.collectives import MIB, Collectives
+from lightning_zero.core.gradients import BucketGradients, ShardedGradients, SparseGradients, WholeGradients
+from lightning_zero.core.layout import Bucket, Member, Sharding, plan_buckets
+from lightning_zero.core.reduction import NEVER, Observation
+from lightning_zero.core.settings import OptimizerKind, Settings
+from lightning_zero.core.slots import Slot
+
+_SHARDINGS = {"elementwise": Sharding.SLICED, "tensorwise": Sharding.OWNED, "global": Sharding.REPLICATED}
+
+
+class GradientAccess(NamedTuple):
+    """What user code may ask of `p.grad`."""
+
+    whole: bool
+    norms: bool
+
+
+class Plan:
+    def __init__(self, settings: Settings, collectives: Collectives) -> None:
+        self.buckets: list[BucketGradients] = []
+        self.access = GradientAccess(whole=False, norms=False)
+        self.bucket_bytes = int(settings.bucket_size_mb * MIB) if settings.bucket_size_mb else collectives.bucket_bytes
+        self._settings, self._collectives = settings, collectives
+        self._order: list[int] = []  # keys, as their gradients are expected
+
+    def members(self, slots: Sequence[Slot], optimizers: Mapping[Optimizer, OptimizerKind]) -> list[Member]:
+        """Every parameter that has needed a gradient. One that no optimizer holds keeps its whole gradient."""
+        new = [slot for slot in slots if slot.parameter.requires_grad and not slot.planned]
+        for slot in reversed(new):  # until it is observed, backward is taken to undo the order of definition
+            slot.planned = True
+            self._order.append(slot.key)
+        holders: dict[int, dict[int, Sharding]] = {}
+        for number, (optimizer, kind) in enumerate(optimizers.items()):
+            for group in optimizer.param_groups:
+                for parameter in group["params"]:
+                    holders.setdefault(id(parameter), {})[number] = _SHARDINGS[kind]
+        return [_member(slots[key], holders.get(id(slots[key].parameter), {})) for key in self._order]
+
+    def learn(self, slots: Sequence[Slot], observations: Mapping[int, Observation]) -> None:
+        """Expect gradients as they came, and those that some rank lacked last, where they stall nothing."""
+        for key, observation in observations.items():
+            slots[key].arrivals = max(observation.arrivals, 1)
+        unobserved = Observation(NEVER - 1, 0)
+        self._order.sort(key=lambda key: observations.get(key, unobserved).moment)
+
+    def rebuild(self, members: Sequence[Member], slots: Sequence[Slot], access: GradientAccess) -> None:
+        """Lay the members out, keep the buckets that stay the same, and move the other gradients over."""
+        collectives, unchanged = self._collectives, access == self.access
+        layout = plan_buckets(members, self.bucket_bytes, collectives.rank, collectives.size)
+        wanted, self.access = set(layout) if unchanged else set(), access
+        kept = {gradients.bucket: gradients for gradients in self.buckets if gradients.bucket in wanted}
+        leaving = [gradients for gradients in self.buckets if gradients.bucket not in kept]
+        self.buckets = [kept.get(bucket) or self._allocate(bucket, slots) for bucket in layout]
+        homes = {
+            member.key: (gradients, position)
+            for gradients in self.buckets
+            for position, member in enumerate(gradients.bucket.members)
+        }
+        for old in leaving:
+            for member in old.bucket.members:
+                homes[member.key][0].inherit(old)
+            for moved in old.move_out():
+                new, position = homes[moved.key]
+                new.move_in(position, moved)
+
+    def _allocate(self, bucket: Bucket, slots: Sequence[Slot]) -> BucketGradients:
+        own = [slots[member.key] for member in bucket.members]
+        arguments = bucket, [slot.parameter for slot in own], self._collectives, self._settings.wire_dtype
+        if bucket.sharding is Sharding.SPARSE:
+            return SparseGradients(*arguments)
+        if self.access.whole or not bucket.is_sharded:
+            return WholeGradients(*arguments)
+        return ShardedGradients(*arguments, [slot.name for slot in own], self.access.norms)
+
+
+def _member(slot: Slot, holders: Mapping[int, Sharding]) -> Member:
+    sharding = max(slot.finest_sharding, max(holders.values(), default=Sharding.REPLICATED))
+    return Member(slot.key, slot.geometry, sharding, family=tuple(holders))

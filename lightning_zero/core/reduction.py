@@ -1,0 +1,171 @@
+"""One backward pass that averages gradients, bucket by bucket, while autograd goes on."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from itertools import chain, islice
+from typing import NamedTuple
+
+import torch
+
+from lightning_zero.comm.agreement import Tally
+from lightning_zero.comm.channel import Channel
+from lightning_zero.core.gradients import BucketGradients, share_norms
+from lightning_zero.core.slots import Slot
+
+NEVER = sys.maxsize
+
+
+class Observation(NamedTuple):
+    """What the ranks together saw of a parameter."""
+
+    moment: int  # the latest at which a rank's gradient was ready; NEVER if some rank had none
+    arrivals: int
+
+
+class LocalPass:
+    """A backward pass that reduces nothing."""
+
+    def arrive(self, key: int) -> None:
+        pass
+
+    def finish(self) -> None:
+        pass
+
+    def abort(self) -> None:
+        pass
+
+
+class Reduction:
+    """Sends buckets strictly in order, so that the order of collectives never depends on a rank's data.
+
+    At the end the ranks tally what they saw. Reading the tally makes the host wait for the device, so a rank reads it
+    only if it cannot know the answer: mostly, when one of its own parameters had no gradient.
+
+    Args:
+        mid_window: DDP would not reduce in this pass.
+        checks_window: Ranks may disagree on that.
+        on_finish: Gets observations by key if a parameter took part for the first time, and otherwise none.
+    """
+
+    def __init__(
+        self,
+        buckets: Sequence[BucketGradients],
+        slots: Sequence[Slot],
+        channel: Channel,
+        mid_window: bool,
+        checks_window: bool,
+        on_finish: Callable[[dict[int, Observation]], None],
+    ) -> None:
+        self._buckets, self._slots, self._channel = buckets, slots, channel
+        self._mid_window, self._checks_window, self._on_finish = mid_window, checks_window, on_finish
+        self._countdown = [NEVER] * len(slots)  # by key: the arrivals still to come
+        self._position = [0] * len(slots)  # by key: of its bucket
+        self._missing = [0] * len(buckets)
+        self._late = [False] * len(buckets)
+        self._expected: list[Slot] = []
+        self._arrived: list[int] = []
+        self._sent = 0
+        for position, gradients in enumerate(buckets):
+            self._expect(position, gradients)
+        self._learning = not all(slot.arrivals for slot in self._expected)
+        self._allows_late = self._learning or any(slot.arrivals > 1 for slot in self._expected)
+
+    def _expect(self, position: int, gradients: BucketGradients) -> None:
+        gradients.open()
+        for member in gradients.bucket.members:
+            slot = self._slots[member.key]
+            if slot.parameter.requires_grad:
+                self._countdown[member.key], self._position[member.key] = slot.arrivals or 1, position
+                self._missing[position] += 1
+                self._expected.append(slot)
+
+    def arrive(self, key: int) -> None:
+        self._arrived.append(key)
+        left = self._countdown[key] = self._countdown[key] - 1
+        if left > 0:
+            return
+        position = self._position[key]
+        if left == 0:
+            self._missing[position] -= 1
+            while self._sent < len(self._missing) and not self._missing[self._sent]:
+                self._send_next()
+        elif position < self._sent:
+            self._note_late(key)
+
+    def _note_late(self, key: int) -> None:
+        if not self._allows_late:
+            raise RuntimeError(
+                f"`{self._slots[key].name}` got a second gradient after its first was sent, which did not happen in "
+                "the first backward pass. That comes from reentrant checkpointing of a layer whose number of uses "
+                "varies. Pass `use_reentrant=False` to `checkpoint`."
+            )
+        self._late[self._position[key]] = True
+
+    def _send_next(self) -> None:
+        self._sent += 1
+        self._send(self._buckets[self._sent - 1])
+
+    def _send(self, gradients: BucketGradients) -> None:
+        with torch.no_grad():
+            self._channel.window.add(gradients.send())
+
+    @torch.no_grad()
+    def finish(self) -> None:
+        while self._sent < len(self._buckets):
+            self._send_next()
+        report = self._report()
+        tally = Tally(report, self._channel.device, self._channel.group)
+        self._channel.window.drain()
+        if self._must_read():
+            report = tally.read()
+        else:
+            tally.discard()
+        self._conclude(report)
+
+    def _report(self) -> list[int]:
+        present = chain.from_iterable(gradients.present for gradients in self._buckets)
+        report = [self._mid_window, not self._mid_window, *self._late, *present]
+        if self._learning:
+            moments = {key: moment for moment, key in enumerate(self._arrived)}
+            for slot in self._expected:
+                report += moments.get(slot.key, NEVER), (slot.arrivals or 1) - self._countdown[slot.key]
+        return report
+
+    def _must_read(self) -> bool:
+        if self._allows_late or (self._checks_window and (self._mid_window or self._channel.device.type == "cpu")):
+            return True
+        return any(
+            not present and (parameter.requires_grad or gradients.unreduced)
+            for gradients in self._buckets
+            if not all(gradients.present)
+            for parameter, present in zip(gradients.parameters, gradients.present, strict=True)
+        )
+
+    def _conclude(self, report: list[int]) -> None:
+        values = iter(report)
+        windows_differ = all([next(values), next(values)])
+        for gradients, late in zip(self._buckets, list(islice(values, len(self._buckets))), strict=True):
+            if late:
+                self._send(gradients)
+        self._channel.window.drain()
+        for gradients in self._buckets:
+            gradients.close(list(islice(values, len(gradients.parameters))), self._mid_window)
+            gradients.unreduced = False
+            gradients.reductions += 1
+        if windows_differ:
+            raise RuntimeError(
+                "Some ranks ran this backward pass under `no_sync` and others did not. Stage 2 reduces after every "
+                "backward pass, so all ranks must run the same number of them. Use stage 1 where they differ."
+            )
+        share_norms(self._buckets, self._channel.collectives)
+        learned = self._expected if self._learning else []
+        self._on_finish({slot.key: Observation(next(values), next(values)) for slot in learned})
+
+    @torch.no_grad()
+    def abort(self) -> None:
+        """Forget the pass. Users zero their gradients after a failed one, and we had taken some out of their reach."""
+        self._channel.window.drain()
+        for gradients in self._buckets:
+            gradients.abandon()

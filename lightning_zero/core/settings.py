@@ -1,0 +1,54 @@
+"""The choices that users make, checked once."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+import torch
+
+from lightning_zero.errors import SetupError
+
+OptimizerKind = Literal["elementwise", "tensorwise", "global"]
+
+STAGES = (1, 2)
+_REDUCE_DTYPES = {name: getattr(torch, name) for name in ("float16", "bfloat16", "float32", "float64")}
+
+
+@dataclass(frozen=True)
+class Settings:
+    stage: int = 2
+    full_gradients: bool | None = None
+    optimizer_kind: OptimizerKind | None = None
+    bucket_size_mb: float | None = None
+    reduce_dtype: torch.dtype | str | None = None
+    broadcast_buffers: bool = True
+
+    def __post_init__(self) -> None:
+        size = self.bucket_size_mb
+        is_size = isinstance(size, int | float) and not isinstance(size, bool) and 0 < size < math.inf
+        self._require("stage", type(self.stage) is int and self.stage in STAGES, " or ".join(map(str, STAGES)))
+        self._require("full_gradients", isinstance(self.full_gradients, bool | None), "True, False or None")
+        self._require("broadcast_buffers", isinstance(self.broadcast_buffers, bool), "True or False")
+        self._require("bucket_size_mb", size is None or is_size, "a positive number, or None for the backend's default")
+        self._require(
+            "reduce_dtype",
+            self.reduce_dtype is None or self.wire_dtype is not None,
+            f"None or a dtype among {', '.join(_REDUCE_DTYPES)}",
+        )
+        if self.optimizer_kind is not None:
+            check_optimizer_kind(self.optimizer_kind)
+
+    @property
+    def wire_dtype(self) -> torch.dtype | None:
+        return _REDUCE_DTYPES.get(str(self.reduce_dtype).removeprefix("torch."))
+
+    def _require(self, name: str, holds: bool, expected: str) -> None:
+        if not holds:
+            raise SetupError(f"`{name}` must be {expected}, not {getattr(self, name)!r}.")
+
+
+def check_optimizer_kind(kind: object) -> None:
+    if kind not in get_args(OptimizerKind):
+        raise SetupError(f'`optimizer_kind` must be "elementwise", "tensorwise", "global" or None, not {kind!r}.')

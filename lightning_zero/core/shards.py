@@ -1,0 +1,163 @@
+"""What lives behind a sharded optimizer: its pieces of the parameters, and their state."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_zero.comm.agreement import same_everywhere
+from lightning_zero.comm.channel import Channel
+from lightning_zero.core import state
+from lightning_zero.core.gradients import BucketGradients
+from lightning_zero.core.layout import Piece
+from lightning_zero.core.state import Entry, ShardedState
+from lightning_zero.core.update import BucketUpdate
+
+
+class OptimizerShards:
+    """Parameters outside the sharded buckets pass through: the optimizer gets them whole, on every rank."""
+
+    def __init__(self, optimizer: Optimizer, kind: str, channel: Channel, refresh: Callable[[], None]) -> None:
+        self.optimizer, self.kind, self.channel = optimizer, kind, channel
+        self.refresh: Callable[[], None] | None = refresh  # None once training has let go of this optimizer
+        self._updates: list[BucketUpdate] = []
+        self._names: dict[int, str] = {}  # of the sharded parameters, by id
+        self._own: dict[int, tuple[Piece, Tensor]] = {}  # by the id of the parameter
+        self._group_pieces: list[list[Tensor]] = []
+
+    # The layout
+
+    def follow(self, buckets: Sequence[BucketGradients], names: Mapping[int, str]) -> None:
+        """Take on a new layout, and move the state to it bucket by bucket. Every rank calls it."""
+        leaving = {update.gradients: update for update in self._updates}
+        collectives = self.channel.collectives
+        self._updates = [leaving.pop(bucket, None) or BucketUpdate(bucket, collectives) for bucket in buckets]
+        self._names = {id(p): names[id(p)] for update in self._updates for p in update.parameters}
+        self._own = {
+            id(update.parameters[piece.position]): (piece, tensor)
+            for update in self._updates
+            for piece, tensor in zip(update.bucket.pieces, update.pieces, strict=True)
+        }
+        self.adopt_state()
+        for update in leaving.values():
+            for parameter, entry in self._gather(update, self.optimizer.state.pop):
+                self._store(parameter, entry if id(parameter) in self._names else state.copy_to(entry, None))
+        self._group_pieces = [self._pieces_of(group["params"]) for group in self.optimizer.param_groups]
+
+    def _pieces_of(self, parameters: Sequence[Tensor]) -> list[Tensor]:
+        return [
+            self._own[id(parameter)][1] if id(parameter) in self._own else parameter
+            for parameter in parameters
+            if id(parameter) in self._own or id(parameter) not in self._names
+        ]
+
+    def bind(self) -> None:
+        for update in self._updates:
+            update.bind()
+
+    def detach(self) -> None:
+        """Stop following the model. The state can still be gathered."""
+        self.refresh = None
+        for update in self._updates:
+            update.unbind()
+
+    # The state
+
+    def adopt_state(self) -> None:
+        """Cut whatever whole state the optimizer has."""
+        previous, self.optimizer.state = self.optimizer.state, ShardedState()
+        self.optimizer.state.names = self._names
+        for key in list(previous):
+            self._store(key, dict.pop(previous, key))
+
+    def _store(self, parameter: Any, entry: Entry) -> None:
+        if id(parameter) in self._own:
+            piece, tensor = self._own[id(parameter)]
+            self.optimizer.state[tensor] = state.cut(entry, piece)
+        elif id(parameter) not in self._names:
+            self.optimizer.state[parameter] = entry
+
+    def own_part(self, parameter: Tensor, entry: Entry) -> Entry | None:
+        if id(parameter) in self._own:
+            return state.cut(entry, self._own[id(parameter)][0])
+        return None if id(parameter) in self._names else entry
+
+    def _gather(self, update: BucketUpdate, fetch: Callable[..., Any]) -> Iterator[tuple[Tensor, Entry]]:
+        entries = [fetch(tensor, None) for tensor in update.pieces]
+        for position, entry in state.gather(update.bucket, entries, self.channel.collectives):
+            yield update.parameters[position], entry
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def whole_state(self, keep: bool = True, device: torch.device | None = None) -> defaultdict[Any, Any]:
+        """`optimizer.state` as DDP would have it. Every rank calls it; those that don't `keep` it get nothing."""
+        pieces = {id(tensor) for _, tensor in self._own.values()}
+        found = {key: entry for key, entry in self.optimizer.state.items() if id(key) not in pieces and keep}
+        for update in self._updates:
+            for parameter, entry in self._gather(update, self.optimizer.state.get):
+                if keep:
+                    found[parameter] = state.copy_to(entry, device)
+        in_order = {p: found.pop(p) for group in self.optimizer.param_groups for p in group["params"] if p in found}
+        return defaultdict(dict, in_order | found)
+
+    # The step
+
+    @contextmanager
+    def stepping(self) -> Iterator[None]:
+        """Inside, the optimizer's groups list this rank's pieces. On leaving, every rank gets the new values."""
+        if not isinstance(self.optimizer.state, ShardedState):
+            self.adopt_state()
+        self._check_gradients_agree()
+        groups = list(self.optimizer.param_groups)
+        parameters = [group["params"] for group in groups]
+        for update in self._updates:
+            update.lend_gradients()
+        for group, pieces in zip(groups, self._group_pieces, strict=True):
+            group["params"] = pieces
+        try:
+            yield
+        finally:
+            for group, real in zip(groups, parameters, strict=True):
+                group["params"] = real
+            for update in self._updates:
+                update.take_back()
+        self._share()
+
+    @torch.no_grad()
+    def _share(self) -> None:
+        active = [update for update in self._updates if update.is_active()]
+        for update in active:
+            self.channel.window.add(update.share())
+        if not any(group.get("fused") for group in self.optimizer.param_groups):  # torch's fused kernels don't
+            for update in active:
+                update.mark_changed()
+        self.channel.window.drain()
+
+    def _check_gradients_agree(self) -> None:
+        """Gradients that did not just come from a reduction are the user's own, and must be equal on all ranks."""
+        doubtful: list[Tensor | None] = []
+        for update in self._updates:
+            gradients = update.gradients
+            assert gradients is not None
+            if gradients.unreduced or (gradients.reductions == update.seen_reductions and update.is_active()):
+                doubtful += gradients.unshared()
+            update.seen_reductions = gradients.reductions
+        if doubtful and not same_everywhere(_fingerprint(doubtful), self.channel.device, self.channel.group):
+            raise RuntimeError(
+                "The optimizer was asked to step with gradients that differ between ranks. Under DDP the replicas "
+                "would drift apart; a sharded optimizer cannot follow that. Run the last backward pass before a step "
+                "outside `no_sync`, through `self.manual_backward(loss)` in a LightningModule, or average the "
+                "gradients that you compute yourself."
+            )
+
+
+def _fingerprint(gradients: Sequence[Tensor | None]) -> list[Any]:
+    present = [gradient.detach().to_dense() for gradient in gradients if gradient is not None]
+    sums = [torch.stack([gradient.sum().real.double(), gradient.abs().sum().double()]) for gradient in present]
+    return [[gradient is None for gradient in gradients], torch.stack(sums).tolist() if sums else []]

@@ -1,0 +1,53 @@
+"""The parameters that ranks keep in step."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from lightning_zero import _private_torch
+from lightning_zero.core.layout import Geometry, Sharding, is_dense
+
+
+@dataclass(eq=False)
+class Slot:
+    """One parameter. Its key is its place in the list of slots, which is the same on every rank."""
+
+    key: int
+    name: str
+    parameter: Tensor
+    is_sparse: bool
+    planned: bool = False  # it has needed gradients at some time, so it has a bucket
+    arrivals: int = 0  # gradients per backward pass, once one has been observed
+
+    @property
+    def geometry(self) -> Geometry:
+        return Geometry.of(self.parameter)
+
+    @property
+    def finest_sharding(self) -> Sharding:
+        if self.is_sparse:
+            return Sharding.SPARSE
+        is_plain = type(self.parameter.data) is Tensor and is_dense(self.parameter)
+        return Sharding.SLICED if is_plain else Sharding.REPLICATED
+
+
+def synchronized_parameters(module: nn.Module) -> dict[str, Tensor]:
+    ignored = _private_torch.names_ddp_ignores(module)
+    return {name: parameter for name, parameter in module.named_parameters() if name not in ignored}
+
+
+def find_new_slots(module: nn.Module, known: list[Slot]) -> list[Slot]:
+    """Slots for the module's parameters that can have a gradient and have no slot yet."""
+    seen = {id(slot.parameter) for slot in known}
+    tables = (part for part in module.modules() if isinstance(part, nn.Embedding | nn.EmbeddingBag) and part.sparse)
+    sparse = {id(table.weight) for table in tables}
+    found = [
+        (name, parameter)
+        for name, parameter in synchronized_parameters(module).items()
+        if id(parameter) not in seen and parameter.numel() and (parameter.is_floating_point() or parameter.is_complex())
+    ]
+    return [
+        Slot(key, name, parameter, id(parameter) in sparse) for key, (name, parameter) in enumerate(found, len(known))
+    ]

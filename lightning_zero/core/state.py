@@ -1,0 +1,136 @@
+"""One optimizer's state, between the whole form that checkpoints hold and the pieces that ranks hold."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_zero import _private_torch
+from lightning_zero.comm.agreement import gather_objects
+from lightning_zero.comm.collectives import Collectives
+from lightning_zero.core.layout import Bucket, Piece
+from lightning_zero.core.wire import gather_whole
+
+Entry = dict[str, Any]  # what `optimizer.state` has for one parameter
+
+
+class ShardedState(defaultdict[Any, Any]):
+    """`optimizer.state`, keyed by the pieces that this rank updates. It won't pass those off as a parameter's."""
+
+    def __init__(self) -> None:
+        super().__init__(dict)
+        self.names: dict[int, str] = {}  # of the sharded parameters, by id
+
+    def _check(self, key: object) -> None:
+        if id(key) in self.names:
+            raise RuntimeError(
+                f"The optimizer state of `{self.names[id(key)]}` is sharded over the ranks, so `optimizer.state` "
+                "cannot be indexed by the parameter. Call `optimizer.state_dict()` on every rank to read it and "
+                '`load_state_dict()` to change it, or keep it whole with `optimizer_kind="global"`.'
+            )
+
+    def __setitem__(self, key: Any, value: Any) -> None:  # a missing key comes here too
+        self._check(key)
+        super().__setitem__(key, value)
+
+    def __delitem__(self, key: Any) -> None:
+        self._check(key)
+        super().__delitem__(key)
+
+    def __contains__(self, key: object) -> bool:
+        self._check(key)
+        return super().__contains__(key)
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        self._check(key)
+        return super().get(key, default)
+
+    def pop(self, key: Any, *default: Any) -> Any:
+        self._check(key)
+        return super().pop(key, *default)
+
+    def setdefault(self, key: Any, default: Any = None) -> Any:
+        self._check(key)
+        return super().setdefault(key, default)
+
+    def __reduce__(self) -> Any:
+        raise RuntimeError("`optimizer.state` holds only this rank's pieces. Copy `optimizer.state_dict()` instead.")
+
+
+class _PerElement(NamedTuple):
+    """Describes a state tensor with one value per element of its parameter."""
+
+    dtype: torch.dtype
+
+
+class _Other(NamedTuple):
+    """Any other value, such as a step count, with its tensors on the CPU."""
+
+    value: Any
+    was_on_cpu: bool
+
+
+def cut(entry: Mapping[str, Any], piece: Piece) -> Entry:
+    """This rank's part of a whole entry, in memory of its own. Cutting twice changes nothing."""
+    return {
+        key: piece.of_whole(value).clone() if _has_shape(value, piece.geometry.shape) else value
+        for key, value in entry.items()
+    }
+
+
+def gather(bucket: Bucket, entries: Sequence[Entry | None], collectives: Collectives) -> Iterator[tuple[int, Entry]]:
+    """Whole entries, by member position, from every rank's entries for its pieces. Tensors may be views."""
+    own = {
+        piece.position: {key: _describe(value, piece) for key, value in entry.items()}
+        for piece, entry in zip(bucket.pieces, entries, strict=True)
+        if entry
+    }
+    described: dict[int, Entry] = {}
+    for theirs in reversed(gather_objects(own, collectives.group)):
+        described |= theirs
+    kinds = {(key, kind) for entry in described.values() for key, kind in entry.items() if type(kind) is _PerElement}
+    wholes = {}
+    for key, kind in sorted(kinds, key=str):
+        pieces = [
+            entry[key] if entry and _matches(own[piece.position].get(key), kind) else None
+            for piece, entry in zip(bucket.pieces, entries, strict=True)
+        ]
+        wholes[key, kind] = gather_whole(bucket, pieces, kind.dtype, collectives)
+    for position, entry in sorted(described.items()):
+        yield (
+            position,
+            {
+                key: wholes[key, kind][position] if type(kind) is _PerElement else _restore(kind, collectives.device)
+                for key, kind in entry.items()
+            },
+        )
+
+
+def copy_to(entry: Entry, device: torch.device | None) -> Entry:
+    return _private_torch.map_tensors(lambda tensor: tensor.to(device or tensor.device, copy=True), entry)
+
+
+def _has_shape(value: Any, shape: Sequence[int]) -> bool:
+    return isinstance(value, Tensor) and value.layout == torch.strided and value.shape == shape
+
+
+def _matches(description: Any, kind: _PerElement) -> bool:
+    return type(description) is _PerElement and description == kind
+
+
+def _describe(value: Any, piece: Piece) -> _PerElement | _Other:
+    shape = piece.geometry.shape if piece.is_whole else (piece.stop - piece.start,)
+    if shape and _has_shape(value, shape):  # for a 0-d parameter, a step count has its shape too
+        return _PerElement(value.dtype)
+    on_cpu = all(leaf.is_cpu for leaf in _private_torch.flatten(value) if isinstance(leaf, Tensor))
+    return _Other(_private_torch.map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), value), on_cpu)
+
+
+def _restore(other: _Other, device: torch.device) -> Any:
+    return (
+        other.value if other.was_on_cpu else _private_torch.map_tensors(lambda tensor: tensor.to(device), other.value)
+    )

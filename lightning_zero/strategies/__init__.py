@@ -1,0 +1,1 @@
+"""Lightning hooks over the core, written once for both of Lightning's namespaces."""

@@ -1,0 +1,30 @@
+"""Every private Lightning API that the strategies rely on."""
+
+from __future__ import annotations
+
+from typing import Any
+
+SAVE_BARRIER = "Trainer.save_checkpoint"  # the name of the barrier that follows a save
+
+
+def trainer_of(module: Any) -> Any:
+    """The module's Trainer, or None where `module.trainer` would raise."""
+    return getattr(module, "_trainer", None)
+
+
+def backend_of(strategy: Any) -> str:
+    return strategy._get_process_group_backend()
+
+
+def set_start_method(strategy: Any, start_method: str) -> None:
+    strategy._start_method = start_method
+
+
+def real_optimizer(optimizer: Any) -> Any:
+    """What is behind a `LightningOptimizer`."""
+    return optimizer.optimizer if "_on_before_step" in vars(optimizer) else optimizer
+
+
+def is_placeholder(optimizer: Any) -> bool:
+    """Whether this is what Lightning makes when `configure_optimizers` returns None."""
+    return type(optimizer).__name__ == "_MockOptimizer"

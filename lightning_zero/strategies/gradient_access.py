@@ -1,0 +1,56 @@
+"""Whether the user's code can see gradients, which decides what `p.grad` must be able to answer."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator
+from types import CodeType
+from typing import Any
+
+_GRADIENT_HOOKS = frozenset(
+    {
+        "backward",
+        "on_after_backward",
+        "on_before_optimizer_step",
+        "configure_gradient_clipping",
+        "clip_gradients",
+        "optimizer_step",
+        "on_before_zero_grad",
+        "optimizer_zero_grad",
+    }
+)
+_GRADIENT_NAMES = frozenset({"grad", "grad_norm", "clip_grad_norm_", "get_total_norm"})
+_LIGHTNING = frozenset({"pytorch_lightning", "lightning_fabric", "lightning"})
+
+
+def find_gradient_reader(module: Any, trainer: Any) -> str | None:
+    """Words for the first place where user code can see gradients, or None."""
+    if not module.automatic_optimization:
+        return "manual optimization"
+    owners = [module] if trainer is None else [module, *trainer.callbacks, trainer.precision_plugin, trainer.strategy]
+    for owner in owners:
+        for name, function in _user_methods(owner):
+            if name in _GRADIENT_HOOKS or (name.startswith("on_") and _mentions_gradients(function)):
+                return f"`{type(owner).__name__}.{name}`"
+    return None
+
+
+def _user_methods(owner: Any) -> Iterator[tuple[str, Any]]:
+    for name in dir(type(owner)):
+        if name in _GRADIENT_HOOKS or name.startswith("on_"):
+            function = inspect.getattr_static(owner, name)
+            package = str(getattr(function, "__module__", "")).partition(".")[0]
+            if package not in _LIGHTNING and package != "lightning_zero":
+                yield name, function
+
+
+def _mentions_gradients(function: Any) -> bool:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return isinstance(code, CodeType) and not _GRADIENT_NAMES.isdisjoint(_names_in(code))
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
