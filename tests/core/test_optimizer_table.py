@@ -1,0 +1,137 @@
+"""Checks each claim of the table by stepping the pieces that ranks would hold. Missing packages are skipped."""
+
+import importlib
+import inspect
+
+import pytest
+import torch
+
+from lightning_zero.core.optimizer_table import KNOWN_OPTIMIZERS
+
+# Where importing the package alone does not define all of its optimizers.
+MODULES = {
+    "timm": ["timm.optim"],
+    "transformers": ["transformers.optimization"],
+}
+NUMERIC_OPTIONS = {"weight_decay": 0.1, "momentum": 0.9, "beta1": 0.9}
+HIDDEN_SWITCHES = {"pytorch_optimizer": ["adanorm", "cautious", "use_gc"]}
+NEED_A_GPU_OR_A_GRAPH = {"capturable", "differentiable", "use_triton"}
+SHAPES = [(6, 4), (3, 5), (7,), (2, 2)]
+
+
+def subclasses(base):
+    return {base}.union(*map(subclasses, base.__subclasses__()))
+
+
+def classes_named(package, name):
+    pytest.importorskip(package)
+    for module in MODULES.get(package, []):
+        importlib.import_module(module)
+    return [
+        found
+        for found in subclasses(torch.optim.Optimizer)
+        if (found.__module__.partition(".")[0], found.__name__) == (package, name)
+        # A sharded optimizer's class borrows its name and module.
+        and getattr(inspect.getmodule(found), name, None) is found
+    ]
+
+
+def option_sets(optimizer_class):
+    """The defaults, then all numeric options together, then each switch flipped on top of those."""
+    parameters = inspect.signature(optimizer_class).parameters
+    numeric = {name: value for name, value in NUMERIC_OPTIONS.items() if name in parameters}
+    switches = {
+        name: not parameter.default
+        for name, parameter in parameters.items()
+        if (isinstance(parameter.default, bool) or name in ("foreach", "fused")) and name not in NEED_A_GPU_OR_A_GRAPH
+    }
+    switches |= dict.fromkeys(HIDDEN_SWITCHES.get(optimizer_class.__module__.partition(".")[0], []), True)
+    # Adafactor wants a learning rate exactly when it has no relative step.
+    plain = {} if "relative_step" in parameters else {"lr": 0.01}
+    flipped = [{**numeric, name: value} for name, value in switches.items()]
+    flipped = [{**options, "lr": 0.01} if "relative_step" in options else options for options in flipped]
+    return [{**plain, **options} for options in ({}, numeric, *flipped)]
+
+
+def whole(tensors):
+    return tensors
+
+
+def slices(start, stop):
+    return lambda tensors: [tensor.flatten()[start:stop] for tensor in tensors]
+
+
+def subset(*indices):
+    return lambda tensors: [tensors[index] for index in indices]
+
+
+PIECES = {
+    "elementwise": [slices(0, 1), slices(1, 3), slices(3, None), subset(1)],
+    "tensorwise": [subset(0), subset(1, 3), subset()],
+}
+
+
+def train(optimizer_class, options, select):
+    """Take steps on `select(tensors)` alone, and return those weights and the group's settings."""
+    generator = torch.Generator().manual_seed(0)
+    shapes = [(shape[0], shape[-1]) for shape in SHAPES] if optimizer_class.__name__ == "Muon" else SHAPES
+
+    def draw():  # large and unequal, so that a clip by norm or a shared statistic takes effect
+        return [torch.randn(shape, generator=generator) * 3**index for index, shape in enumerate(shapes)]
+
+    parameters = [torch.nn.Parameter(weight.clone()) for weight in select(draw())]
+    optimizer = optimizer_class([{"params": parameters}], **options)
+    (group,) = optimizer.param_groups
+    for _ in range(7):
+        for parameter, gradient in zip(parameters, select(draw()), strict=True):
+            parameter.grad = gradient.to_sparse() if optimizer_class.__name__ == "SparseAdam" else gradient.clone()
+        optimizer.step()
+    settings = {key: value for key, value in group.items() if isinstance(value, int | float | torch.Tensor)}
+    return [parameter.detach() for parameter in parameters], settings
+
+
+def assert_separable(optimizer_class, kind):
+    defaults, *variants = option_sets(optimizer_class)
+    for options in (defaults, *variants):
+        try:
+            weights, settings = train(optimizer_class, options, whole)
+        except (ValueError, RuntimeError):
+            if options is defaults:
+                raise
+            continue  # the optimizer refuses this combination
+        for select in PIECES[kind]:
+            torch.testing.assert_close(
+                train(optimizer_class, options, select),
+                (select(weights), settings),
+                rtol=1e-6,
+                atol=1e-6,
+                msg=lambda message, options=options: f"{optimizer_class} with {options}: {message}",
+            )
+
+
+@pytest.mark.parametrize(
+    ("package", "name", "kind"), [(*key, kind) for key, kind in KNOWN_OPTIMIZERS.items() if kind != "global"]
+)
+def test_pieces_step_as_the_whole_does(package, name, kind):
+    classes = classes_named(package, name)
+    assert classes
+    for optimizer_class in classes:
+        assert_separable(optimizer_class, kind)
+
+
+class GloballyClippedSGD(torch.optim.SGD):
+    def step(self):
+        torch.nn.utils.clip_grad_norm_(self.param_groups[0]["params"], 1.0)
+        super().step()
+
+
+@pytest.mark.parametrize(
+    ("optimizer_class", "kind"), [(torch.optim.Adafactor, "elementwise"), (GloballyClippedSGD, "tensorwise")]
+)
+def test_the_check_rejects_a_false_claim(optimizer_class, kind):
+    with pytest.raises(AssertionError, match="not close"):
+        assert_separable(optimizer_class, kind)
+
+
+def test_kinds_are_spelled_right():
+    assert set(KNOWN_OPTIMIZERS.values()) == {"elementwise", "tensorwise", "global"}
