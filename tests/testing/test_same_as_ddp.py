@@ -119,3 +119,7 @@ def test_uses_a_name_registered_only_here_and_the_given_tolerance(monkeypatch):
 def test_refuses_what_it_cannot_compare(arguments, error, message):
     with pytest.raises(error, match=message):
         assert_same_as_ddp(**{"module": BoringModel, "strategy": "ddp", **arguments})
+
+
+def test_the_default_strategy_passes_through_the_same_check():
+    assert_same_as_ddp(RankDependentModel, world_size=3)
