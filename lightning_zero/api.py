@@ -44,7 +44,7 @@ def shard(
     the gradients. `optimizer` may be a list of them. The other arguments are those of `ZeroStrategy`.
     """
     settings = Settings(stage, full_gradients, optimizer_kind, bucket_size_mb, reduce_dtype, broadcast_buffers)
-    optimizers = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
+    optimizers: list[Any] = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
     module = _checked(model, optimizers)
     engine = Engine(module, settings, _device_of(module))
     # After backward rather than before forward, so that a forward pass on one rank alone waits for nobody.

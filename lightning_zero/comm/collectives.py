@@ -31,17 +31,20 @@ class Collectives:
         self.group, self.device = group, device
         self.rank, self.size = group.rank(), group.size()
 
-    def reduce_scatter(self, segments: Sequence[Tensor], bounds: Sequence[int], output: Tensor) -> Transfer:
-        """Sum this rank's chunk over all ranks into `output`. The segments may be overwritten."""
-        (flat,) = segments
+    def reduce_scatter(
+        self, segments: Sequence[Tensor], bounds: Sequence[int], output: Tensor, divisor: int
+    ) -> Transfer:
+        """Put this rank's chunk, summed over all ranks and divided, into `output`. The segments may be overwritten."""
+        (flat,), divisor = segments, _divide_early(segments, divisor)
         if _is_even(bounds):
             work = _private_torch.reduce_scatter(_as_real(output), _as_real(flat), self.group)
-            return Transfer([work], [flat, output], self.device)
+            return Transfer([work], [flat, output], self.device).then(lambda: _divide([output], divisor))
         works = [
             dist.reduce(_as_real(chunk), owner, group=self.group, async_op=True)
             for owner, chunk in self._chunks(flat, bounds)
         ]
-        return Transfer(works, [flat], self.device).then(lambda: output.copy_(self._own_chunk(flat, bounds)))
+        own = self._own_chunk(flat, bounds)
+        return Transfer(works, [flat], self.device).then(lambda: torch.div(own, divisor, out=output))
 
     def all_gather(self, segments: Sequence[Tensor], bounds: Sequence[int]) -> Transfer:
         """Fill in the other ranks' chunks, in place."""
@@ -55,10 +58,11 @@ class Collectives:
             ]
         return Transfer(works, [flat], self.device)
 
-    def all_reduce(self, segments: Sequence[Tensor]) -> Transfer:
-        """Sum over all ranks, in place."""
+    def all_reduce(self, segments: Sequence[Tensor], divisor: int) -> Transfer:
+        """Sum over all ranks and divide, in place."""
+        divisor = _divide_early(segments, divisor)
         works = [dist.all_reduce(segment, group=self.group, async_op=True) for segment in segments]
-        return Transfer(works, segments, self.device)
+        return Transfer(works, segments, self.device).then(lambda: _divide(segments, divisor))
 
     def _own_chunk(self, flat: Tensor, bounds: Sequence[int]) -> Tensor:
         return flat[bounds[self.rank] : bounds[self.rank + 1]]
@@ -76,11 +80,19 @@ class GlooCollectives(Collectives):
 
     takes_segments = True
     bucket_bytes = 8 * MIB
-    window_size = 2
+    window_size = 1
 
     _REDUCE_TAG, _GATHER_TAG = 1, 2
 
-    def reduce_scatter(self, segments: Sequence[Tensor], bounds: Sequence[int], output: Tensor) -> Transfer:
+    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+        super().__init__(group, device)
+        # glibc returns free memory to the system beyond twice the largest block (under 32 MiB) that it has seen
+        # freed. Show it one, never touched, or each backward pass faults its gradients' pages in anew.
+        torch.empty(31 * MIB, dtype=torch.uint8, device=device)
+
+    def reduce_scatter(
+        self, segments: Sequence[Tensor], bounds: Sequence[int], output: Tensor, divisor: int
+    ) -> Transfer:
         own = self._cut(segments, bounds, self.rank)
         sizes, peers = [part.numel() for part in own], self._peers()
         inboxes = {peer: output if peer == peers[0] else torch.empty_like(output) for peer in peers}
@@ -90,10 +102,11 @@ class GlooCollectives(Collectives):
             works += [self._send(part, peer, self._REDUCE_TAG) for part in self._cut(segments, bounds, peer)]
 
         def add_in_rank_order() -> None:  # so that a sum does not depend on who owns it
-            totals = terms.pop(peers[0])
-            for rank in sorted(terms):
+            totals, one = terms.pop(peers[0]), output.new_ones(1)
+            for count, rank in enumerate(sorted(terms)):
                 for total, term in zip(totals, terms[rank], strict=True):
-                    total.add_(term)
+                    # `addr_` scales both terms as it adds them, in one pass over memory.
+                    total[None].addr_(one, term, beta=1 if count else 1 / divisor, alpha=1 / divisor)
 
         return Transfer(works, segments, self.device).then(add_in_rank_order)
 
@@ -130,6 +143,19 @@ def collectives_for(group: dist.ProcessGroup, device: torch.device) -> Collectiv
     # Gloo's sends take CPU tensors only.
     sends = device.type == "cpu" and group.size() > 1 and _private_torch.backend_name(group, device) == "gloo"
     return GlooCollectives(group, device) if sends else Collectives(group, device)
+
+
+def _divide_early(segments: Sequence[Tensor], divisor: int) -> int:
+    """Return what is left to divide by. In float16 a sum can overflow where the mean does not."""
+    if segments[0].dtype != torch.float16:
+        return divisor
+    _divide(segments, divisor)
+    return 1
+
+
+def _divide(tensors: Sequence[Tensor], divisor: int) -> None:
+    if divisor > 1:
+        _private_torch.foreach_div_(list(tensors), divisor)
 
 
 def _is_even(bounds: Sequence[int]) -> bool:

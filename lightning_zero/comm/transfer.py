@@ -46,23 +46,26 @@ class Transfer:
 
 
 class Window:
-    """The transfers in flight, oldest first. Its size bounds the memory that they hold."""
+    """The transfers in flight, oldest first. At most `size` of them hold memory that waiting would free."""
 
     def __init__(self, size: int) -> None:
         self._size = size
-        self._transfers: deque[Transfer] = deque()
+        self._transfers: deque[tuple[Transfer, bool]] = deque()
+        self._heavy = 0
 
     def __len__(self) -> int:
         return len(self._transfers)
 
-    def add(self, transfer: Transfer) -> None:
-        self._transfers.append(transfer)
-        self._shrink_to(self._size)
+    def add(self, transfer: Transfer, heavy: bool = True) -> None:
+        self._transfers.append((transfer, heavy))
+        self._heavy += heavy
+        while self._heavy > self._size:
+            self._wait_for_oldest()
 
     def drain(self) -> None:
-        self._shrink_to(0)
+        while self._transfers:
+            self._wait_for_oldest()
 
-    def _shrink_to(self, size: int) -> None:
-        while len(self._transfers) > size:
-            self._transfers[0].wait()
-            self._transfers.popleft()
+    def _wait_for_oldest(self) -> None:
+        self._transfers[0][0].wait()
+        self._heavy -= self._transfers.popleft()[1]

@@ -91,14 +91,6 @@ class BucketGradients(ABC):
                 self.present[position] = True
         return gradients
 
-    def _pack(self, wire: Wire, gradients: Sequence[Tensor | None]) -> tuple[list[Tensor], int]:
-        """Segments, and what their sum must still be divided by."""
-        segments = wire.pack(gradients)
-        if wire.dtype != torch.float16:
-            return segments, self._divisor
-        _private_torch.foreach_div_(segments, self._divisor)  # the sum could overflow where the mean does not
-        return segments, 1
-
     def _take_dense(self) -> list[Tensor | None]:
         return [
             gradient.to_dense() if gradient is not None and gradient.is_sparse else gradient
@@ -134,15 +126,13 @@ class WholeGradients(_KeptWhole):
 
     def send(self) -> Transfer:
         gradients = [self._conform(position, gradient) for position, gradient in enumerate(self._take_dense())]
-        segments, divisor = self._pack(self._wire, gradients)
+        segments = self._wire.pack(gradients)
 
         def finish() -> None:
-            if divisor > 1:
-                _private_torch.foreach_div_(segments, divisor)
             self._wire.unpack(gradients, self._wire.staged)
             self._add_round(gradients)
 
-        return self._collectives.all_reduce(segments).then(finish)
+        return self._collectives.all_reduce(segments, self._divisor).then(finish)
 
     def _conform(self, position: int, gradient: Tensor | None) -> Tensor:
         """A tensor that the average can be written into."""
@@ -223,7 +213,7 @@ class ShardedGradients(BucketGradients):
             _private_torch.foreach_zero_(stale)
 
     def send(self) -> Transfer:
-        segments, divisor = self._pack(self._wire, self._take_dense())
+        segments = self._wire.pack(self._take_dense())
         accumulates, self._accumulates = self._accumulates, True
         in_place = not accumulates and self._wire.dtype == self._chunk.dtype
         total = self._chunk if in_place else torch.empty_like(self._chunk, dtype=self._wire.dtype)
@@ -231,11 +221,11 @@ class ShardedGradients(BucketGradients):
         def finish() -> None:
             self._wire.release()
             if accumulates:
-                self._chunk.add_(total, alpha=1 / divisor)
-            else:
-                (self._chunk if in_place else self._chunk.copy_(total)).div_(divisor)
+                self._chunk.add_(total)
+            elif not in_place:
+                self._chunk.copy_(total)
 
-        return self._collectives.reduce_scatter(segments, self.bucket.bounds, total).then(finish)
+        return self._collectives.reduce_scatter(segments, self.bucket.bounds, total, self._divisor).then(finish)
 
     def close(self, used: Sequence[int], mid_window: bool) -> None:
         self._status.mid_window = self.mid_window = mid_window
@@ -247,8 +237,8 @@ class ShardedGradients(BucketGradients):
         stand_in = self._stand_ins[piece.position]
         if self.parameters[piece.position].grad is not stand_in:
             return super().piece(piece)
-        shard = stand_in.shard
-        return shard.piece if shard.local is None else shard.piece + piece.of_whole(shard.local)
+        reduced, local = self._pieces[piece.position], stand_in.shard.local
+        return reduced if local is None else reduced + piece.of_whole(local)
 
     def unshared(self) -> list[Tensor | None]:
         return [gradient.shard.local if isinstance(gradient, StandIn) else gradient for gradient in super().unshared()]

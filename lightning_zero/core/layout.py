@@ -151,7 +151,7 @@ def is_dense(tensor: Tensor) -> bool:
     """Whether the elements fill one stretch of memory, in any order of dimensions."""
     if tensor.is_contiguous():
         return True
-    return tensor.permute(sorted(range(tensor.ndim), key=lambda dim: -tensor.stride(dim))).is_contiguous()
+    return tensor.permute(sorted(range(tensor.ndim), key=lambda dim: -tensor.stride()[dim])).is_contiguous()
 
 
 def _runs(members: Iterable[Member], bucket_bytes: int) -> list[list[Member]]:

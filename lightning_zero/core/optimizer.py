@@ -27,7 +27,7 @@ class ShardedOptimizer(Optimizer):
     _shards: OptimizerShards
     _plain_class: type[Optimizer]
 
-    def step(self, closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:
         shards, plain_step = self._shards, _private_torch.without_step_hooks(self._plain_class.step)
         _private_torch.tell_schedulers_of_step(shards.optimizer)
         if shards.refresh is None:
@@ -80,7 +80,7 @@ def plain_class(optimizer: Optimizer) -> type[Optimizer]:
 
 def shard_optimizer(shards: OptimizerShards) -> None:
     optimizer = shards.optimizer
-    optimizer.__class__ = _sharded_class(type(optimizer))
+    optimizer.__class__ = _sharded_class(type(optimizer))  # type: ignore[arg-type]
     vars(optimizer).pop("step", None)  # a scheduler's wrapper, which is tied to the plain class
     vars(optimizer)["_shards"] = shards
 

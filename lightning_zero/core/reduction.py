@@ -126,7 +126,7 @@ class Reduction:
 
     def _report(self) -> list[int]:
         present = chain.from_iterable(gradients.present for gradients in self._buckets)
-        report = [self._mid_window, not self._mid_window, *self._late, *present]
+        report: list[int] = [self._mid_window, not self._mid_window, *self._late, *present]
         if self._learning:
             moments = {key: moment for moment, key in enumerate(self._arrived)}
             for slot in self._expected:

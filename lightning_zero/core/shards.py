@@ -35,9 +35,9 @@ class OptimizerShards:
 
     def follow(self, buckets: Sequence[BucketGradients], names: Mapping[int, str]) -> None:
         """Take on a new layout, and move the state to it bucket by bucket. Every rank calls it."""
-        leaving = {update.gradients: update for update in self._updates}
+        leaving = {id(update.gradients): update for update in self._updates}
         collectives = self.channel.collectives
-        self._updates = [leaving.pop(bucket, None) or BucketUpdate(bucket, collectives) for bucket in buckets]
+        self._updates = [leaving.pop(id(g)) if id(g) in leaving else BucketUpdate(g, collectives) for g in buckets]
         self._names = {id(p): names[id(p)] for update in self._updates for p in update.parameters}
         self._own = {
             id(update.parameters[piece.position]): (piece, tensor)
@@ -133,7 +133,7 @@ class OptimizerShards:
     def _share(self) -> None:
         active = [update for update in self._updates if update.is_active()]
         for update in active:
-            self.channel.window.add(update.share())
+            update.share(self.channel.window)
         if not any(group.get("fused") for group in self.optimizer.param_groups):  # torch's fused kernels don't
             for update in active:
                 update.mark_changed()

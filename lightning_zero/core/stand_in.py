@@ -116,7 +116,7 @@ class StandIn(Tensor):
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         self._refuse("pickle")
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"<sharded gradient of {self.shard.name}, shape {tuple(self.shape)}, {self.dtype}>"
 
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from lightning_zero.comm.collectives import Collectives
-from lightning_zero.comm.transfer import Transfer
+from lightning_zero.comm.transfer import Window
 from lightning_zero.core.gradients import BucketGradients
 from lightning_zero.core.wire import Wire
 
@@ -60,10 +60,10 @@ class BucketUpdate:
             if tensor.data_ptr() != address:  # the optimizer assigned to `.data`
                 tensor.data = piece.of_whole(self._data[piece.position]).copy_(tensor.data)
 
-    def share(self) -> Transfer:
+    def share(self, window: Window) -> None:
         segments = self._wire.pack(self._data, self._outgoing)
         transfer = self._collectives.all_gather(segments, self.bucket.bounds)
-        return transfer.then(lambda: self._wire.unpack(self._data, self._incoming))
+        window.add(transfer.then(lambda: self._wire.unpack(self._data, self._incoming)), self._wire.is_heavy)
 
     def mark_changed(self) -> None:
         """Let autograd refuse a graph that saved the old values, as it does after a plain step."""

@@ -28,6 +28,7 @@ class Wire:
         self.staged = [position for position in range(len(bucket.members)) if position not in self._direct]
         size = sum(self._geometries[position].numel for position in self.staged) + self._padding
         self._staging = torch.empty(size, dtype=self.dtype, device=collectives.device)
+        self.is_heavy = self._staging.nbytes >= LARGE_BYTES
         self._views: dict[int, Tensor] = {}
         self._segments: list[int | Tensor] = []
         self._lay_out()
