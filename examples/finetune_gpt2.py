@@ -12,7 +12,7 @@ import torch
 from pytorch_lightning.callbacks import ModelCheckpoint
 from torch import Tensor
 from torch.nn import functional as F
-from torch.utils.data import DataLoader, Dataset, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics.text import Perplexity
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase
 
@@ -21,6 +21,7 @@ import lightning_zero  # noqa: F401  (registers "zero2")
 BLOCK_TOKENS = 128
 BLOCKS_PER_BATCH = 2
 LEARNING_RATE = 5e-5
+IGNORED = -100
 
 
 class FineTuner(pl.LightningModule):
@@ -29,7 +30,7 @@ class FineTuner(pl.LightningModule):
         self.save_hyperparameters()
         # `from_pretrained` returns the model in eval mode, and Lightning would leave it so.
         self.model = AutoModelForCausalLM.from_pretrained(model_name).train()
-        self.perplexity = Perplexity()
+        self.perplexity = Perplexity(ignore_index=IGNORED)
 
     def forward(self, tokens: Tensor) -> Tensor:
         return self.model(tokens, use_cache=False).logits
@@ -49,7 +50,7 @@ class FineTuner(pl.LightningModule):
         return torch.optim.AdamW(self.parameters(), lr=LEARNING_RATE, fused=True)
 
 
-def read_blocks(path: Path, tokenizer: PreTrainedTokenizerBase) -> tuple[Dataset, Dataset]:
+def read_blocks(path: Path, tokenizer: PreTrainedTokenizerBase) -> tuple[TensorDataset, TensorDataset]:
     """Cut the text into blocks of inputs and targets, and hold the last tenth out for validation."""
     try:
         text = path.read_text(encoding="utf-8-sig")
@@ -62,6 +63,13 @@ def read_blocks(path: Path, tokenizer: PreTrainedTokenizerBase) -> tuple[Dataset
     held_out = max(1, len(blocks) // 10)
     training, validation = blocks[:-held_out], blocks[-held_out:]
     return TensorDataset(training[:, :-1], training[:, 1:]), TensorDataset(validation[:, :-1], validation[:, 1:])
+
+
+def pad_to_multiple(blocks: TensorDataset, ranks: int) -> TensorDataset:
+    """Even the ranks out with blocks that don't count. Lightning would repeat real ones, which skews the metric."""
+    inputs, targets = blocks.tensors
+    padding = (0, 0, 0, -len(blocks) % ranks)
+    return TensorDataset(F.pad(inputs, padding), F.pad(targets, padding, value=IGNORED))
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -85,7 +93,7 @@ def main() -> None:
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
     training, validation = read_blocks(arguments.text, tokenizer)
     training_loader = DataLoader(training, batch_size=BLOCKS_PER_BATCH, shuffle=True)
-    validation_loader = DataLoader(validation, batch_size=BLOCKS_PER_BATCH)
+    validation_loader = DataLoader(pad_to_multiple(validation, arguments.devices), batch_size=BLOCKS_PER_BATCH)
     checkpoint = arguments.output / "last.ckpt"
     resume_from = checkpoint if checkpoint.exists() else None
 

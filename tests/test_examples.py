@@ -31,15 +31,15 @@ def finetune(folder, *arguments):
 
 
 def test_finetuning_stops_resumes_on_fewer_ranks_and_saves_a_pretrained_model(tmp_path, tiny_gpt2):
-    # 40 blocks: 36 to train on and 4 to validate, which one rank and two ranks both cover without repeats.
-    (tmp_path / "text.txt").write_bytes(topics["specialnames"].encode("ascii", "ignore")[: 40 * 128 + 1])
+    # 35 blocks: 32 to train on, and 3 to validate, which two ranks cannot share evenly.
+    (tmp_path / "text.txt").write_bytes(topics["specialnames"].encode("ascii", "ignore")[: 35 * 128 + 1])
 
     start, stopped, first_steps = finetune(tmp_path, "--model", tiny_gpt2, "--devices", "2")
     resumed, end, all_steps = finetune(tmp_path, "--model", tiny_gpt2, "--devices", "1", "--epochs", "2")
 
     assert start > stopped > end
     assert resumed == pytest.approx(stopped, abs=0.02)
-    assert (first_steps, all_steps) == (9, 9 + 18)
+    assert (first_steps, all_steps) == (8, 8 + 16)
     checkpoint = torch.load(tmp_path / "finetuned" / "last.ckpt")
     assert {state["step"].item() for state in checkpoint["optimizer_states"][0]["state"].values()} == {all_steps}
     saved = AutoModelForCausalLM.from_pretrained(tmp_path / "finetuned" / "model")
