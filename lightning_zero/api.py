@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from lightning_zero import _private_torch
 from lightning_zero.comm.support import check_device, check_distributed
+from lightning_zero.core.buffer_hook import BufferHook
 from lightning_zero.core.engine import Engine
 from lightning_zero.core.optimizer_kinds import classify
 from lightning_zero.core.plan import GradientAccess
@@ -47,14 +48,14 @@ def shard(
     optimizers: list[Any] = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
     module = _checked(model, optimizers)
     engine = Engine(module, settings, _device_of(module))
-    # After backward rather than before forward, so that a forward pass on one rank alone waits for nobody.
-    engine.after_reduction = engine.broadcast_buffers
     access = GradientAccess(whole=stage == 1 if full_gradients is None else full_gradients, norms=True)
     try:
         engine.set_optimizers({each: classify(each, optimizer_kind) for each in optimizers}, access)
     except BaseException:
         engine.close()
         raise
+    if engine.has_buffers:
+        module.register_forward_pre_hook(BufferHook(engine))
     _engines[module] = engine
     return model, optimizer
 
@@ -88,6 +89,8 @@ def _checked(model: nn.Module, optimizers: list[Any]) -> nn.Module:
         raise SetupError("shard() takes an optimizer, or a list of them, after the model: build it first.")
     parameters = set(module.parameters())
     for each in optimizers:
+        if any(each in engine.optimizers for engine in _engines.values()):
+            raise SetupError("This optimizer serves another sharded model. Shard both at once, in an `nn.ModuleList`.")
         if not any(parameter in parameters for group in each.param_groups for parameter in group["params"]):
             raise SetupError(f"This {type(each).__name__} holds none of the model's parameters. Build it from them.")
     check_distributed()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 from array import array
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -21,19 +22,34 @@ class Tally:
         self._values = host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host.to(device)
         work = dist.all_reduce(self._values, dist.ReduceOp.MAX, group, async_op=True)
         self._transfer = Transfer([work], [self._values], device)
+        self._copied: torch.cuda.Event | None = None
+
+    def prefetch(self) -> None:
+        """Queue the copy to the host now, so that a later `read` need not wait for the work queued in between."""
+        if self._values.is_cuda:
+            self._transfer.wait()
+            stream = torch.cuda.current_stream(self._values.device)
+            self._values = self._values.to("cpu", non_blocking=True)  # into pinned memory
+            self._copied = stream.record_event()
+
+    def is_done(self) -> bool:
+        return self._copied is not None and self._copied.query()
 
     def discard(self) -> None:
         self._transfer.wait()
 
     def read(self) -> list[int]:
         self._transfer.wait()
+        if self._copied is not None:
+            self._copied.synchronize()
         return self._values.tolist()
 
 
-def gather_objects(value: Any, group: dist.ProcessGroup | None = None) -> list[Any]:
+def gather_objects(value: Any, device: torch.device, group: dist.ProcessGroup | None = None) -> list[Any]:
     values = [value] * dist.get_world_size(group)
     if len(values) > 1 and not is_fake():
-        dist.all_gather_object(values, value, group)
+        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():  # it uses the current one
+            dist.all_gather_object(values, value, group)
     return values
 
 
@@ -47,7 +63,7 @@ def first_failure(message: str | None, device: torch.device) -> str | None:
     """Every rank reports its failure or None, and learns the lowest failing rank's."""
     if not Tally([message is not None], device).read()[0]:
         return None
-    failures = {rank: text for rank, text in enumerate(gather_objects(message)) if text is not None}
+    failures = {rank: text for rank, text in enumerate(gather_objects(message, device)) if text is not None}
     rank = min(failures)
     return failures[rank] if len(failures) == dist.get_world_size() else f"On rank {rank}: {failures[rank]}"
 

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from lightning_zero import _private_torch
 from lightning_zero.comm.agreement import Tally, is_fake
 from lightning_zero.comm.collectives import collectives_for
+from lightning_zero.comm.lockstep import Lockstep
 from lightning_zero.comm.transfer import Window
 from lightning_zero.errors import RanksAbsentError
 
@@ -31,6 +32,7 @@ class Channel:
         self.collectives = collectives_for(self.group, device)
         self.rank, self.size = self.collectives.rank, self.collectives.size
         self.window = Window(self.collectives.window_size)
+        self.lockstep = Lockstep(self.group, device)
         self._holder: weakref.ref[object] | None = None
         # The store outlives a restarted job, so its keys need a name that is new each time.
         self._name = f"lightning_zero/{Tally([secrets.randbits(62)], device, self.group).read()[0]}"
@@ -54,7 +56,8 @@ class Channel:
 
     def _is_free(self, device: torch.device) -> bool:
         # Transfers that an exception left behind would pair up with the next holder's.
-        return self.device == device and not self.window and (self._holder is None or self._holder() is None)
+        is_idle = not self.window and not self.lockstep.is_waiting
+        return self.device == device and is_idle and (self._holder is None or self._holder() is None)
 
     def roll_call(self, call: str, way_out: str, patient: bool = False) -> None:
         """Return once every rank has come, or raise: a collective that others never join cannot be taken back.
@@ -78,3 +81,4 @@ class Channel:
                 time.sleep(min(0.001 + waited / 10, 0.2))
                 present = store.add(key, 0)
         self._roll_calls += 1
+        self.lockstep.verify()

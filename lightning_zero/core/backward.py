@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
@@ -12,14 +12,32 @@ from torch.autograd.graph import get_gradient_edge
 from lightning_zero import _private_torch
 
 
-class BackwardPass(Protocol):
+class BackwardPass:
+    """One model's part in a backward pass. This base class reduces nothing."""
+
     def arrive(self, key: int) -> None:
         """A gradient has been added to this parameter's `grad`."""
 
-    def finish(self) -> None: ...
+    def is_held_up(self) -> bool:
+        """Whether other ranks may be waiting for something that this one has not sent."""
+        return False
+
+    def flush(self) -> None:
+        """No more gradients will come."""
+
+    def finish(self) -> None:
+        """The outermost pass has ended."""
 
     def abort(self) -> None:
         """An exception ended the pass."""
+
+
+_watchers: weakref.WeakSet[BackwardWatcher] = weakref.WeakSet()
+
+
+def running_passes() -> list[BackwardPass]:
+    """One backward pass may run through several sharded models."""
+    return [watcher._pass for watcher in _watchers if watcher._pass is not None and watcher._ending() is not None]
 
 
 class BackwardWatcher:
@@ -28,6 +46,7 @@ class BackwardWatcher:
         self._pass: BackwardPass | None = None
         self._ending: Callable[[], object] = lambda: None  # weak: autograd drops its callbacks when a pass fails
         self._hooks: dict[int, tuple[Any, Any]] = {}
+        _watchers.add(self)
 
     def watch(self, key: int, parameter: Tensor) -> None:
         """Hook the node that accumulates this gradient, as DDP does, so that users' own hooks run before ours.

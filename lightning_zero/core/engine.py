@@ -16,10 +16,10 @@ from lightning_zero.core.backward import BackwardPass, BackwardWatcher
 from lightning_zero.core.gradients import ShardedGradients
 from lightning_zero.core.optimizer import shard_optimizer, unshard
 from lightning_zero.core.plan import GradientAccess, Plan
-from lightning_zero.core.reduction import LocalPass, Observation, Reduction
+from lightning_zero.core.reduction import Observation, Reduction
 from lightning_zero.core.settings import OptimizerKind, Settings
 from lightning_zero.core.shards import OptimizerShards
-from lightning_zero.core.slots import Slot, find_new_slots, synchronized_parameters
+from lightning_zero.core.slots import Slot, find_new_slots, mark_shared_memory, synchronized_parameters
 
 
 class Engine:
@@ -28,7 +28,6 @@ class Engine:
     Attributes:
         listening: Whether a backward pass is part of training. Others stay on their rank.
         syncing: False inside `no_sync`.
-        even_windows: Whether all ranks are known to run the same number of micro-batches.
         after_reduction: Runs at the end of each backward pass in which DDP would reduce.
     """
 
@@ -38,10 +37,10 @@ class Engine:
         self.channel = Channel.lease(self, device)
         self.plan = Plan(settings, self.channel.collectives)
         self.optimizers: dict[Optimizer, OptimizerKind] = {}
-        self.listening, self.syncing, self.even_windows = True, True, False
+        self.listening = self.syncing = True
         self.after_reduction: Callable[[], None] = lambda: None
         self._module = weakref.ref(module)  # so that a table of engines by module can forget both
-        self._has_buffers = settings.broadcast_buffers and bool(replicas.synchronized_buffers(module))
+        self.has_buffers = settings.broadcast_buffers and bool(replicas.synchronized_buffers(module))
         self._access = GradientAccess(whole=True, norms=False)
         self._shards: dict[Optimizer, OptimizerShards] = {}
         self._slots: list[Slot] = []
@@ -84,7 +83,7 @@ class Engine:
         self._watcher.enter()
 
     def broadcast_buffers(self) -> None:
-        if self._has_buffers and (module := self._module()) is not None:
+        if self.has_buffers and (module := self._module()) is not None:
             replicas.broadcast_from_rank_0(replicas.synchronized_buffers(module).values(), self.channel)
 
     def close(self) -> None:
@@ -139,6 +138,7 @@ class Engine:
             self._watcher.watch(slot.key, slot.parameter)
 
     def _replan(self) -> None:
+        mark_shared_memory(self._slots)
         members = self.plan.members(self._slots, self.optimizers)
         replicas.require_same(
             [
@@ -161,19 +161,19 @@ class Engine:
 
     def _begin(self) -> BackwardPass:
         if not self.listening:
-            return LocalPass()
-        if self.syncing or self.reduces_every_backward:
+            return BackwardPass()
+        if reduces := self.syncing or self.reduces_every_backward:
             self.refresh()
         active = [
             gradients
             for gradients in self.plan.buckets
             if gradients.unreduced or any(parameter.requires_grad for parameter in gradients.parameters)
         ]
-        if self.syncing or self.reduces_every_backward:
-            return Reduction(active, self._slots, self.channel, not self.syncing, not self.even_windows, self._finish)
+        if reduces:
+            return Reduction(active, self._slots, self.channel, not self.syncing, self._finish)
         for gradients in active:
             gradients.unreduced = True
-        return LocalPass()
+        return BackwardPass()
 
     def _finish(self, observations: dict[int, Observation]) -> None:
         if observations:

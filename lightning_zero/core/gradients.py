@@ -62,6 +62,10 @@ class BucketGradients(ABC):
         gradient = self.parameters[piece.position].grad
         return None if gradient is None else piece.of_whole(gradient.detach().to_dense())
 
+    def kept(self) -> list[bool]:
+        """Per member, whether this rank still has its piece of an earlier average."""
+        return []
+
     def unshared(self) -> list[Tensor | None]:
         """Per member, the part of its gradient that may differ between ranks."""
         return [parameter.grad for parameter in self.parameters]
@@ -230,7 +234,8 @@ class ShardedGradients(BucketGradients):
     def close(self, used: Sequence[int], mid_window: bool) -> None:
         self._status.mid_window = self.mid_window = mid_window
         for parameter, stand_in, is_used, held in zip(self.parameters, self._stand_ins, used, self._held, strict=True):
-            stand_in.shard.local, stand_in.shard.clamped = None, False
+            shard = stand_in.shard
+            shard.local, shard.clamped, shard.zeroed = None, False, False
             parameter.grad = stand_in if is_used or held else None
 
     def piece(self, piece: Piece) -> Tensor | None:
@@ -239,6 +244,9 @@ class ShardedGradients(BucketGradients):
             return super().piece(piece)
         reduced, local = self._pieces[piece.position], stand_in.shard.local
         return reduced if local is None else reduced + piece.of_whole(local)
+
+    def kept(self) -> list[bool]:
+        return [standing and not shard.zeroed for standing, shard in zip(self._standing(), self._shards, strict=True)]
 
     def unshared(self) -> list[Tensor | None]:
         return [gradient.shard.local if isinstance(gradient, StandIn) else gradient for gradient in super().unshared()]

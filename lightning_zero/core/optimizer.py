@@ -41,7 +41,7 @@ class ShardedOptimizer(Optimizer):
         with shards.stepping():
             return plain_step(shards.optimizer, *args, **kwargs)
 
-    step = _private_torch.with_step_hooks(step)
+    step = _private_torch.with_step_hooks(torch.compiler.disable(step))
 
     def state_dict(self) -> dict[str, Any]:
         """The whole state, on the CPU, in torch's layout. Every rank must call it."""

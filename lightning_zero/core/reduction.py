@@ -11,6 +11,8 @@ import torch
 
 from lightning_zero.comm.agreement import Tally
 from lightning_zero.comm.channel import Channel
+from lightning_zero.core import claims
+from lightning_zero.core.backward import BackwardPass, running_passes
 from lightning_zero.core.gradients import BucketGradients, share_norms
 from lightning_zero.core.slots import Slot
 
@@ -24,20 +26,7 @@ class Observation(NamedTuple):
     arrivals: int
 
 
-class LocalPass:
-    """A backward pass that reduces nothing."""
-
-    def arrive(self, key: int) -> None:
-        pass
-
-    def finish(self) -> None:
-        pass
-
-    def abort(self) -> None:
-        pass
-
-
-class Reduction:
+class Reduction(BackwardPass):
     """Sends buckets strictly in order, so that the order of collectives never depends on a rank's data.
 
     At the end the ranks tally what they saw. Reading the tally makes the host wait for the device, so a rank reads it
@@ -45,7 +34,6 @@ class Reduction:
 
     Args:
         mid_window: DDP would not reduce in this pass.
-        checks_window: Ranks may disagree on that.
         on_finish: Gets observations by key if a parameter took part for the first time, and otherwise none.
     """
 
@@ -55,11 +43,13 @@ class Reduction:
         slots: Sequence[Slot],
         channel: Channel,
         mid_window: bool,
-        checks_window: bool,
         on_finish: Callable[[dict[int, Observation]], None],
     ) -> None:
         self._buckets, self._slots, self._channel = buckets, slots, channel
-        self._mid_window, self._checks_window, self._on_finish = mid_window, checks_window, on_finish
+        self._mid_window, self._on_finish = mid_window, on_finish
+        channel.lockstep.announce(
+            claims.operation("a backward pass"), claims.window(mid_window), claims.gradients_kept(buckets)
+        )
         self._countdown = [NEVER] * len(slots)  # by key: the arrivals still to come
         self._position = [0] * len(slots)  # by key: of its bucket
         self._missing = [0] * len(buckets)
@@ -107,14 +97,26 @@ class Reduction:
         self._sent += 1
         self._send(self._buckets[self._sent - 1])
 
+    @torch.no_grad()
     def _send(self, gradients: BucketGradients) -> None:
-        with torch.no_grad():
-            self._channel.window.add(gradients.send())
+        # While another model's buckets are held up here, other ranks may be waiting for them: don't wait in turn.
+        may_wait = not any(other.is_held_up() for other in running_passes() if other is not self)
+        if may_wait:
+            self._channel.lockstep.verify_before_blocking()
+        self._channel.window.add(gradients.send(), heavy=may_wait)
+
+    def is_held_up(self) -> bool:
+        return self._sent < len(self._buckets)
+
+    def flush(self) -> None:
+        while self.is_held_up():
+            self._send_next()
 
     @torch.no_grad()
     def finish(self) -> None:
-        while self._sent < len(self._buckets):
-            self._send_next()
+        for running in (self, *running_passes()):
+            running.flush()
+        self._channel.lockstep.verify()
         report = self._report()
         tally = Tally(report, self._channel.device, self._channel.group)
         self._channel.window.drain()
@@ -126,15 +128,15 @@ class Reduction:
 
     def _report(self) -> list[int]:
         present = chain.from_iterable(gradients.present for gradients in self._buckets)
-        report: list[int] = [self._mid_window, not self._mid_window, *self._late, *present]
+        report: list[int] = [*self._late, *present]
         if self._learning:
             moments = {key: moment for moment, key in enumerate(self._arrived)}
             for slot in self._expected:
                 report += moments.get(slot.key, NEVER), (slot.arrivals or 1) - self._countdown[slot.key]
-        return report
+        return report or [0]
 
     def _must_read(self) -> bool:
-        if self._allows_late or (self._checks_window and (self._mid_window or self._channel.device.type == "cpu")):
+        if self._allows_late:
             return True
         return any(
             not present and (parameter.requires_grad or gradients.unreduced)
@@ -145,7 +147,6 @@ class Reduction:
 
     def _conclude(self, report: list[int]) -> None:
         values = iter(report)
-        windows_differ = all([next(values), next(values)])
         for gradients, late in zip(self._buckets, list(islice(values, len(self._buckets))), strict=True):
             if late:
                 self._send(gradients)
@@ -154,11 +155,6 @@ class Reduction:
             gradients.close(list(islice(values, len(gradients.parameters))), self._mid_window)
             gradients.unreduced = False
             gradients.reductions += 1
-        if windows_differ:
-            raise RuntimeError(
-                "Some ranks ran this backward pass under `no_sync` and others did not. Stage 2 reduces after every "
-                "backward pass, so all ranks must run the same number of them. Use stage 1 where they differ."
-            )
         share_norms(self._buckets, self._channel.collectives)
         learned = self._expected if self._learning else []
         self._on_finish({slot.key: Observation(next(values), next(values)) for slot in learned})

@@ -39,7 +39,7 @@ def require_same(entries: list[tuple[str, str]], device: torch.device, problem: 
     """Compare (name, description) pairs across ranks by their descriptions, and name the first difference."""
     if same_everywhere([description for _, description in entries], device):
         return
-    first, *others = gather_objects(entries)
+    first, *others = gather_objects(entries, device)
     for rank, other in enumerate(others, 1):
         for ours, theirs in zip_longest(first, other, fillvalue=("nothing", "")):
             if ours[1] != theirs[1]:

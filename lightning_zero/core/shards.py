@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from lightning_zero.comm.agreement import same_everywhere
 from lightning_zero.comm.channel import Channel
-from lightning_zero.core import state
+from lightning_zero.core import claims, state
 from lightning_zero.core.gradients import BucketGradients
 from lightning_zero.core.layout import Piece
 from lightning_zero.core.state import Entry, ShardedState
@@ -113,7 +113,7 @@ class OptimizerShards:
         """Inside, the optimizer's groups list this rank's pieces. On leaving, every rank gets the new values."""
         if not isinstance(self.optimizer.state, ShardedState):
             self.adopt_state()
-        self._check_gradients_agree()
+        self._check_ranks_agree()
         groups = list(self.optimizer.param_groups)
         parameters = [group["params"] for group in groups]
         for update in self._updates:
@@ -138,6 +138,15 @@ class OptimizerShards:
             for update in active:
                 update.mark_changed()
         self.channel.window.drain()
+
+    def _check_ranks_agree(self) -> None:
+        self.channel.lockstep.announce(
+            claims.operation("an optimizer step"),
+            claims.hyperparameters(self.optimizer),
+            claims.gradients_kept(update.gradients for update in self._updates if update.gradients),
+        )
+        self.channel.lockstep.verify_before_blocking()
+        self._check_gradients_agree()
 
     def _check_gradients_agree(self) -> None:
         """Gradients that did not just come from a reduction are the user's own, and must be equal on all ranks."""

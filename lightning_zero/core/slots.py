@@ -18,6 +18,7 @@ class Slot:
     name: str
     parameter: Tensor
     is_sparse: bool
+    stays_whole: bool  # something besides the optimizer writes to it, and may do so differently on each rank
     planned: bool = False  # it has needed gradients at some time, so it has a bucket
     arrivals: int = 0  # gradients per backward pass, once one has been observed
 
@@ -29,7 +30,7 @@ class Slot:
     def finest_sharding(self) -> Sharding:
         if self.is_sparse:
             return Sharding.SPARSE
-        is_plain = type(self.parameter.data) is Tensor and is_dense(self.parameter)
+        is_plain = not self.stays_whole and type(self.parameter.data) is Tensor and is_dense(self.parameter)
         return Sharding.SLICED if is_plain else Sharding.REPLICATED
 
 
@@ -41,13 +42,26 @@ def synchronized_parameters(module: nn.Module) -> dict[str, Tensor]:
 def find_new_slots(module: nn.Module, known: list[Slot]) -> list[Slot]:
     """Slots for the module's parameters that can have a gradient and have no slot yet."""
     seen = {id(slot.parameter) for slot in known}
-    tables = (part for part in module.modules() if isinstance(part, nn.Embedding | nn.EmbeddingBag) and part.sparse)
-    sparse = {id(table.weight) for table in tables}
+    tables = [part for part in module.modules() if isinstance(part, nn.Embedding | nn.EmbeddingBag)]
+    sparse = {id(table.weight) for table in tables if table.sparse}
+    renormalized = {id(table.weight) for table in tables if table.max_norm is not None}
     found = [
         (name, parameter)
         for name, parameter in synchronized_parameters(module).items()
         if id(parameter) not in seen and parameter.numel() and (parameter.is_floating_point() or parameter.is_complex())
     ]
     return [
-        Slot(key, name, parameter, id(parameter) in sparse) for key, (name, parameter) in enumerate(found, len(known))
+        Slot(key, name, parameter, id(parameter) in sparse, id(parameter) in renormalized)
+        for key, (name, parameter) in enumerate(found, len(known))
     ]
+
+
+def mark_shared_memory(slots: list[Slot]) -> None:
+    """Parameters that are views of the same elements each update them, so neither can be cut."""
+    reach, reacher = 0, None
+    for slot in sorted(slots, key=lambda slot: slot.parameter.data_ptr()):
+        start = slot.parameter.data_ptr()
+        if start and start < reach and reacher is not None:
+            slot.stays_whole = reacher.stays_whole = True
+        if start and start + slot.parameter.nbytes > reach:
+            reach, reacher = start + slot.parameter.nbytes, slot

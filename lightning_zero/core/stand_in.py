@@ -35,14 +35,14 @@ class GradientShard:
     It never refers to the parameter: the collector cannot see a cycle that runs through `p.grad`.
     """
 
-    __slots__ = ("clamped", "geometry", "local", "name", "norm", "piece", "status")
+    __slots__ = ("clamped", "geometry", "local", "name", "norm", "piece", "status", "zeroed")
 
     def __init__(self, name: str, geometry: Geometry, piece: Tensor | None, norm: Tensor, status: ShardStatus) -> None:
         self.name, self.geometry, self.status = name, geometry, status
         self.piece = piece
         self.norm = norm  # of the whole
         self.local: Tensor | None = None  # whole, and not reduced yet
-        self.clamped = False
+        self.clamped = self.zeroed = False
 
     def refuse(self, what: str, way_out: str = _WAY_OUT) -> NoReturn:
         raise RuntimeError(f"The gradient of `{self.name}` is sharded over the ranks, so {what}. {way_out}")
@@ -85,6 +85,8 @@ class StandIn(Tensor):
         return result
 
     def _refuse(self, operation: str) -> NoReturn:
+        if operation == "_to_copy":
+            self.shard.refuse("it cannot be moved or cast", f"Call `zero_grad()` before you move the model. {_WAY_OUT}")
         self.shard.refuse(
             f"`{operation}` is not possible in this form: it gives its L2 norm, and takes `mul_` and `div_` by a "
             "scalar, `clamp_` and `zero_`"
@@ -203,7 +205,7 @@ def _clamp(gradients: Sequence[Tensor], min: Any = None, max: Any = None) -> Any
 def _zero(gradients: Sequence[Tensor]) -> None:
     shards = _shards(gradients)
     for shard in shards:
-        shard.local, shard.clamped = None, False
+        shard.local, shard.clamped, shard.zeroed = None, False, True
     _private_torch.foreach_zero_([*_held(gradients), *(shard.norm for shard in shards)])
 
 

@@ -90,7 +90,7 @@ def gather(bucket: Bucket, entries: Sequence[Entry | None], collectives: Collect
         if entry
     }
     described: dict[int, Entry] = {}
-    for theirs in reversed(gather_objects(own, collectives.group)):
+    for theirs in reversed(gather_objects(own, collectives.device, collectives.group)):
         described |= theirs
     kinds = {(key, kind) for entry in described.values() for key, kind in entry.items() if type(kind) is _PerElement}
     wholes = {}

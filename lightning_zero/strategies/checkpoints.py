@@ -99,9 +99,9 @@ class CheckpointHooks(StrategyBase):
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         way_out = "To start from its weights alone, use `load_from_checkpoint` instead of `ckpt_path`."
         with ExitStack() as undo, self._failing_together("The checkpoint does not fit the optimizers", way_out):
-            if not all(checkpoint["optimizer_states"]) and self.optimizers:
-                raise SetupError("it has no optimizer state.")
-            for optimizer in self.optimizers:
+            for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
+                if not state and isinstance(optimizer, ShardedOptimizer):
+                    raise SetupError("it has no optimizer state.")
                 undo.enter_context(restored_on_error(optimizer))
             super().load_optimizer_state_dict(checkpoint)
         self._end_load()

@@ -18,7 +18,7 @@ class ShardedModule(nn.Module):
     def __init__(self, module: nn.Module, engine: Engine) -> None:
         super().__init__()
         self.module = module
-        self.bucket_bytes_cap = engine.plan.bucket_bytes
+        self.bucket_bytes_cap = max(engine.plan.bucket_bytes, 2**20)  # the least that the compiler accepts
         self.buffers_due = True
         self._engine = engine
 

@@ -134,7 +134,7 @@ class ZeroHooks(CheckpointHooks):
             if not dist.is_initialized():
                 raise SetupError("There is no process group yet. In a unit test, use `testing.mock_backend()`.")
             self._engine = Engine(module, self._settings, self.root_device)
-        self._engine.listening, self._engine.even_windows = False, module.automatic_optimization
+        self._engine.listening = False
         self.model = ShardedModule(module, self._engine)
         self.optimizers = self.optimizers  # shards those that came first
 

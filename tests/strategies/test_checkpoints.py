@@ -1,0 +1,146 @@
+import copy
+import errno
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from pytorch_lightning.callbacks import OnExceptionCheckpoint
+from pytorch_lightning.plugins import AsyncCheckpointIO, TorchCheckpointIO
+from pytorch_lightning.utilities.exceptions import MisconfigurationException
+from torch import nn
+
+from lightning_zero import ZeroStrategy
+from lightning_zero.comm import channel
+from lightning_zero.testing import spawn
+from tests.models import TINY_BUCKET_MB, Module, Net, assert_same, blunt_adam, momentum_sgd, quiet_trainer
+
+
+def train(strategy, path, epochs=1, resume=None, optimizer=blunt_adam, **arguments):
+    torch.manual_seed(0)
+    if isinstance(strategy, int):
+        strategy = ZeroStrategy(strategy, bucket_size_mb=TINY_BUCKET_MB)
+    trainer = quiet_trainer(strategy, max_epochs=epochs, **arguments)
+    trainer.fit(Module(optimizer=optimizer), ckpt_path=resume)
+    trainer.save_checkpoint(path)
+    return trainer
+
+
+@pytest.mark.parametrize("optimizer", [blunt_adam, torch.optim.Adafactor], ids=["elementwise", "tensorwise"])
+def test_resume_across_strategies_and_world_sizes(optimizer, tmp_path):
+    def leg(strategy, epoch, name):
+        path = tmp_path / f"{name}.ckpt"
+        train(strategy, path, epoch, path if epoch > 1 else None, optimizer)
+
+    for epoch, (strategy, world_size) in enumerate([(2, 2), (1, 3), ("ddp", 2), (2, 4), (2, 1), (1, 2)], 1):
+        spawn(lambda *args: (leg(*args, "ours"), leg("ddp", args[1], "ddp")), world_size, args=(strategy, epoch))
+        assert_same(*(torch.load(tmp_path / f"{name}.ckpt", weights_only=True) for name in ("ours", "ddp")))
+    assert b"lightning_zero" not in (tmp_path / "ours.ckpt").read_bytes()
+
+
+def test_resume_is_exact(tmp_path):
+    def body():
+        train(2, tmp_path / "whole.ckpt", epochs=2)
+        train(2, tmp_path / "half.ckpt")
+        train(2, tmp_path / "resumed.ckpt", epochs=2, resume=tmp_path / "half.ckpt")
+
+    spawn(body, 3)
+    whole, resumed = (torch.load(tmp_path / f"{name}.ckpt") for name in ("whole", "resumed"))
+    assert_same(
+        [resumed["state_dict"], resumed["optimizer_states"]], [whole["state_dict"], whole["optimizer_states"]], 0
+    )
+
+
+def test_asynchronous_saving(tmp_path):
+    def body():
+        train("ddp", tmp_path / "ddp.ckpt")
+        train(2, tmp_path / "ours.ckpt", plugins=AsyncCheckpointIO()).strategy.checkpoint_io.teardown()
+
+    spawn(body)
+    assert_same(torch.load(tmp_path / "ours.ckpt"), torch.load(tmp_path / "ddp.ckpt"))
+
+
+def test_a_checkpoint_that_does_not_fit_changes_nothing(tmp_path):
+    good = tmp_path / "good.ckpt"
+
+    def refused(module, message, path=good, error=MisconfigurationException):
+        before = copy.deepcopy(module.state_dict())
+        with pytest.raises(error, match=message):
+            quiet_trainer("zero2").fit(module, ckpt_path=path)
+        assert_same(module.state_dict(), before, 0)
+
+    def body(rank):
+        train(2, good).save_checkpoint(tmp_path / "weights.ckpt", weights_only=True)
+        (broken := tmp_path / f"broken{rank}.ckpt").write_bytes(good.read_bytes()[:1000])
+        wider = Module(optimizer=blunt_adam)
+        wider.net.last = nn.Linear(11, 4)
+        refused(wider, r"(?s)does not fit the model.*size mismatch for net.last.weight")
+        refused(Module(Net(depth=4), blunt_adam), r"(?s)Missing key.*strict_loading")
+        refused(Module(optimizer=lambda p: blunt_adam(list(p)[1:])), r"groups of \[16\].*has \[15\]")
+        refused(Module(optimizer=lambda p: blunt_adam(list(p)[::-1])), "same parameters, in the same order")
+        refused(Module(optimizer=momentum_sgd), r"(?s)not that of a SGD.*load_from_checkpoint")
+        refused(Module(optimizer=blunt_adam), "only the model", tmp_path / "weights.ckpt", KeyError)
+        refused(Module(optimizer=blunt_adam), "On rank 1: .*could not be read", broken if rank else good)
+        missing = (tmp_path / "nowhere.ckpt", FileNotFoundError) if rank else (good,)
+        refused(Module(optimizer=blunt_adam), "nowhere.ckpt", *missing)
+
+    spawn(body)
+
+
+def test_a_failed_save_raises_everywhere_and_keeps_the_earlier_file(tmp_path):
+    path = tmp_path / "model.ckpt"
+
+    def fill_the_disk(checkpoint, target, **_):
+        Path(target).write_bytes(b"half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def body(rank):
+        trainer = train(2, path)
+        earlier = path.read_bytes()
+        full = mock.patch.object(TorchCheckpointIO, "save_checkpoint", side_effect=fill_the_disk)
+        with full, pytest.raises(MisconfigurationException if rank else OSError, match="No space left"):
+            trainer.save_checkpoint(path)
+        assert path.read_bytes() == earlier
+        assert list(tmp_path.iterdir()) == [path]
+        dist.barrier()
+        trainer.save_checkpoint(path)
+
+    spawn(body)
+
+
+def test_saving_on_rank_0_alone_is_an_error_and_not_a_hang(tmp_path):
+    def body(rank):
+        trainer = train(2, tmp_path / "first.ckpt")
+        if rank == 0:
+            with (
+                mock.patch.object(channel, "ALONE_SECONDS", 0.2),
+                pytest.raises(RuntimeError, match="only 1 of 2 came"),
+            ):
+                trainer.save_checkpoint(tmp_path / "alone.ckpt")
+        dist.barrier()
+        trainer.save_checkpoint(tmp_path / "second.ckpt")
+
+    spawn(body)
+    assert_same(torch.load(tmp_path / "second.ckpt"), torch.load(tmp_path / "first.ckpt"), 0)
+
+
+def test_saving_when_every_rank_raises(tmp_path):
+    class Fails(Module):
+        def on_train_epoch_end(self):
+            raise KeyError("the user's own")
+
+    def body():
+        for name in "ddp", "zero2":
+            torch.manual_seed(0)
+            trainer = quiet_trainer(
+                name,
+                callbacks=[OnExceptionCheckpoint(tmp_path, name)],
+                enable_checkpointing=True,
+                default_root_dir=tmp_path,
+            )
+            with pytest.raises(KeyError, match="the user's own"):
+                trainer.fit(Fails(optimizer=blunt_adam))
+
+    spawn(body)
+    assert_same(*(torch.load(tmp_path / f"{name}.ckpt")["optimizer_states"] for name in ("zero2", "ddp")))

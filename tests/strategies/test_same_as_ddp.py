@@ -1,0 +1,108 @@
+import copy
+from functools import partial
+
+import pytest
+import pytorch_lightning as pl
+import torch
+import torch.distributed as dist
+
+from lightning_zero import ZeroStrategy
+from lightning_zero.testing import RunIf, assert_same_as_ddp, spawn
+from tests.models import TINY_BUCKET_MB, Module, assert_same, batches, loss_of, momentum_sgd, quiet_trainer
+from tests.strategies.programs import PROGRAMS
+
+CONTENDERS = {
+    "zero1": partial(ZeroStrategy, stage=1, bucket_size_mb=TINY_BUCKET_MB),
+    "zero2": partial(ZeroStrategy, stage=2, bucket_size_mb=TINY_BUCKET_MB),
+}
+
+
+class Fit:
+    def __init__(self, strategy, folder, is_reference=False):
+        self.strategy, self.folder, self.is_reference = strategy, folder, is_reference
+
+    def trainer(self, strategy=None, **arguments):
+        return quiet_trainer(strategy or self.strategy(), default_root_dir=self.folder, **arguments)
+
+    def __call__(self, module, trainer=None, **arguments):
+        trainer = trainer or self.trainer(**arguments)
+        trainer.fit(module)
+        trainer.save_checkpoint(self.folder / "end.ckpt")
+        saved = torch.load(self.folder / "end.ckpt", weights_only=False)
+        dist.barrier()
+        del saved["callbacks"]  # they hold paths
+        return copy.deepcopy({"weights": trainer.lightning_module.state_dict(), "seen": module.seen, "saved": saved})
+
+
+def compare_with_ddp(name, folder):
+    program = PROGRAMS[name]
+
+    def run(label, strategy, **options):
+        pl.seed_everything(dist.get_rank(), verbose=False)  # DDP keeps rank 0's weights
+        return program(Fit(strategy, folder / label, **options))
+
+    expected = run("ddp", lambda: program.reference, is_reference=True)
+    for label, strategy in CONTENDERS.items():
+        assert_same(run(label, strategy), expected, program.tolerance, label)
+
+
+@pytest.mark.parametrize("world_size", [2, 3])
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_program(name, world_size, tmp_path):
+    spawn(compare_with_ddp, world_size, args=(name, tmp_path))
+
+
+@pytest.mark.parametrize(
+    "name", ["accumulation_with_clipping", "repeated_layer_with_checkpointing", "sparse_gradients"]
+)
+def test_program_on_one_rank(name, tmp_path):
+    spawn(compare_with_ddp, 1, args=(name, tmp_path))
+
+
+def test_late_unfrozen_parameters_are_averaged_and_resume(tmp_path):
+    """DDP never averages them, so the reference is one process that takes every rank's batch."""
+
+    class Unfreeze(pl.callbacks.BaseFinetuning):
+        def freeze_before_training(self, module):
+            self.freeze(module.net.layers)
+
+        def finetune_function(self, module, epoch, optimizer):
+            if epoch == 1:
+                self.unfreeze_and_add_param_group(module.net.layers, optimizer, initial_denom_lr=2)
+
+    class Joined(Module):
+        def training_step(self, batch, index):
+            return sum(loss_of(self, batches(rank=rank)[index]) for rank in range(3)) / 3
+
+    def train(strategy, module_class=Module, max_epochs=3, resume=None, **arguments):
+        torch.manual_seed(0)
+        module = module_class(optimizer=lambda parameters: momentum_sgd([p for p in parameters if p.requires_grad]))
+        trainer = quiet_trainer(strategy, callbacks=[Unfreeze()], max_epochs=max_epochs, **arguments)
+        trainer.fit(module, ckpt_path=resume)
+        trainer.save_checkpoint(tmp_path / f"{max_epochs}.ckpt")
+        return module.state_dict()
+
+    def body():
+        for strategy in CONTENDERS.values():
+            assert_same(train(strategy()), expected)
+            train(strategy(), max_epochs=2)
+            assert_same(train(strategy(), resume=tmp_path / "2.ckpt"), expected_resumed)
+
+    expected = train("auto", Joined, devices=1)
+    train("auto", Joined, max_epochs=2, devices=1)
+    expected_resumed = train("auto", Joined, resume=tmp_path / "2.ckpt", devices=1)
+    spawn(body, 3)
+
+
+@RunIf(min_gpus=2)
+@pytest.mark.parametrize("precision", ["32-true", "16-mixed", "bf16-mixed"])
+@pytest.mark.parametrize("label", CONTENDERS)
+def test_on_gpus(label, precision):
+    assert_same_as_ddp(
+        Module,
+        CONTENDERS[label],
+        accelerator="cuda",
+        precision=precision,
+        gradient_clip_val=1.0,
+        accumulate_grad_batches=2,
+    )
