@@ -6,6 +6,9 @@ Its *bounds* are `size + 1` offsets: rank r's *chunk* is `bounds[r]:bounds[r + 1
 
 from __future__ import annotations
 
+import atexit
+import functools
+import time
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
@@ -89,6 +92,7 @@ class GlooCollectives(Collectives):
         # glibc returns free memory to the system beyond twice the largest block (under 32 MiB) that it has seen
         # freed. Show it one, never touched, or each backward pass faults its gradients' pages in anew.
         torch.empty(31 * MIB, dtype=torch.uint8, device=device)
+        _let_gloo_finish_at_exit()
 
     def reduce_scatter(
         self, segments: Sequence[Tensor], bounds: Sequence[int], output: Tensor, divisor: int
@@ -143,6 +147,12 @@ def collectives_for(group: dist.ProcessGroup, device: torch.device) -> Collectiv
     # Gloo's sends take CPU tensors only.
     sends = device.type == "cpu" and group.size() > 1 and _private_torch.backend_name(group, device) == "gloo"
     return GlooCollectives(group, device) if sends else Collectives(group, device)
+
+
+@functools.cache
+def _let_gloo_finish_at_exit() -> None:
+    """Gloo's threads need the GIL to drop a finished collective, and abort the process if Python has shut down."""
+    atexit.register(time.sleep, 0.1)
 
 
 def _divide_early(segments: Sequence[Tensor], divisor: int) -> int:
