@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints-dev.txt
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint benchmark benchmark-large
 
 demo: $(VENV)/.package-installed
 	$(BIN)/python -m lightning_zero demo $(ARGS)
@@ -20,6 +20,9 @@ lint: $(VENV)/.dev-installed
 
 benchmark: $(VENV)/.package-installed
 	$(BIN)/python benchmarks/compare.py $(ARGS)
+
+benchmark-large: $(VENV)/.package-installed
+	$(BIN)/python benchmarks/large_model.py $(ARGS)
 
 # torch goes first, so that no other package chooses its version.
 $(VENV)/.torch-installed: constraints-dev.txt

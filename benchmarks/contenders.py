@@ -39,4 +39,5 @@ def contenders(world_size: int) -> dict[str, Contender]:
         "fsdp2_no_reshard": Contender(data_parallel_mesh(), FSDP2NoReshardModel),
         "zero1": Contender("zero1"),
         "zero2": Contender("zero2"),
+        "zero3": Contender("zero3"),
     }

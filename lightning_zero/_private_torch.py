@@ -140,3 +140,50 @@ def reduce_scatter(output: Tensor, source: Tensor, group: dist.ProcessGroup) -> 
 def all_gather(output: Tensor, source: Tensor, group: dist.ProcessGroup) -> Any:
     function = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # renamed in torch 2.13
     return function(output, source, group=group, async_op=True)
+
+
+# Released parameters
+
+without_torch_function = torch._C.DisableTorchFunctionSubclass
+
+
+def version(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def storage_id(storage: torch.UntypedStorage) -> int:
+    return storage._cdata
+
+
+def storage_users(storage: torch.UntypedStorage) -> int:
+    return torch._C._storage_Use_Count(storage._cdata)
+
+
+def innermost_saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def is_checkpoint_hook(pack: Callable[[Tensor], Any]) -> bool:
+    return getattr(pack, "__module__", None) == "torch.utils.checkpoint"
+
+
+def saved_tensor_hooks_allowed() -> bool:
+    return torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
+
+
+def cast_source(tensor: Tensor) -> Tensor | None:
+    """The leaf that `tensor` is a cast of, if autograd recorded that."""
+    node = tensor.grad_fn
+    if node is None or node.name() != "ToCopyBackward0":
+        return None
+    return getattr(node.next_functions[0][0], "variable", None)
+
+
+def all_reduce_max(values: Tensor, group: dist.ProcessGroup, timeout: timedelta) -> Any:
+    options = dist.AllreduceOptions()
+    options.reduceOp, options.timeout = dist.ReduceOp.MAX, timeout  # type: ignore[assignment]
+    return group.allreduce([values], options)

@@ -2,30 +2,31 @@
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from lightning_zero import _private_torch
 from lightning_zero.comm.support import check_device, check_distributed
 from lightning_zero.core.buffer_hook import BufferHook
-from lightning_zero.core.engine import Engine
+from lightning_zero.core.engine import Engine, engines
+from lightning_zero.core.masters import hint_at_masters
 from lightning_zero.core.optimizer_kinds import classify
 from lightning_zero.core.plan import GradientAccess
-from lightning_zero.core.settings import OptimizerKind, Settings
+from lightning_zero.core.settings import RANK_TIMEOUT, OptimizerKind, Settings
 from lightning_zero.core.slots import synchronized_parameters
+from lightning_zero.core.units.initialize import check_weights
+from lightning_zero.core.units.whole import providers_of, whole_inside, whole_state_dict
 from lightning_zero.errors import SetupError
 
 Model = TypeVar("Model", bound=nn.Module)
 Optimizers = TypeVar("Optimizers", bound=Optimizer | Sequence[Optimizer])
-
-_engines: weakref.WeakKeyDictionary[nn.Module, Engine] = weakref.WeakKeyDictionary()
 
 
 def shard(
@@ -38,31 +39,51 @@ def shard(
     bucket_size_mb: float | None = None,
     reduce_dtype: torch.dtype | str | None = None,
     broadcast_buffers: bool = True,
+    master_weights: bool = False,
+    units: Sequence[str | type[nn.Module]] | None = None,
+    rank_timeout: timedelta = RANK_TIMEOUT,
+    device: torch.device | str | None = None,
+    weights: Mapping[str, Any] | None = None,
 ) -> tuple[Model, Optimizers]:
     """Shard a model's training over all ranks, in place, and return the same two objects. Every rank calls it.
 
     It takes the place of `DistributedDataParallel`: rank 0's weights go to all ranks, and each backward pass averages
-    the gradients. `optimizer` may be a list of them. The other arguments are those of `ZeroStrategy`.
+    the gradients. `optimizer` may be a list of them. At stage 3 the model may be on the CPU or the meta device: it
+    goes to `device` one unit at a time, and a meta model takes its values from the state dict `weights`, where that has
+    them. The other arguments are those of `ZeroStrategy`.
     """
-    settings = Settings(stage, full_gradients, optimizer_kind, bucket_size_mb, reduce_dtype, broadcast_buffers)
+    settings = Settings(
+        stage,
+        full_gradients,
+        optimizer_kind,
+        bucket_size_mb,
+        reduce_dtype,
+        broadcast_buffers,
+        master_weights,
+        units,
+        rank_timeout,
+    )
     optimizers: list[Any] = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
     module = _checked(model, optimizers)
-    engine = Engine(module, settings, _device_of(module))
+    if weights is not None:
+        check_weights(module, weights)
+    engine = Engine(module, settings, _device_of(module, device), weights)
     access = GradientAccess(whole=stage == 1 if full_gradients is None else full_gradients, norms=True)
     try:
         engine.set_optimizers({each: classify(each, optimizer_kind) for each in optimizers}, access)
-    except BaseException:
+    except SetupError:
         engine.close()
         raise
+    hint_at_masters(optimizers, settings)
     if engine.has_buffers:
         module.register_forward_pre_hook(BufferHook(engine))
-    _engines[module] = engine
+    engines[module] = engine
     return model, optimizer
 
 
 def no_sync(model: nn.Module) -> AbstractContextManager[None]:
     """At stage 1, backward passes in this context accumulate on their rank, as under DDP. Stage 2 still reduces."""
-    engine = _engines.get(_private_torch.uncompiled(model))
+    engine = engines.get(_private_torch.uncompiled(model))
     if engine is None:
         raise SetupError("no_sync() takes a model that was passed to shard(). A Trainer accumulates by itself.")
     return engine.no_sync()
@@ -70,11 +91,23 @@ def no_sync(model: nn.Module) -> AbstractContextManager[None]:
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
     """Copies of the model's whole tensors, on the CPU, under their original names. Every rank calls it."""
-    state = _private_torch.uncompiled(model).state_dict(keep_vars=True)
-    tensors = {id(value): value for value in state.values() if isinstance(value, Tensor)}  # tied ones stay tied
-    copies = {key: tensor.detach().to("cpu", copy=True) for key, tensor in tensors.items()}
-    state.update({name: copies[id(value)] for name, value in state.items() if id(value) in copies})
-    return state
+    module = _private_torch.uncompiled(model)
+    return whole_state_dict(module, keep=True, patient=False, copy=True)
+
+
+@contextmanager
+def gathered(module: nn.Module) -> Iterator[None]:
+    """Inside, the module's parameters are whole and writable. Every rank enters; below stage 3 it does nothing.
+
+    Ranks may then run different code, but must all make the same changes.
+    """
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"gathered() takes a torch.nn.Module, not a {type(module).__name__}.")
+    parameters = list(module.parameters())
+    with ExitStack() as blocks:
+        for access in providers_of(parameters):
+            blocks.enter_context(whole_inside(access.keeper, parameters))
+        yield
 
 
 def _checked(model: nn.Module, optimizers: list[Any]) -> nn.Module:
@@ -83,13 +116,13 @@ def _checked(model: nn.Module, optimizers: list[Any]) -> nn.Module:
     module = _private_torch.uncompiled(model)
     if isinstance(module, nn.parallel.DistributedDataParallel):
         raise SetupError("shard() takes the place of DistributedDataParallel. Pass it the model without that wrapper.")
-    if module in _engines:
+    if module in engines:
         raise SetupError("This model is sharded already. For several optimizers, call shard() once, with a list.")
     if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
         raise SetupError("shard() takes an optimizer, or a list of them, after the model: build it first.")
     parameters = set(module.parameters())
     for each in optimizers:
-        if any(each in engine.optimizers for engine in _engines.values()):
+        if any(each in engine.optimizers for engine in engines.values()):
             raise SetupError("This optimizer serves another sharded model. Shard both at once, in an `nn.ModuleList`.")
         if not any(parameter in parameters for group in each.param_groups for parameter in group["params"]):
             raise SetupError(f"This {type(each).__name__} holds none of the model's parameters. Build it from them.")
@@ -102,7 +135,11 @@ def _checked(model: nn.Module, optimizers: list[Any]) -> nn.Module:
     return module
 
 
-def _device_of(module: nn.Module) -> torch.device:
+def _device_of(module: nn.Module, wanted: torch.device | str | None) -> torch.device:
     device = next(iter(synchronized_parameters(module).values()), torch.empty(0)).device
+    if wanted is not None:
+        device = torch.device(wanted)
+    elif device.type == "meta" or (device.type == "cpu" and dist.get_backend() == "nccl"):
+        device = torch.device("cuda" if "nccl" in dist.get_backend_config() else "cpu")
     check_device(device.type)
-    return device
+    return torch.device("cuda", torch.cuda.current_device()) if device == torch.device("cuda") else device

@@ -48,7 +48,7 @@ def train(model, optimizer, micro_batches=1):
 @pytest.mark.parametrize("world_size", [1, 2, 3])
 def test_same_as_ddp(world_size):
     def body():
-        for options in {"stage": 1}, {"stage": 1, "full_gradients": False}, {"stage": 2}:
+        for options in {"stage": 1}, {"stage": 1, "full_gradients": False}, {"stage": 2}, {"stage": 3}:
             theirs, ours = pair(optimizer=blunt_adam, **options)
             assert_same(train(*ours, micro_batches=3), train(*theirs, micro_batches=3))
 

@@ -1,4 +1,5 @@
 import importlib
+import re
 import sys
 from functools import partial
 from pathlib import Path
@@ -17,6 +18,11 @@ from lightning_zero.cli.training import Workload, train
 def compare(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
     return importlib.import_module("compare")
+
+
+@pytest.fixture
+def large_model(compare):
+    return importlib.import_module("large_model")
 
 
 def fake_runs(compare, monkeypatch, runs):
@@ -49,7 +55,7 @@ def test_every_contender_trains_as_ddp_does(compare):
     workload = Workload(python_reference(), Shape(128, 2, 8), steps=6, world_size=2, device_type="cpu")
     results, _ = launch(partial(train_each, workload, compare.contenders(2)), 2, print)
     ddp_losses, ddp_costs = results["ddp"]
-    assert len(results) == 7
+    assert len(results) == 8
     for name, (losses, _) in results.items():
         assert losses == pytest.approx(ddp_losses, abs=1e-4), name
     if sys.platform == "linux":
@@ -77,3 +83,31 @@ def test_another_loss_fails_the_run(compare, monkeypatch, wrong_loss):
 def test_bad_input_is_refused(compare, arguments):
     with pytest.raises(SystemExit, match=r"^2$"):
         compare.main(arguments)
+
+
+def test_a_meta_model_trains_saves_and_resumes(large_model, tmp_path, capsys):
+    # At this size a process's fixed costs exceed the budget.
+    with pytest.raises(SystemExit, match=r"^Over budget: bf16-mixed, build and train, rank 0"):
+        large_model.main(["--shape", "32,3,8", "--world", "2", "--precision", "bf16-mixed", f"--directory={tmp_path}"])
+    output, progress = capsys.readouterr()
+    assert re.findall(r"step (\d+), loss", progress) == ["1", "2", "3", "4"]
+    phases = ("build and train", "save", "resume and train")
+    assert re.findall(r"^([a-z ]+?) +(\d) +\d+ MiB", output, re.MULTILINE) == [(p, r) for p in phases for r in "01"]
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_large_budget_follows_from_the_shape(large_model):
+    budget = large_model.budget_of(large_model.SHAPE, world_size=4)
+    assert budget.share == pytest.approx(16 * 403e6 / 4, rel=0.01)
+    assert budget.unit == pytest.approx(4 * 12 * 1024**2, rel=0.01)
+    assert budget.ddp == 5 * budget.share
+
+
+def test_only_rank_0_may_hold_the_checkpoint_and_only_while_saving(large_model, monkeypatch):
+    limit = int(large_model.budget_of(large_model.SHAPE, world_size=4).limit("save", rank=1))
+    peaks = {"build and train": [limit] * 4, "save": [2 * limit, limit, limit, limit], "resume and train": [limit] * 4}
+    monkeypatch.setattr(large_model, "measure_phases", lambda *_: peaks)
+    large_model.main([])
+    peaks["save"][1] = peaks["resume and train"][0] = limit + 1
+    with pytest.raises(SystemExit, match=r"^Over budget: 32-true, save, rank 1; 32-true, resume and train, rank 0$"):
+        large_model.main(["--precision", "32-true"])

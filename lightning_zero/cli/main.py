@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from lightning_zero.cli import demo
+from lightning_zero.cli import demo, plan
 from lightning_zero.cli.command import Parser, exit_on_failure
 
 
@@ -10,6 +10,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = Parser(prog="python -m lightning_zero", description="ZeRO strategies for PyTorch Lightning.")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     demo.configure(commands.add_parser("demo", help=demo.SUMMARY, description=demo.SUMMARY))
+    plan.configure(commands.add_parser("plan", help=plan.SUMMARY, description=plan.SUMMARY))
     arguments = parser.parse_args(argv)
     with exit_on_failure():
         arguments.run(arguments)

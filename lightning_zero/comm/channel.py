@@ -14,6 +14,7 @@ from lightning_zero import _private_torch
 from lightning_zero.comm.agreement import Tally, is_fake
 from lightning_zero.comm.collectives import collectives_for
 from lightning_zero.comm.lockstep import Lockstep
+from lightning_zero.comm.rounds import Rounds
 from lightning_zero.comm.transfer import Window
 from lightning_zero.errors import RanksAbsentError
 
@@ -33,6 +34,7 @@ class Channel:
         self.rank, self.size = self.collectives.rank, self.collectives.size
         self.window = Window(self.collectives.window_size)
         self.lockstep = Lockstep(self.group, device)
+        self._rounds: Rounds | None = None
         self._holder: weakref.ref[object] | None = None
         # The store outlives a restarted job, so its keys need a name that is new each time.
         self._name = f"lightning_zero/{Tally([secrets.randbits(62)], device, self.group).read()[0]}"
@@ -51,12 +53,19 @@ class Channel:
         channel._holder = weakref.ref(holder)
         return channel
 
+    def rounds(self) -> Rounds:
+        """Every rank makes the first call together."""
+        if self._rounds is None:
+            self._rounds = Rounds(self._name, self.device, self.timeout)
+        return self._rounds
+
     def release(self) -> None:
         self._holder = None
 
     def _is_free(self, device: torch.device) -> bool:
         # Transfers that an exception left behind would pair up with the next holder's.
-        is_idle = not self.window and not self.lockstep.is_waiting
+        in_flight = self.window or self.collectives.expected or self.lockstep.is_waiting
+        is_idle = not (in_flight or (self._rounds and self._rounds.failure))
         return self.device == device and is_idle and (self._holder is None or self._holder() is None)
 
     def roll_call(self, call: str, way_out: str, patient: bool = False) -> None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import atexit
 import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -27,15 +27,20 @@ class Collectives:
     """The backend's own reduce-scatter and all-gather, on one segment. This is NCCL's path."""
 
     takes_segments = False
+    blocks_host = False
     bucket_bytes = 25 * MIB
     window_size = 2
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         self.group, self.device = group, device
         self.rank, self.size = group.rank(), group.size()
+        self.expected: dict[int, list[Any]] = {}  # receives that were posted ahead, by tag
+
+    def expect(self, sizes: Sequence[int], bounds: Sequence[int], output: Tensor, tag: int) -> None:
+        """A hint: segments of these sizes will be reduced into `output`, which is free until then, under `tag`."""
 
     def reduce_scatter(
-        self, segments: Sequence[Tensor], bounds: Sequence[int], output: Tensor, divisor: int
+        self, segments: Sequence[Tensor], bounds: Sequence[int], output: Tensor, divisor: int, tag: int = 0
     ) -> Transfer:
         """Put this rank's chunk, summed over all ranks and divided, into `output`. The segments may be overwritten."""
         (flat,), divisor = segments, _divide_early(segments, divisor)
@@ -82,10 +87,11 @@ class GlooCollectives(Collectives):
     """Sends and receives, in place: gloo's own reduce-scatter is an all-reduce, and its all-gather copies twice."""
 
     takes_segments = True
+    blocks_host = True
     bucket_bytes = 8 * MIB
     window_size = 1
 
-    _REDUCE_TAG, _GATHER_TAG = 1, 2
+    _GATHER_TAG, _FIRST_REDUCE_TAG = 0, 1
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         super().__init__(group, device)
@@ -94,16 +100,22 @@ class GlooCollectives(Collectives):
         torch.empty(31 * MIB, dtype=torch.uint8, device=device)
         _let_gloo_finish_at_exit()
 
+    def expect(self, sizes: Sequence[int], bounds: Sequence[int], output: Tensor, tag: int) -> None:
+        """Gloo sends only to a posted receive. Posted early, a gradient leaves at once, while it is in the cache."""
+        parts = output.split([stop - start for _, start, stop in _overlaps(sizes, bounds, self.rank)])
+        self.expected[tag] = [self._receive(part, self._peers()[0], self._FIRST_REDUCE_TAG + tag) for part in parts]
+
     def reduce_scatter(
-        self, segments: Sequence[Tensor], bounds: Sequence[int], output: Tensor, divisor: int
+        self, segments: Sequence[Tensor], bounds: Sequence[int], output: Tensor, divisor: int, tag: int = 0
     ) -> Transfer:
         own = self._cut(segments, bounds, self.rank)
         sizes, peers = [part.numel() for part in own], self._peers()
         inboxes = {peer: output if peer == peers[0] else torch.empty_like(output) for peer in peers}
         terms = {peer: inbox.split(sizes) for peer, inbox in inboxes.items()} | {self.rank: tuple(own)}
-        works = [self._receive(part, peer, self._REDUCE_TAG) for peer in peers for part in terms[peer]]
+        works, tag = self.expected.pop(tag, []), self._FIRST_REDUCE_TAG + tag
+        works += [self._receive(part, peer, tag) for peer in (peers[1:] if works else peers) for part in terms[peer]]
         for peer in peers:
-            works += [self._send(part, peer, self._REDUCE_TAG) for part in self._cut(segments, bounds, peer)]
+            works += [self._send(part, peer, tag) for part in self._cut(segments, bounds, peer)]
 
         def add_in_rank_order() -> None:  # so that a sum does not depend on who owns it
             totals, one = terms.pop(peers[0]), output.new_ones(1)
@@ -134,13 +146,8 @@ class GlooCollectives(Collectives):
     @staticmethod
     def _cut(segments: Sequence[Tensor], bounds: Sequence[int], rank: int) -> list[Tensor]:
         """The parts of the segments that lie in a rank's chunk."""
-        parts, offset = [], 0
-        for segment in segments:
-            start, stop = max(bounds[rank] - offset, 0), min(bounds[rank + 1] - offset, segment.numel())
-            if stop > start:
-                parts.append(segment[start:stop])
-            offset += segment.numel()
-        return parts
+        sizes = [segment.numel() for segment in segments]
+        return [segments[index][start:stop] for index, start, stop in _overlaps(sizes, bounds, rank)]
 
 
 def collectives_for(group: dist.ProcessGroup, device: torch.device) -> Collectives:
@@ -153,6 +160,16 @@ def collectives_for(group: dist.ProcessGroup, device: torch.device) -> Collectiv
 def _let_gloo_finish_at_exit() -> None:
     """Gloo's threads need the GIL to drop a finished collective, and abort the process if Python has shut down."""
     atexit.register(time.sleep, 0.1)
+
+
+def _overlaps(sizes: Sequence[int], bounds: Sequence[int], rank: int) -> Iterator[tuple[int, int, int]]:
+    """Each segment that reaches into a rank's chunk, with the range of it that does."""
+    offset = 0
+    for index, size in enumerate(sizes):
+        start, stop = max(bounds[rank] - offset, 0), min(bounds[rank + 1] - offset, size)
+        if stop > start:
+            yield index, start, stop
+        offset += size
 
 
 def _divide_early(segments: Sequence[Tensor], divisor: int) -> int:

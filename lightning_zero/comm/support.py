@@ -15,8 +15,6 @@ def check_distributed() -> None:
 def check_device(device_type: str) -> None:
     if device_type == "mps":
         raise SetupError('`torch.distributed` does not work on MPS. Use the CPU (`accelerator="cpu"`) or CUDA GPUs.')
-    if device_type == "meta":
-        raise SetupError("The model is on the meta device. Give it real weights first.")
 
 
 def check_backend(backend: str) -> None:

@@ -32,7 +32,7 @@ class BackwardPass:
         """An exception ended the pass."""
 
 
-_watchers: weakref.WeakSet[BackwardWatcher] = weakref.WeakSet()
+_watchers: weakref.WeakKeyDictionary[BackwardWatcher, None] = weakref.WeakKeyDictionary()  # oldest first
 
 
 def running_passes() -> list[BackwardPass]:
@@ -46,16 +46,17 @@ class BackwardWatcher:
         self._pass: BackwardPass | None = None
         self._ending: Callable[[], object] = lambda: None  # weak: autograd drops its callbacks when a pass fails
         self._hooks: dict[int, tuple[Any, Any]] = {}
-        _watchers.add(self)
+        _watchers[self] = None
 
     def watch(self, key: int, parameter: Tensor) -> None:
         """Hook the node that accumulates this gradient, as DDP does, so that users' own hooks run before ours.
 
         Holding the node also keeps every accumulation on one CUDA stream, and spares each forward pass a new one.
         """
-        wanted = parameter.requires_grad
-        node = get_gradient_edge(parameter.requires_grad_()).node
-        parameter.requires_grad_(wanted)
+        with _private_torch.without_torch_function():
+            wanted = parameter.requires_grad
+            node = get_gradient_edge(parameter.requires_grad_()).node
+            parameter.requires_grad_(wanted)
         if key in self._hooks:
             self._hooks[key][1].remove()
         this = weakref.ref(self)  # the collector cannot see a cycle that runs through a node

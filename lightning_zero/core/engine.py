@@ -4,22 +4,30 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_zero import _private_torch
 from lightning_zero.comm.channel import Channel
 from lightning_zero.core import replicas
 from lightning_zero.core.backward import BackwardPass, BackwardWatcher
 from lightning_zero.core.gradients import ShardedGradients
+from lightning_zero.core.masters import check_masters
 from lightning_zero.core.optimizer import shard_optimizer, unshard
 from lightning_zero.core.plan import GradientAccess, Plan
 from lightning_zero.core.reduction import Observation, Reduction
 from lightning_zero.core.settings import OptimizerKind, Settings
 from lightning_zero.core.shards import OptimizerShards
 from lightning_zero.core.slots import Slot, find_new_slots, mark_shared_memory, synchronized_parameters
+from lightning_zero.core.units.initialize import initialize, leave_meta_device
+from lightning_zero.core.units.model import ShardedParameters
+from lightning_zero.core.units.passes import GatheringPass, PacedReduction
+
+engines: weakref.WeakKeyDictionary[nn.Module, Engine] = weakref.WeakKeyDictionary()  # those that outlive a Trainer
 
 
 class Engine:
@@ -31,15 +39,17 @@ class Engine:
         after_reduction: Runs at the end of each backward pass in which DDP would reduce.
     """
 
-    def __init__(self, module: nn.Module, settings: Settings, device: torch.device) -> None:
-        replicas.check_replicas(module, device, settings.broadcast_buffers)
+    def __init__(
+        self, module: nn.Module, settings: Settings, device: torch.device, weights: Mapping[str, Any] | None = None
+    ) -> None:
+        replicas.check_replicas(module, device, settings.broadcast_buffers, anywhere=settings.stage == 3)
         self.settings = settings
         self.channel = Channel.lease(self, device)
         self.plan = Plan(settings, self.channel.collectives)
         self.optimizers: dict[Optimizer, OptimizerKind] = {}
         self.listening = self.syncing = True
         self.after_reduction: Callable[[], None] = lambda: None
-        self._module = weakref.ref(module)  # so that a table of engines by module can forget both
+        self.module = weakref.ref(module)  # so that a table of engines by module can forget both
         self.has_buffers = settings.broadcast_buffers and bool(replicas.synchronized_buffers(module))
         self._access = GradientAccess(whole=True, norms=False)
         self._shards: dict[Optimizer, OptimizerShards] = {}
@@ -48,9 +58,49 @@ class Engine:
         self._addresses: list[int] = []
         self._grouping: list[list[int]] | None = None
         self._watcher = BackwardWatcher(self._begin)
-        replicas.broadcast_from_rank_0(synchronized_parameters(module).values(), self.channel)
+        self.parameters: ShardedParameters | None = None
+        self._slots += find_new_slots(module, [])
+        if settings.stage == 3:
+            self._shard_parameters(module, weights)
+        whole = (p for p in synchronized_parameters(module).values() if self.chunk_of(p) is None)
+        replicas.broadcast_from_rank_0(whole, self.channel)
         self.broadcast_buffers()
-        self._add_slots(find_new_slots(module, []))
+        self._watch(self._slots)
+
+    def _shard_parameters(self, module: nn.Module, weights: Mapping[str, Any] | None) -> None:
+        """Each unit goes to the device, and is sharded, before the next."""
+        mark_shared_memory(self._slots)
+        parameters = self.parameters = ShardedParameters(module, self._slots, self.settings, self.channel)
+        parameters.keeper.enter_backward = self.enter_backward
+        unset = leave_meta_device(module, self._slots, self.channel.device)
+        parameters.follow(self.plan.lay_out(self.plan.members(self._slots, {})))
+        module.to(self.channel.device)
+        if unset:
+            initialize(module, unset, parameters.keeper, weights)
+
+    def chunk_of(self, parameter: Tensor) -> Tensor | None:
+        """At stage 3, the chunk that has this rank's piece of the parameter."""
+        if self.parameters is None or not self.parameters.keeper.keeps(parameter):
+            return None
+        return self.parameters.keeper.chunk_of(parameter).flat
+
+    @contextmanager
+    def updating(self) -> Iterator[None]:
+        """Around an optimizer's step."""
+        self._watcher.settle()
+        with self.parameters.keeper.changing_chunks("an optimizer step") if self.parameters else nullcontext():
+            self.refresh()
+            with _private_torch.without_torch_function() if self.parameters else nullcontext():
+                yield
+
+    def set_masters(self, originals: Mapping[int, Tensor]) -> None:
+        """Start the masters from rank 0's float32 weights, by the id of the parameter that was cast from them."""
+        for slot in self._slots:
+            if slot.planned and id(slot.parameter) in originals:
+                whole = originals[id(slot.parameter)].to(self.channel.device)
+                replicas.broadcast_from_rank_0([whole], self.channel)
+                for shards in self._shards.values():
+                    shards.set_master(slot.parameter, whole)
 
     def set_optimizers(self, optimizers: Mapping[Optimizer, OptimizerKind], access: GradientAccess) -> None:
         """Shard these, and let go of any others."""
@@ -59,8 +109,8 @@ class Engine:
         for optimizer, kind in optimizers.items():
             if optimizer not in self.optimizers:
                 unshard(optimizer)
-                if kind != "global" and self.channel.size > 1:
-                    self._shards[optimizer] = OptimizerShards(optimizer, kind, self.channel, self.refresh)
+                if kind != "global" and (self.channel.size > 1 or self.parameters or self.settings.master_weights):
+                    self._shards[optimizer] = OptimizerShards(optimizer, kind, self)
                     shard_optimizer(self._shards[optimizer])
         self.optimizers, self._grouping = dict(optimizers), None
         self._access = access if self.channel.size > 1 else access._replace(whole=True)
@@ -83,17 +133,27 @@ class Engine:
         self._watcher.enter()
 
     def broadcast_buffers(self) -> None:
-        if self.has_buffers and (module := self._module()) is not None:
+        if self.has_buffers and (module := self.module()) is not None:
             replicas.broadcast_from_rank_0(replicas.synchronized_buffers(module).values(), self.channel)
 
-    def close(self) -> None:
-        """Leave a plain module behind. It does not communicate, since it also runs after one rank's exception."""
-        self._watcher.close()
+    def release_optimizers(self) -> None:
+        """It does not communicate, since it also runs after one rank's exception."""
+        if self.parameters is not None:
+            self.parameters.keeper.sweep()
         for gradients in self.plan.buckets:
             gradients.drop()
         for shards in self._shards.values():
             shards.detach()
         self.plan.buckets, self._shards, self.optimizers = [], {}, {}
+
+    def close(self) -> None:
+        """Leave a plain module behind. At stage 3 every rank calls it."""
+        self.release_optimizers()
+        self._watcher.close()
+        if self.parameters is not None:
+            self.parameters.make_whole()
+        if (module := self.module()) is not None:
+            engines.pop(module, None)
         self.channel.release()
 
     # Following the user's changes
@@ -103,7 +163,7 @@ class Engine:
         self._watcher.settle()
         grouping = [list(map(id, group["params"])) for optimizer in self.optimizers for group in optimizer.param_groups]
         regrouped = grouping != self._grouping or any(slot.parameter.requires_grad for slot in self._dormant)
-        moved = [slot.parameter.data_ptr() for slot in self._slots] != self._addresses
+        moved = self._find_addresses() != self._addresses
         if regrouped or moved:
             with torch.inference_mode(False), torch.no_grad():
                 self._catch_up(regrouped, moved)
@@ -121,10 +181,13 @@ class Engine:
         if moved:
             for shards in self._shards.values():
                 shards.bind()
-        self._addresses = [slot.parameter.data_ptr() for slot in self._slots]
+        self._addresses = self._find_addresses()
+
+    def _find_addresses(self) -> list[int]:
+        return [slot.parameter.data_ptr() for slot in self._slots if slot.kept_geometry is None]
 
     def _add_late_parameters(self) -> None:
-        if (module := self._module()) is not None and (slots := find_new_slots(module, self._slots)):
+        if (module := self.module()) is not None and (slots := find_new_slots(module, self._slots)):
             replicas.check_replicas(module, self.channel.device, with_buffers=False)
             replicas.broadcast_from_rank_0([slot.parameter for slot in slots], self.channel)
             self._add_slots(slots)
@@ -149,7 +212,10 @@ class Engine:
             "The ranks train different parameters",
             "Freeze the same parameters and build the same optimizers on every rank.",
         )
+        check_masters(members, self._slots, self.settings)
         self.plan.rebuild(members, self._slots, self._access)
+        if self.parameters is not None:
+            self.parameters.follow(self.plan.layout)
         self._dormant = [slot for slot in self._slots if not slot.planned]
         names = {id(slot.parameter): slot.name for slot in self._slots}
         for number, optimizer in enumerate(self.optimizers):
@@ -161,8 +227,9 @@ class Engine:
 
     def _begin(self) -> BackwardPass:
         if not self.listening:
-            return BackwardPass()
+            return self._local_pass()
         if reduces := self.syncing or self.reduces_every_backward:
+            forward = self.parameters.meet_for_backward() if self.parameters else None
             self.refresh()
         active = [
             gradients
@@ -170,10 +237,16 @@ class Engine:
             if gradients.unreduced or any(parameter.requires_grad for parameter in gradients.parameters)
         ]
         if reduces:
-            return Reduction(active, self._slots, self.channel, not self.syncing, self._finish)
+            arguments = active, self._slots, self.channel, not self.syncing, self._finish
+            if self.parameters is None or forward is None:
+                return Reduction(*arguments)
+            return PacedReduction(*arguments, self.parameters.keeper, forward)
         for gradients in active:
             gradients.unreduced = True
-        return BackwardPass()
+        return self._local_pass()
+
+    def _local_pass(self) -> BackwardPass:
+        return GatheringPass(self.parameters.keeper) if self.parameters else BackwardPass()
 
     def _finish(self, observations: dict[int, Observation]) -> None:
         if observations:

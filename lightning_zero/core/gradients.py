@@ -46,6 +46,10 @@ class BucketGradients(ABC):
     def open(self) -> None:
         self.present = [False] * len(self.parameters)
 
+    def note_present(self) -> None:
+        """Count the gradients that came after `send`."""
+        self.present = [was or p.grad is not None for was, p in zip(self.present, self.parameters, strict=True)]
+
     @abstractmethod
     def send(self) -> Transfer:
         """Take the gradients off the parameters, and start to average them."""
@@ -209,6 +213,8 @@ class ShardedGradients(BucketGradients):
         self._held = self._standing()
         self._accumulates = any(self._held)
         if not self._accumulates:
+            if self._wire.dtype == self._chunk.dtype:
+                self._collectives.expect(self._wire.sizes, self.bucket.bounds, self._chunk, self.bucket.key)
             return
         for parameter, shard, held in zip(self.parameters, self._shards, self._held, strict=True):
             if held:
@@ -229,7 +235,9 @@ class ShardedGradients(BucketGradients):
             elif not in_place:
                 self._chunk.copy_(total)
 
-        return self._collectives.reduce_scatter(segments, self.bucket.bounds, total, self._divisor).then(finish)
+        return self._collectives.reduce_scatter(
+            segments, self.bucket.bounds, total, self._divisor, self.bucket.key
+        ).then(finish)
 
     def close(self, used: Sequence[int], mid_window: bool) -> None:
         self._status.mid_window = self.mid_window = mid_window

@@ -67,6 +67,8 @@ class Member(NamedTuple):
     geometry: Geometry
     sharding: Sharding
     family: tuple[int, ...]  # the optimizers that hold it
+    unit: int | None = None  # at stage 3, the unit with which its values are gathered
+    trains: bool = True  # only a unit has members that do not
 
 
 class Piece(NamedTuple):
@@ -98,7 +100,20 @@ class Bucket:
     rank: int
 
     def __hash__(self) -> int:
+        return self.key
+
+    @property
+    def key(self) -> int:
         return self.members[0].key
+
+    @property
+    def unit(self) -> int | None:
+        return self.members[0].unit
+
+    @property
+    def arrangement(self) -> tuple[object, ...]:
+        """Equal for buckets whose chunks hold the same elements."""
+        return self.bounds, *((member.key, member.geometry) for member in self.members)
 
     @property
     def sharding(self) -> Sharding:
@@ -158,7 +173,8 @@ def _runs(members: Iterable[Member], bucket_bytes: int) -> list[list[Member]]:
     runs: list[list[Member]] = []
     filling: dict[Hashable, tuple[list[Member], int]] = {}
     for member in members:
-        kind, nbytes = (member.family, member.sharding, member.geometry.dtype), member.geometry.nbytes
+        kind = member.family, member.sharding, member.geometry.dtype, member.unit, member.trains
+        nbytes = member.geometry.nbytes if member.unit is None else 0  # a unit travels in one piece
         if nbytes >= bucket_bytes or member.sharding is Sharding.SPARSE:
             runs.append([member])  # alone, it needs no packing
             continue

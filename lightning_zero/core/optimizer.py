@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,8 +11,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_zero import _private_torch
+from lightning_zero.core.loading import Loading, parameters_by_index, restored_on_error
+from lightning_zero.core.masters import EXTRA_KEY, EXTRA_VERSION, MASTER
 from lightning_zero.core.shards import OptimizerShards
-from lightning_zero.errors import SetupError
 
 _ON_EVERY_RANK = "Call it on every rank, after a barrier if some are slow, and then save the result on rank 0."
 
@@ -30,15 +30,14 @@ class ShardedOptimizer(Optimizer):
     def step(self, closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:
         shards, plain_step = self._shards, _private_torch.without_step_hooks(self._plain_class.step)
         _private_torch.tell_schedulers_of_step(shards.optimizer)
-        if shards.refresh is None:
+        if shards.host is None:
             unshard(shards.optimizer)
             return plain_step(shards.optimizer, closure, *args, **kwargs)
         if closure is not None:  # it must see the real parameters
             with torch.enable_grad():
                 loss = closure()
             args = (lambda: loss, *args)
-        shards.refresh()
-        with shards.stepping():
+        with shards.host.updating(), shards.stepping():
             return plain_step(shards.optimizer, *args, **kwargs)
 
     step = _private_torch.with_step_hooks(torch.compiler.disable(step))
@@ -51,19 +50,23 @@ class ShardedOptimizer(Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Keep this rank's part of a whole state. If that fails, nothing has changed."""
         shards = self._shards
-        if shards.refresh is not None:
-            shards.refresh()
+        if shards.host is not None:
+            shards.host.refresh()
+        loading = Loading(shards)
         # As the last hook, so that the user's own see whole tensors, and before torch moves them to the device.
-        hook = shards.optimizer.register_load_state_dict_pre_hook(lambda _, loaded: _own_part(shards, loaded))
+        hook = shards.optimizer.register_load_state_dict_pre_hook(lambda _, loaded: loading.own_part(loaded))
         with hook, restored_on_error(shards.optimizer):
             self._plain_class.load_state_dict(shards.optimizer, state_dict)
             shards.adopt_state()
+        loading.restore_masters()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A copy is a plain optimizer with the whole state."""
         shards = self._shards
         shards.channel.roll_call("Copying or pickling the optimizer", _ON_EVERY_RANK)
-        attributes = dict(self._plain_class.__getstate__(shards.optimizer), state=shards.whole_state())
+        attributes = dict(
+            self._plain_class.__getstate__(shards.optimizer), state=_without_masters(shards.whole_state())[0]
+        )
         attributes.pop("_shards", None)
         return object.__new__, (self._plain_class,), attributes
 
@@ -92,7 +95,7 @@ def unshard(optimizer: Optimizer) -> None:
         shards.channel.roll_call(
             "Using the optimizer after its training run", "Do so on every rank, or make a new one."
         )
-        optimizer.state = shards.whole_state()
+        optimizer.state = _without_masters(shards.whole_state())[0]
         optimizer.__class__ = optimizer._plain_class  # type: ignore[assignment]
         del vars(optimizer)["_shards"]
 
@@ -100,55 +103,21 @@ def unshard(optimizer: Optimizer) -> None:
 def whole_state_dict(optimizer: Optimizer, keep: bool) -> dict[str, Any]:
     """DDP's `state_dict()`. Every rank calls it; those that don't `keep` it get the groups without the state."""
     assert isinstance(optimizer, ShardedOptimizer)
-    pieces, optimizer.state = optimizer.state, optimizer._shards.whole_state(keep, torch.device("cpu"))
+    whole, masters = _without_masters(optimizer._shards.whole_state(keep, torch.device("cpu")))
+    pieces, optimizer.state = optimizer.state, whole
     try:
-        return optimizer._plain_class.state_dict(optimizer)
+        state_dict = optimizer._plain_class.state_dict(optimizer)
     finally:
         optimizer.state = pieces
+    if masters:
+        indexed = {index: masters[p] for index, p in parameters_by_index(optimizer, state_dict).items() if p in masters}
+        state_dict[EXTRA_KEY] = {"version": EXTRA_VERSION, "master_weights": indexed}
+    return state_dict
 
 
-@contextmanager
-def restored_on_error(optimizer: Optimizer) -> Iterator[None]:
-    """Around a load. It also refuses another optimizer's state, which torch accepts until the next step."""
-    state, groups = optimizer.state, optimizer.param_groups
-    try:
-        yield
-        for before, after in zip(groups, optimizer.param_groups, strict=False):
-            if missing := sorted((before.keys() & getattr(optimizer, "defaults", {}).keys()) - after.keys()):
-                raise SetupError(
-                    f"The saved state lacks {', '.join(missing)}, so it is not that of a {type(optimizer).__name__}. "
-                    "Use the optimizer that saved it."
-                )
-    except BaseException:
-        if optimizer.state is not state:
-            optimizer.state, optimizer.param_groups = state, groups
-        raise
-
-
-def _own_part(shards: OptimizerShards, state_dict: dict[str, Any]) -> dict[str, Any] | None:
-    saved = [group["params"] for group in state_dict["param_groups"]]
-    live = [group["params"] for group in shards.optimizer.param_groups]
-    if [len(group) for group in saved] != [len(group) for group in live]:
-        raise SetupError(
-            f"The saved optimizer state has groups of {[len(group) for group in saved]} parameters, and this "
-            f"optimizer has {[len(group) for group in live]}. Build it with the groups that it was saved with."
-        )
-    entries = dict(state_dict["state"])
-    parameters = {
-        index: p for indices, group in zip(saved, live, strict=True) for index, p in zip(indices, group, strict=True)
-    }
-    for index in entries.keys() & parameters.keys():
-        if shards.kind == "elementwise":
-            _check_shapes(index, entries[index], parameters[index])
-        entries[index] = shards.own_part(parameters[index], entries[index])
-    return {**state_dict, "state": {index: entry for index, entry in entries.items() if entry is not None}}
-
-
-def _check_shapes(index: int, entry: Mapping[str, Any], parameter: Tensor) -> None:
-    for key, value in entry.items():
-        is_scalar = isinstance(value, Tensor) and value.shape in ((), (1,)) and "step" in key
-        if isinstance(value, Tensor) and value.ndim and not is_scalar and value.shape != parameter.shape:
-            raise SetupError(
-                f"The saved `{key}` of the optimizer's parameter {index} has shape {tuple(value.shape)}, and the "
-                f"parameter has {tuple(parameter.shape)}. Give the optimizer the same parameters, in the same order."
-            )
+def _without_masters(state: Any) -> tuple[Any, dict[Tensor, Tensor]]:
+    masters = {key: entry.pop(MASTER) for key, entry in state.items() if isinstance(entry, dict) and MASTER in entry}
+    for parameter in masters:
+        if not state[parameter]:
+            del state[parameter]
+    return state, masters

@@ -26,14 +26,15 @@ class GradientAccess(NamedTuple):
 
 class Plan:
     def __init__(self, settings: Settings, collectives: Collectives) -> None:
-        self.buckets: list[BucketGradients] = []
+        self.layout: list[Bucket] = []
+        self.buckets: list[BucketGradients] = []  # for those that train
         self.access = GradientAccess(whole=False, norms=False)
         self.bucket_bytes = int(settings.bucket_size_mb * MIB) if settings.bucket_size_mb else collectives.bucket_bytes
         self._settings, self._collectives = settings, collectives
         self._order: list[int] = []  # keys, as their gradients are expected
 
     def members(self, slots: Sequence[Slot], optimizers: Mapping[Optimizer, OptimizerKind]) -> list[Member]:
-        """Every parameter that has needed a gradient. One that no optimizer holds keeps its whole gradient."""
+        """Every parameter that has needed a gradient, and at stage 3 the frozen ones too."""
         new = [slot for slot in slots if slot.parameter.requires_grad and not slot.planned]
         for slot in reversed(new):  # until it is observed, backward is taken to undo the order of definition
             slot.planned = True
@@ -43,7 +44,9 @@ class Plan:
             for group in optimizer.param_groups:
                 for parameter in group["params"]:
                     holders.setdefault(id(parameter), {})[number] = _SHARDINGS[kind]
-        return [_member(slots[key], holders.get(id(slots[key].parameter), {})) for key in self._order]
+        listed = [*(slots[key] for key in self._order), *(s for s in slots if s.unit is not None and not s.planned)]
+        members = [_member(slot, holders.get(id(slot.parameter), {}), bool(optimizers)) for slot in listed]
+        return [member for member in members if member.trains or member.unit is not None]
 
     def learn(self, slots: Sequence[Slot], observations: Mapping[int, Observation]) -> None:
         """Expect gradients as they came, and those that some rank lacked last, where they stall nothing."""
@@ -52,10 +55,13 @@ class Plan:
         unobserved = Observation(NEVER - 1, 0)
         self._order.sort(key=lambda key: observations.get(key, unobserved).moment)
 
+    def lay_out(self, members: Sequence[Member]) -> list[Bucket]:
+        return plan_buckets(members, self.bucket_bytes, self._collectives.rank, self._collectives.size)
+
     def rebuild(self, members: Sequence[Member], slots: Sequence[Slot], access: GradientAccess) -> None:
         """Lay the members out, keep the buckets that stay the same, and move the other gradients over."""
-        collectives, unchanged = self._collectives, access == self.access
-        layout = plan_buckets(members, self.bucket_bytes, collectives.rank, collectives.size)
+        self.layout, unchanged = self.lay_out(members), access == self.access
+        layout = [bucket for bucket in self.layout if bucket.members[0].trains]
         wanted, self.access = set(layout) if unchanged else set(), access
         kept = {gradients.bucket: gradients for gradients in self.buckets if gradients.bucket in wanted}
         leaving = [gradients for gradients in self.buckets if gradients.bucket not in kept]
@@ -82,6 +88,9 @@ class Plan:
         return ShardedGradients(*arguments, [slot.name for slot in own], self.access.norms)
 
 
-def _member(slot: Slot, holders: Mapping[int, Sharding]) -> Member:
-    sharding = max(slot.finest_sharding, max(holders.values(), default=Sharding.REPLICATED))
-    return Member(slot.key, slot.geometry, sharding, family=tuple(holders))
+def _member(slot: Slot, holders: Mapping[int, Sharding], any_optimizer: bool) -> Member:
+    """One that trains outside every optimizer stays whole, with its gradient: the user may update it by hand."""
+    loose = Sharding.SLICED if slot.unit is not None and not (slot.planned and any_optimizer) else Sharding.REPLICATED
+    sharding = max(slot.finest_sharding, max(holders.values(), default=loose))
+    unit = slot.unit if sharding < Sharding.REPLICATED else None
+    return Member(slot.key, slot.geometry, sharding, tuple(holders), unit, slot.planned)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
-from itertools import chain, islice
+from itertools import chain, compress, islice
 from typing import NamedTuple
 
 import torch
@@ -56,7 +56,7 @@ class Reduction(BackwardPass):
         self._late = [False] * len(buckets)
         self._expected: list[Slot] = []
         self._arrived: list[int] = []
-        self._sent = 0
+        self._sent, self._allowed = 0, len(buckets)
         for position, gradients in enumerate(buckets):
             self._expect(position, gradients)
         self._learning = not all(slot.arrivals for slot in self._expected)
@@ -79,7 +79,7 @@ class Reduction(BackwardPass):
         position = self._position[key]
         if left == 0:
             self._missing[position] -= 1
-            while self._sent < len(self._missing) and not self._missing[self._sent]:
+            while self._sent < self._allowed and not self._missing[self._sent]:
                 self._send_next()
         elif position < self._sent:
             self._note_late(key)
@@ -94,6 +94,7 @@ class Reduction(BackwardPass):
         self._late[self._position[key]] = True
 
     def _send_next(self) -> None:
+        self._late[self._sent] = False
         self._sent += 1
         self._send(self._buckets[self._sent - 1])
 
@@ -117,16 +118,19 @@ class Reduction(BackwardPass):
         for running in (self, *running_passes()):
             running.flush()
         self._channel.lockstep.verify()
-        report = self._report()
+        self._conclude(self._agree(self._report()))
+
+    def _agree(self, report: list[int]) -> list[int]:
         tally = Tally(report, self._channel.device, self._channel.group)
         self._channel.window.drain()
         if self._must_read():
-            report = tally.read()
-        else:
-            tally.discard()
-        self._conclude(report)
+            return tally.read()
+        tally.discard()
+        return report
 
     def _report(self) -> list[int]:
+        for gradients in compress(self._buckets, self._late):
+            gradients.note_present()
         present = chain.from_iterable(gradients.present for gradients in self._buckets)
         report: list[int] = [*self._late, *present]
         if self._learning:
@@ -162,6 +166,9 @@ class Reduction(BackwardPass):
     @torch.no_grad()
     def abort(self) -> None:
         """Forget the pass. Users zero their gradients after a failed one, and we had taken some out of their reach."""
+        for gradients in self._buckets:
+            if gradients.bucket.key in self._channel.collectives.expected:  # a posted receive cannot be taken back
+                self._channel.window.add(gradients.send())
         self._channel.window.drain()
         for gradients in self._buckets:
             gradients.abandon()

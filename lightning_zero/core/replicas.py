@@ -13,6 +13,7 @@ from lightning_zero.comm.agreement import first_failure, gather_objects, same_ev
 from lightning_zero.comm.channel import Channel
 from lightning_zero.core.layout import Geometry
 from lightning_zero.core.slots import synchronized_parameters
+from lightning_zero.core.units.released import ReleasedParameter
 from lightning_zero.errors import SetupError
 
 
@@ -21,11 +22,11 @@ def synchronized_buffers(module: nn.Module) -> dict[str, Tensor]:
     return {name: buffer for name, buffer in module.named_buffers() if name not in ignored}
 
 
-def check_replicas(module: nn.Module, device: torch.device, with_buffers: bool = True) -> None:
-    """Raise on every rank unless all have a model of the same shapes, ready for use on `device`."""
+def check_replicas(module: nn.Module, device: torch.device, with_buffers: bool = True, anywhere: bool = False) -> None:
+    """Raise on every rank unless all have a model of the same shapes, on `device` unless they may be `anywhere`."""
     parameters = synchronized_parameters(module)
     tensors = parameters | (synchronized_buffers(module) if with_buffers else {})
-    if failure := first_failure(_unready(tensors, parameters, device), device):
+    if failure := first_failure(_unready(tensors, {} if anywhere else parameters, device), device):
         raise SetupError(failure)
     require_same(
         [(name, _describe(tensor, name in parameters)) for name, tensor in tensors.items()],
@@ -59,6 +60,8 @@ def _unready(tensors: Mapping[str, Tensor], parameters: Mapping[str, Tensor], de
     for name, tensor in tensors.items():
         if nn.parameter.is_lazy(tensor):
             return f"`{name}` belongs to a lazy module and has no shape yet. Run one forward pass before training."
+        if name in parameters and tensor.is_meta:
+            return f"`{name}` is on the meta device. Give it real values first, or use stage 3, which does so."
         if name in parameters and tensor.device != device:
             return f"`{name}` is on {tensor.device}, and this rank works on {device}. Move the whole model there."
     return None
@@ -68,5 +71,7 @@ def _describe(tensor: Tensor, is_parameter: bool) -> str:
     description = f"of shape {tuple(tensor.shape)}, {tensor.dtype}"
     if not is_parameter:
         return description
-    strides = "" if tensor.is_contiguous() else f", strides {Geometry.of(tensor).stride}"
+    strides = (
+        "" if type(tensor) is ReleasedParameter or tensor.is_contiguous() else f", strides {Geometry.of(tensor).stride}"
+    )
     return description + strides + ("" if tensor.requires_grad else ", frozen")

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Literal, get_args
 
 import torch
@@ -12,7 +14,8 @@ from lightning_zero.errors import SetupError
 
 OptimizerKind = Literal["elementwise", "tensorwise", "global"]
 
-STAGES = (1, 2)
+STAGES = (1, 2, 3)
+RANK_TIMEOUT = timedelta(seconds=20)
 _REDUCE_DTYPES = {name: getattr(torch, name) for name in ("float16", "bfloat16", "float32", "float64")}
 
 
@@ -24,11 +27,19 @@ class Settings:
     bucket_size_mb: float | None = None
     reduce_dtype: torch.dtype | str | None = None
     broadcast_buffers: bool = True
+    master_weights: bool = False
+    units: Sequence[str | type[torch.nn.Module]] | None = None
+    rank_timeout: timedelta = RANK_TIMEOUT
 
     def __post_init__(self) -> None:
         size = self.bucket_size_mb
         is_size = isinstance(size, int | float) and not isinstance(size, bool) and 0 < size < math.inf
-        self._require("stage", type(self.stage) is int and self.stage in STAGES, " or ".join(map(str, STAGES)))
+        self._require("stage", type(self.stage) is int and self.stage in STAGES, "1, 2 or 3")
+        self._require("master_weights", isinstance(self.master_weights, bool), "True or False")
+        self._require("units", self.units is None or self.stage == 3, "None below stage 3")
+        self._require("units", self.units is None or _names_modules(self.units), "a list of module classes or names")
+        is_duration = isinstance(self.rank_timeout, timedelta) and self.rank_timeout > timedelta(0)
+        self._require("rank_timeout", is_duration, "a positive `datetime.timedelta`")
         self._require("full_gradients", isinstance(self.full_gradients, bool | None), "True, False or None")
         self._require("broadcast_buffers", isinstance(self.broadcast_buffers, bool), "True or False")
         self._require("bucket_size_mb", size is None or is_size, "a positive number, or None for the backend's default")
@@ -47,6 +58,12 @@ class Settings:
     def _require(self, name: str, holds: bool, expected: str) -> None:
         if not holds:
             raise SetupError(f"`{name}` must be {expected}, not {getattr(self, name)!r}.")
+
+
+def _names_modules(units: object) -> bool:
+    return isinstance(units, list | tuple | set) and all(
+        isinstance(unit, str) or (isinstance(unit, type) and issubclass(unit, torch.nn.Module)) for unit in units
+    )
 
 
 def check_optimizer_kind(kind: object) -> None:

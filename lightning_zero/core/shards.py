@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -16,16 +16,32 @@ from lightning_zero.comm.channel import Channel
 from lightning_zero.core import claims, state
 from lightning_zero.core.gradients import BucketGradients
 from lightning_zero.core.layout import Piece
+from lightning_zero.core.mapped import unmapped
+from lightning_zero.core.masters import MASTER
+from lightning_zero.core.settings import Settings
 from lightning_zero.core.state import Entry, ShardedState
 from lightning_zero.core.update import BucketUpdate
+
+
+class Host(Protocol):
+    """The engine, as its optimizers see it."""
+
+    channel: Channel
+    settings: Settings
+
+    def refresh(self) -> None: ...
+
+    def updating(self) -> AbstractContextManager[None]: ...
+
+    def chunk_of(self, parameter: Tensor) -> Tensor | None: ...
 
 
 class OptimizerShards:
     """Parameters outside the sharded buckets pass through: the optimizer gets them whole, on every rank."""
 
-    def __init__(self, optimizer: Optimizer, kind: str, channel: Channel, refresh: Callable[[], None]) -> None:
-        self.optimizer, self.kind, self.channel = optimizer, kind, channel
-        self.refresh: Callable[[], None] | None = refresh  # None once training has let go of this optimizer
+    def __init__(self, optimizer: Optimizer, kind: str, host: Host) -> None:
+        self.optimizer, self.kind, self.channel = optimizer, kind, host.channel
+        self.host: Host | None = host  # None once training has let go of this optimizer
         self._updates: list[BucketUpdate] = []
         self._names: dict[int, str] = {}  # of the sharded parameters, by id
         self._own: dict[int, tuple[Piece, Tensor]] = {}  # by the id of the parameter
@@ -35,9 +51,8 @@ class OptimizerShards:
 
     def follow(self, buckets: Sequence[BucketGradients], names: Mapping[int, str]) -> None:
         """Take on a new layout, and move the state to it bucket by bucket. Every rank calls it."""
-        leaving = {id(update.gradients): update for update in self._updates}
-        collectives = self.channel.collectives
-        self._updates = [leaving.pop(id(g)) if id(g) in leaving else BucketUpdate(g, collectives) for g in buckets]
+        leaving = {(id(update.gradients), id(update.chunk)): update for update in self._updates}
+        self._updates = [self._update_for(gradients, leaving) for gradients in buckets]
         self._names = {id(p): names[id(p)] for update in self._updates for p in update.parameters}
         self._own = {
             id(update.parameters[piece.position]): (piece, tensor)
@@ -49,6 +64,13 @@ class OptimizerShards:
             for parameter, entry in self._gather(update, self.optimizer.state.pop):
                 self._store(parameter, entry if id(parameter) in self._names else state.copy_to(entry, None))
         self._group_pieces = [self._pieces_of(group["params"]) for group in self.optimizer.param_groups]
+
+    def _update_for(self, gradients: BucketGradients, existing: dict[tuple[int, int], BucketUpdate]) -> BucketUpdate:
+        assert self.host is not None
+        chunk = self.host.chunk_of(gradients.parameters[0])
+        if (key := (id(gradients), id(chunk))) in existing:
+            return existing.pop(key)
+        return BucketUpdate(gradients, self.channel.collectives, chunk, self.host.settings.master_weights)
 
     def _pieces_of(self, parameters: Sequence[Tensor]) -> list[Tensor]:
         return [
@@ -63,7 +85,7 @@ class OptimizerShards:
 
     def detach(self) -> None:
         """Stop following the model. The state can still be gathered."""
-        self.refresh = None
+        self.host = None
         for update in self._updates:
             update.unbind()
 
@@ -79,27 +101,49 @@ class OptimizerShards:
     def _store(self, parameter: Any, entry: Entry) -> None:
         if id(parameter) in self._own:
             piece, tensor = self._own[id(parameter)]
-            self.optimizer.state[tensor] = state.cut(entry, piece)
+            own = state.cut(entry, piece)
+            if (master := own.pop(MASTER, None)) is not None and self.has_master(parameter):
+                tensor.data.copy_(master)
+            if own:
+                self.optimizer.state[tensor] = own
         elif id(parameter) not in self._names:
             self.optimizer.state[parameter] = entry
+
+    def has_master(self, parameter: Tensor) -> bool:
+        return id(parameter) in self._own and self._own[id(parameter)][1].dtype != parameter.dtype
+
+    def set_master(self, parameter: Tensor, whole: Tensor) -> None:
+        if self.has_master(parameter):
+            self._store(parameter, {MASTER: whole})
+
+    def restore_precision(self, parameter: Tensor, entry: Entry) -> None:
+        """torch casts a loaded entry to its parameter's dtype, and a master's must be float32."""
+        if self.has_master(parameter):
+            master = self._own[id(parameter)][1]
+            for key, value in entry.items():
+                if isinstance(value, Tensor) and value.is_floating_point() and key != "step":
+                    self.optimizer.state[master][key] = value.to(master.device, master.dtype)
 
     def own_part(self, parameter: Tensor, entry: Entry) -> Entry | None:
         if id(parameter) in self._own:
             return state.cut(entry, self._own[id(parameter)][0])
-        return None if id(parameter) in self._names else entry
+        return None if id(parameter) in self._names else unmapped(entry)
 
     def _gather(self, update: BucketUpdate, fetch: Callable[..., Any]) -> Iterator[tuple[Tensor, Entry]]:
         entries = [fetch(tensor, None) for tensor in update.pieces]
+        if update.has_masters:
+            entries = [{**(entry or {}), MASTER: m.detach()} for entry, m in zip(entries, update.pieces, strict=True)]
         for position, entry in state.gather(update.bucket, entries, self.channel.collectives):
             yield update.parameters[position], entry
 
     @torch.inference_mode(False)
     @torch.no_grad()
     def whole_state(self, keep: bool = True, device: torch.device | None = None) -> defaultdict[Any, Any]:
-        """`optimizer.state` as DDP would have it. Every rank calls it; those that don't `keep` it get nothing."""
+        """`optimizer.state` as DDP has it, plus masters. Every rank calls it; only those that `keep` it get it."""
         pieces = {id(tensor) for _, tensor in self._own.values()}
         found = {key: entry for key, entry in self.optimizer.state.items() if id(key) not in pieces and keep}
         for update in self._updates:
+            update.reconcile()
             for parameter, entry in self._gather(update, self.optimizer.state.get):
                 if keep:
                     found[parameter] = state.copy_to(entry, device)
@@ -134,8 +178,9 @@ class OptimizerShards:
         active = [update for update in self._updates if update.is_active()]
         for update in active:
             update.share(self.channel.window)
-        if not any(group.get("fused") for group in self.optimizer.param_groups):  # torch's fused kernels don't
-            for update in active:
+        is_fused = any(group.get("fused") for group in self.optimizer.param_groups)
+        for update in active:
+            if update.chunk is not None or not is_fused:  # torch's fused kernels don't, but a unit saves no old cast
                 update.mark_changed()
         self.channel.window.drain()
 

@@ -21,15 +21,20 @@ class Slot:
     stays_whole: bool  # something besides the optimizer writes to it, and may do so differently on each rank
     planned: bool = False  # it has needed gradients at some time, so it has a bucket
     arrivals: int = 0  # gradients per backward pass, once one has been observed
+    unit: int | None = None  # at stage 3, if its values can be sharded
+    kept_geometry: Geometry | None = None  # while they are
+    is_empty: bool = False  # it came from the meta device
 
     @property
     def geometry(self) -> Geometry:
-        return Geometry.of(self.parameter)
+        return self.kept_geometry or Geometry.of(self.parameter)
 
     @property
     def finest_sharding(self) -> Sharding:
         if self.is_sparse:
             return Sharding.SPARSE
+        if self.kept_geometry is not None:
+            return Sharding.SLICED
         is_plain = not self.stays_whole and type(self.parameter.data) is Tensor and is_dense(self.parameter)
         return Sharding.SLICED if is_plain else Sharding.REPLICATED
 
@@ -59,7 +64,9 @@ def find_new_slots(module: nn.Module, known: list[Slot]) -> list[Slot]:
 def mark_shared_memory(slots: list[Slot]) -> None:
     """Parameters that are views of the same elements each update them, so neither can be cut."""
     reach, reacher = 0, None
-    for slot in sorted(slots, key=lambda slot: slot.parameter.data_ptr()):
+    for slot in sorted(
+        (slot for slot in slots if slot.kept_geometry is None), key=lambda slot: slot.parameter.data_ptr()
+    ):
         start = slot.parameter.data_ptr()
         if start and start < reach and reacher is not None:
             slot.stays_whole = reacher.stays_whole = True

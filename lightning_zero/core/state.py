@@ -13,6 +13,7 @@ from lightning_zero import _private_torch
 from lightning_zero.comm.agreement import gather_objects
 from lightning_zero.comm.collectives import Collectives
 from lightning_zero.core.layout import Bucket, Piece
+from lightning_zero.core.mapped import drop_pages, unmapped
 from lightning_zero.core.wire import gather_whole
 
 Entry = dict[str, Any]  # what `optimizer.state` has for one parameter
@@ -76,10 +77,14 @@ class _Other(NamedTuple):
 
 def cut(entry: Mapping[str, Any], piece: Piece) -> Entry:
     """This rank's part of a whole entry, in memory of its own. Cutting twice changes nothing."""
-    return {
-        key: piece.of_whole(value).clone() if _has_shape(value, piece.geometry.shape) else value
-        for key, value in entry.items()
-    }
+    own = {}
+    for key, value in entry.items():
+        if _has_shape(value, piece.geometry.shape):
+            own[key] = piece.of_whole(value).clone()
+            drop_pages(value)
+        else:
+            own[key] = unmapped(value)
+    return own
 
 
 def gather(bucket: Bucket, entries: Sequence[Entry | None], collectives: Collectives) -> Iterator[tuple[int, Entry]]:

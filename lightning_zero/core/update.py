@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from lightning_zero.comm.collectives import Collectives
 from lightning_zero.comm.transfer import Window
+from lightning_zero.core import masters
 from lightning_zero.core.gradients import BucketGradients
 from lightning_zero.core.wire import Wire
 
@@ -14,56 +16,78 @@ from lightning_zero.core.wire import Wire
 class BucketUpdate:
     """Lends the optimizer this rank's pieces, and then shares them with the other ranks.
 
-    The pieces are views of the parameters, which stay the only copy: whatever a callback writes to them counts.
+    The pieces are views of the weights, so whatever a callback writes to those counts; or they are their masters.
+
+    Args:
+        chunk: At stage 3, where this rank's weights lie. There is then nothing to share.
     """
 
-    def __init__(self, gradients: BucketGradients, collectives: Collectives) -> None:
-        self.bucket, self.parameters = gradients.bucket, gradients.parameters
+    def __init__(
+        self, gradients: BucketGradients, collectives: Collectives, chunk: Tensor | None, wants_masters: bool
+    ) -> None:
+        self.bucket, self.parameters, self.chunk = gradients.bucket, gradients.parameters, chunk
         self.gradients: BucketGradients | None = gradients
+        self.has_masters = wants_masters and self.bucket.dtype in masters.SIXTEEN_BITS
         self.seen_reductions = 0
         self._collectives = collectives
-        self._wire = Wire(self.bucket, collectives)
-        own = {piece.position: piece for piece in self.bucket.pieces}
-        self._outgoing = [position for position in self._wire.staged if position in own]
-        self._incoming = [
-            position for position in self._wire.staged if not (position in own and own[position].is_whole)
-        ]
-        self.pieces = [self.parameters[piece.position].new_empty(0) for piece in self.bucket.pieces]
-        self.bind()
+        self._wire = Wire(self.bucket, collectives) if chunk is None else None
+        own = {piece.position: piece.is_whole for piece in self.bucket.pieces}
+        staged = self._wire.staged if self._wire else []
+        self._outgoing = [position for position in staged if position in own]
+        self._incoming = [position for position in staged if not own.get(position)]
+        self._find_weights()
+        self.pieces = [weight.float() if self.has_masters else weight.data for weight in self._weights]
+        for tensor, piece in zip(self.pieces, self.bucket.pieces, strict=True):
+            vars(tensor.requires_grad_()).update(vars(self.parameters[piece.position]))  # some optimizers read marks
+
+    def _find_weights(self) -> None:
+        if self.chunk is None:
+            self._data = [parameter.data for parameter in self.parameters]
+            self._weights = [piece.of_whole(self._data[piece.position]) for piece in self.bucket.pieces]
+        else:
+            self._weights = [piece.of_chunk(self.chunk) for piece in self.bucket.pieces]
 
     def bind(self) -> None:
         """Follow the parameters to wherever their data now lies."""
-        self._data = [parameter.data for parameter in self.parameters]
-        for tensor, piece in zip(self.pieces, self.bucket.pieces, strict=True):
-            tensor.data = piece.of_whole(self._data[piece.position])
-            vars(tensor).update(vars(self.parameters[piece.position]))  # some optimizers read marks on parameters
-            tensor.requires_grad_()
-        self._addresses = [tensor.data_ptr() for tensor in self.pieces]
+        self._find_weights()
+        if not self.has_masters:
+            for tensor, weight in zip(self.pieces, self._weights, strict=True):
+                tensor.data = weight
 
     def unbind(self) -> None:
-        """Keep only the layout, so that the module's memory can be freed."""
-        self.gradients, self._data = None, []
+        """Keep only the layout and the masters, so that the module's memory can be freed."""
+        self.reconcile()
+        self.gradients, self.chunk, self._data, self._weights = None, None, [], []
         for tensor in self.pieces:
-            tensor.grad, tensor.data = None, tensor.new_empty(0)
+            tensor.grad, tensor.data = None, tensor.data.cpu() if self.has_masters else tensor.new_empty(0)
+
+    def reconcile(self) -> None:
+        if self.has_masters and self.gradients is not None:
+            masters.reconcile(self.pieces, self._weights)
 
     def is_active(self) -> bool:
         return any(parameter.requires_grad or parameter.grad is not None for parameter in self.parameters)
 
     def lend_gradients(self) -> None:
         assert self.gradients is not None
+        self.reconcile()
         for tensor, piece in zip(self.pieces, self.bucket.pieces, strict=True):
-            tensor.grad = self.gradients.piece(piece)
+            gradient = self.gradients.piece(piece)
+            tensor.grad = gradient.float() if self.has_masters and gradient is not None else gradient
 
+    @torch.no_grad()
     def take_back(self) -> None:
-        for tensor, address, piece in zip(self.pieces, self._addresses, self.bucket.pieces, strict=True):
+        for tensor, weight in zip(self.pieces, self._weights, strict=True):
             tensor.grad = None
-            if tensor.data_ptr() != address:  # the optimizer assigned to `.data`
-                tensor.data = piece.of_whole(self._data[piece.position]).copy_(tensor.data)
+            if not self.has_masters and tensor.data_ptr() != weight.data_ptr():  # the optimizer assigned to `.data`
+                tensor.data = weight.copy_(tensor)
+        if self.has_masters:
+            masters.publish(self.pieces, self._weights)
 
     def share(self, window: Window) -> None:
-        segments = self._wire.pack(self._data, self._outgoing)
-        transfer = self._collectives.all_gather(segments, self.bucket.bounds)
-        window.add(transfer.then(lambda: self._wire.unpack(self._data, self._incoming)), self._wire.is_heavy)
+        if (wire := self._wire) is not None:
+            transfer = self._collectives.all_gather(wire.pack(self._data, self._outgoing), self.bucket.bounds)
+            window.add(transfer.then(lambda: wire.unpack(self._data, self._incoming)), wire.is_heavy)
 
     def mark_changed(self) -> None:
         """Let autograd refuse a graph that saved the old values, as it does after a plain step."""

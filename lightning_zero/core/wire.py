@@ -32,6 +32,7 @@ class Wire:
         self._views: dict[int, Tensor] = {}
         self._segments: list[int | Tensor] = []
         self._lay_out()
+        self.sizes = [self._geometries[s].numel if isinstance(s, int) else s.numel() for s in self._segments]
         self.release()
 
     def _choose_direct(self, bucket: Bucket, collectives: Collectives) -> set[int]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 SAVE_BARRIER = "Trainer.save_checkpoint"  # the name of the barrier that follows a save
@@ -28,3 +30,13 @@ def real_optimizer(optimizer: Any) -> Any:
 def is_placeholder(optimizer: Any) -> bool:
     """Whether this is what Lightning makes when `configure_optimizers` returns None."""
     return type(optimizer).__name__ == "_MockOptimizer"
+
+
+@contextmanager
+def staying_on_its_device(module: Any) -> Iterator[None]:
+    """`Strategy.teardown` ends with `module.cpu()`, which a module that stays sharded cannot do."""
+    vars(module)["cpu"] = lambda: module
+    try:
+        yield
+    finally:
+        del vars(module)["cpu"]

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from lightning_zero.comm.support import check_backend, check_device, check_distributed
+from lightning_zero.core.engine import Engine
+from lightning_zero.core.settings import Settings
 from lightning_zero.errors import SetupError
 from lightning_zero.strategies import _private_lightning
 
@@ -19,6 +21,9 @@ else:
 class StrategyBase(DDPStrategy):
     _misconfiguration: ClassVar[type[Exception]]
     _trainer_package: ClassVar[str]
+    _callback_class: ClassVar[type[Any]]
+    _settings: Settings
+    _engine: Engine | None = None
 
     def __repr__(self) -> str:
         # Lightning prints this when it refuses a strategy that was made for its other namespace.
@@ -30,6 +35,15 @@ class StrategyBase(DDPStrategy):
     @property
     def _trainer(self) -> Any:
         return _private_lightning.trainer_of(self.lightning_module)
+
+    @property
+    def _interrupted(self) -> bool:
+        """If so, the other ranks may be anywhere."""
+        return self._trainer is not None and self._trainer.interrupted
+
+    @property
+    def _running(self) -> bool:
+        return self._trainer is not None and self._trainer.state.status == "running"
 
     @contextmanager
     def _setup_errors(self) -> Iterator[None]:

@@ -4,18 +4,24 @@ from __future__ import annotations
 
 import os
 import warnings
+import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from lightning_zero.comm.agreement import first_failure
-from lightning_zero.core.optimizer import ShardedOptimizer, restored_on_error, whole_state_dict
+from lightning_zero.core.loading import restored_on_error
+from lightning_zero.core.mapped import unmapped
+from lightning_zero.core.optimizer import ShardedOptimizer, whole_state_dict
+from lightning_zero.core.units import whole
+from lightning_zero.core.units.initialize import check_weights, has_meta_tensors
 from lightning_zero.errors import RanksAbsentError, SetupError
 from lightning_zero.strategies import _private_lightning
 from lightning_zero.strategies.base import StrategyBase
@@ -27,15 +33,20 @@ class CheckpointHooks(StrategyBase):
     _restoring = False  # the Trainer is loading, so every rank is
     _weights_before_load: list[tuple[Tensor, Tensor]] | None = None
 
+    _weights_to_load: Mapping[str, Any] | None = None
+
     # Saving
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        assert self.lightning_module is not None
+        return whole.whole_state_dict(self.lightning_module, keep=self.is_global_zero, patient=self._running)
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         optimizer = _private_lightning.real_optimizer(optimizer)
         if not isinstance(optimizer, ShardedOptimizer):
             return super().optimizer_state(optimizer)
-        running = self._trainer is not None and self._trainer.state.status == "running"
         try:
-            optimizer._shards.channel.roll_call("`trainer.save_checkpoint()`", _ON_EVERY_RANK, patient=running)
+            optimizer._shards.channel.roll_call("`trainer.save_checkpoint()`", _ON_EVERY_RANK, patient=self._running)
         except RanksAbsentError:
             if not self._interrupted:
                 raise
@@ -46,7 +57,11 @@ class CheckpointHooks(StrategyBase):
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
         try:
             with self._replaced_when_whole(filepath) as path:
-                super().save_checkpoint(checkpoint, path, storage_options)
+                if path is not filepath and self._settings.stage == 3 and storage_options is None:
+                    Path(path).parent.mkdir(parents=True, exist_ok=True)
+                    torch.save(checkpoint, path)  # Lightning would first build the whole file in memory
+                else:
+                    super().save_checkpoint(checkpoint, path, storage_options)
         except Exception as error:
             if self._can_agree:  # the others are at the barrier
                 first_failure(f"{filepath} could not be saved: {error!r}", self.root_device)
@@ -61,8 +76,7 @@ class CheckpointHooks(StrategyBase):
     @contextmanager
     def _replaced_when_whole(self, filepath: str | Path) -> Iterator[str | Path]:
         """Lightning writes a local file in the temporary folder and moves it, which may be a copy that fails midway."""
-        is_stock = type(self.checkpoint_io).__name__ == "TorchCheckpointIO"
-        if not (self.is_global_zero and is_stock) or "://" in str(filepath):
+        if not (self.is_global_zero and self._is_plain_file(filepath)):
             yield filepath
             return
         target = Path(filepath).expanduser()
@@ -74,12 +88,18 @@ class CheckpointHooks(StrategyBase):
             if partial.exists():
                 partial.unlink()
 
+    def _is_plain_file(self, path: str | Path) -> bool:
+        return type(self.checkpoint_io).__name__ == "TorchCheckpointIO" and "://" not in str(path)
+
     # Loading
 
-    def load_checkpoint(self, checkpoint_path: str | Path, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> dict[str, Any]:
         self._restoring = self._trainer is not None and self._trainer.ckpt_path == checkpoint_path
         with self._failing_together(f"{checkpoint_path} could not be read", "Give every rank a whole checkpoint."):
-            checkpoint = super().load_checkpoint(checkpoint_path, *args, **kwargs)
+            if self._restoring and self._is_plain_file(checkpoint_path) and zipfile.is_zipfile(checkpoint_path):
+                checkpoint = torch.load(checkpoint_path, "cpu", weights_only=weights_only, mmap=True)
+            else:
+                checkpoint = super().load_checkpoint(checkpoint_path, weights_only)
             if self._restoring and not (isinstance(checkpoint, Mapping) and "state_dict" in checkpoint):
                 raise SetupError("it is not a Lightning checkpoint, since it has no `state_dict`.")
         return checkpoint
@@ -88,11 +108,14 @@ class CheckpointHooks(StrategyBase):
         module = self.lightning_module
         assert module is not None
         # torch copies what fits before it reports what doesn't, and the optimizer's turn comes later still.
-        tensors = [tensor for tensor in (*module.parameters(), *module.buffers()) if _has_values(tensor)]
-        self._weights_before_load = [(tensor, tensor.detach().to("cpu", copy=True)) for tensor in tensors]
+        self._weights_before_load = [(tensor, tensor.detach().to("cpu", copy=True)) for tensor in _values_of(module)]
         way_out = "Build the model that saved it, or set `strict_loading = False` to allow missing keys."
         with self._failing_together("The checkpoint does not fit the model", way_out):
-            super().load_model_state_dict(checkpoint, strict)
+            if self._settings.stage == 3 and has_meta_tensors(module):
+                check_weights(module, checkpoint["state_dict"], strict)
+                self._weights_to_load = checkpoint["state_dict"]  # once there are shards to load them into
+            else:
+                super().load_model_state_dict(checkpoint, strict)
         if not (self._restoring and self._trainer.state.fn == "fit"):
             self._end_load()
 
@@ -103,7 +126,9 @@ class CheckpointHooks(StrategyBase):
                 if not state and isinstance(optimizer, ShardedOptimizer):
                     raise SetupError("it has no optimizer state.")
                 undo.enter_context(restored_on_error(optimizer))
-            super().load_optimizer_state_dict(checkpoint)
+            states = zip(self.optimizers, checkpoint["optimizer_states"], strict=False)
+            own = [state if isinstance(each, ShardedOptimizer) else unmapped(state) for each, state in states]
+            super().load_optimizer_state_dict({**checkpoint, "optimizer_states": own})
         self._end_load()
 
     def on_exception(self, exception: BaseException) -> None:
@@ -135,14 +160,17 @@ class CheckpointHooks(StrategyBase):
         self._restoring, self._weights_before_load = False, None
 
     @property
-    def _interrupted(self) -> bool:
-        return self._trainer is not None and self._trainer.interrupted
-
-    @property
     def _can_agree(self) -> bool:
         """After an exception the other ranks may be anywhere."""
         return dist.is_initialized() and not self._interrupted
 
 
-def _has_values(tensor: Tensor) -> bool:
-    return not (is_lazy(tensor) or tensor.is_meta)
+def _values_of(module: nn.Module) -> Iterator[Tensor]:
+    """The tensors in which this rank holds the module's values."""
+    keepers = [access.keeper for access in whole.providers_of(module.parameters())]
+    for keeper in keepers:
+        keeper.sweep()
+        yield from (chunk.flat for unit in keeper.units for chunk in unit.chunks)
+    for tensor in (*module.parameters(), *module.buffers()):
+        if not (is_lazy(tensor) or tensor.is_meta or any(keeper.keeps(tensor) for keeper in keepers)):
+            yield tensor

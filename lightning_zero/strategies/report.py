@@ -1,8 +1,37 @@
-"""The lines that rank 0 logs at the start of `fit`."""
+"""The lines that rank 0 logs at the start of `fit`, and their figures as data."""
 
 from __future__ import annotations
 
+from collections import Counter
+from dataclasses import dataclass
+
+from lightning_zero import _private_torch
 from lightning_zero.core.engine import Engine
+from lightning_zero.core.footprint import (
+    Footprint,
+    ModelState,
+    Regime,
+    ddp_footprint,
+    format_bytes,
+    sharded_footprint,
+    state_tensors_of,
+)
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Model state and traffic per rank, under this strategy and under DDP."""
+
+    sharded: Footprint
+    ddp: Footprint
+
+
+def memory_of(engine: Engine, accumulation: int) -> Memory:
+    """While the engine has its optimizers. It only reads the layout, so one rank may ask alone."""
+    settings, plan, size = engine.settings, engine.plan, engine.channel.size
+    model = ModelState(plan.layout, _parameter_bytes(engine), _state_tensors(engine), settings.master_weights)
+    regime = Regime(settings.stage, size, accumulation, plan.access.whole, settings.wire_dtype)
+    return Memory(sharded_footprint(model, regime), ddp_footprint(model, size))
 
 
 def describe(engine: Engine, reader: str | None, accumulation: int) -> list[str]:
@@ -23,8 +52,48 @@ def describe(engine: Engine, reader: str | None, accumulation: int) -> list[str]
             "`full_gradients=False` saves memory and a third of the traffic."
         )
     if engine.reduces_every_backward and accumulation > 1:
+        factor = 1.5 * accumulation if stage == 3 else (accumulation + 1) / 2
         lines.append(
-            f"Stage {stage} reduces each of the {accumulation} micro-batches, which sends {(accumulation + 1) / 2:g} "
+            f"Stage {stage} reduces each of the {accumulation} micro-batches, which sends {factor:g} "
             'times DDP\'s bytes. "zero1" reduces once per step, and holds whole gradients until then.'
         )
+    return lines + _memory_lines(engine, memory_of(engine, accumulation))
+
+
+def _memory_lines(engine: Engine, memory: Memory) -> list[str]:
+    ours, ddp = memory.sharded, memory.ddp
+    rows = [
+        ("parameters", ours.parameters, ddp.parameters),
+        ("gradients", ours.gradients, ddp.gradients),
+        ("optimizer state", ours.optimizer_state, ddp.optimizer_state),
+    ]
+    masters = " (both with master weights)" if engine.settings.master_weights else ""
+    lines = [f"Per rank, without activations, beside DDP{masters}:"]
+    lines += [
+        f"  {name:<16}{format_bytes(own):>9}   DDP: {format_bytes(whole):>8}"
+        for name, own, whole in rows
+        if own is not None
+    ]
+    if unknown := [type(each).__name__ for each in engine.optimizers if state_tensors_of(each) is None]:
+        lines.append(f"  The size of the state of {' and '.join(unknown)} is unknown.")
     return lines
+
+
+def _parameter_bytes(engine: Engine) -> int:
+    module = engine.module()
+    assert module is not None
+    with _private_torch.without_torch_function():
+        return sum(parameter.numel() * parameter.element_size() for parameter in module.parameters())
+
+
+def _state_tensors(engine: Engine) -> dict[int, int] | None:
+    by_id: Counter[int] = Counter()
+    for optimizer in engine.optimizers:
+        if (tensors := state_tensors_of(optimizer)) is None:
+            return None
+        by_id.update(tensors)
+    return {
+        member.key: by_id[id(parameter)]
+        for gradients in engine.plan.buckets
+        for member, parameter in zip(gradients.bucket.members, gradients.parameters, strict=True)
+    }

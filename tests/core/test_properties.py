@@ -38,7 +38,7 @@ def check_one_case(seed, device):
     optimizer, expected = (
         build([{"params": list(m)[:split]}, {"params": list(m)[split:]}]) for m in (model, reference)
     )
-    stage, whole, size = generator.choice([1, 2]), generator.random() < 0.3, generator.choice([1e-5, 1e-3, 1])
+    stage, whole, size = generator.choice([1, 2, 3]), generator.random() < 0.3, generator.choice([1e-5, 1e-3, 1])
     shard(model, optimizer, stage, full_gradients=whole, bucket_size_mb=size)
     for step in range(4):
         micro_batches = generator.randint(1, 3)

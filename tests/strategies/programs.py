@@ -505,9 +505,9 @@ def weight_averaging(fit):
 @program
 def pruning(fit):
     torch.manual_seed(0)  # the callback goes back to the weights that each rank had before the broadcast
-    prune = callbacks.ModelPruning(
-        "l1_unstructured", parameter_names=["weight"], amount=0.2, make_pruning_permanent=True
-    )
+    # Only once: on the CPU the reset aliases the callback's own copy, which training under DDP then overwrites.
+    once = {"use_lottery_ticket_hypothesis": lambda epoch: epoch == 0}
+    prune = callbacks.ModelPruning("l1_unstructured", parameter_names=["weight"], amount=0.2, **once)
     return fit(Module(), callbacks=[prune], max_epochs=3)
 
 

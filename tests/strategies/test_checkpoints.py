@@ -33,17 +33,18 @@ def test_resume_across_strategies_and_world_sizes(optimizer, tmp_path):
         path = tmp_path / f"{name}.ckpt"
         train(strategy, path, epoch, path if epoch > 1 else None, optimizer)
 
-    for epoch, (strategy, world_size) in enumerate([(2, 2), (1, 3), ("ddp", 2), (2, 4), (2, 1), (1, 2)], 1):
+    for epoch, (strategy, world_size) in enumerate([(2, 2), (1, 3), ("ddp", 2), (3, 4), (2, 1), (3, 3), (1, 2)], 1):
         spawn(lambda *args: (leg(*args, "ours"), leg("ddp", args[1], "ddp")), world_size, args=(strategy, epoch))
         assert_same(*(torch.load(tmp_path / f"{name}.ckpt", weights_only=True) for name in ("ours", "ddp")))
     assert b"lightning_zero" not in (tmp_path / "ours.ckpt").read_bytes()
 
 
-def test_resume_is_exact(tmp_path):
+@pytest.mark.parametrize("stage", [2, 3])
+def test_resume_is_exact(stage, tmp_path):
     def body():
-        train(2, tmp_path / "whole.ckpt", epochs=2)
-        train(2, tmp_path / "half.ckpt")
-        train(2, tmp_path / "resumed.ckpt", epochs=2, resume=tmp_path / "half.ckpt")
+        train(stage, tmp_path / "whole.ckpt", epochs=2)
+        train(stage, tmp_path / "half.ckpt")
+        train(stage, tmp_path / "resumed.ckpt", epochs=2, resume=tmp_path / "half.ckpt")
 
     spawn(body, 3)
     whole, resumed = (torch.load(tmp_path / f"{name}.ckpt") for name in ("whole", "resumed"))
@@ -61,13 +62,14 @@ def test_asynchronous_saving(tmp_path):
     assert_same(torch.load(tmp_path / "ours.ckpt"), torch.load(tmp_path / "ddp.ckpt"))
 
 
-def test_a_checkpoint_that_does_not_fit_changes_nothing(tmp_path):
+@pytest.mark.parametrize("name", ["zero2", "zero3"])
+def test_a_checkpoint_that_does_not_fit_changes_nothing(name, tmp_path):
     good = tmp_path / "good.ckpt"
 
     def refused(module, message, path=good, error=MisconfigurationException):
         before = copy.deepcopy(module.state_dict())
         with pytest.raises(error, match=message):
-            quiet_trainer("zero2").fit(module, ckpt_path=path)
+            quiet_trainer(name).fit(module, ckpt_path=path)
         assert_same(module.state_dict(), before, 0)
 
     def body(rank):
@@ -131,7 +133,7 @@ def test_saving_when_every_rank_raises(tmp_path):
             raise KeyError("the user's own")
 
     def body():
-        for name in "ddp", "zero2":
+        for name in "ddp", "zero2", "zero3":
             torch.manual_seed(0)
             trainer = quiet_trainer(
                 name,
@@ -143,4 +145,8 @@ def test_saving_when_every_rank_raises(tmp_path):
                 trainer.fit(Fails(optimizer=blunt_adam))
 
     spawn(body)
-    assert_same(*(torch.load(tmp_path / f"{name}.ckpt")["optimizer_states"] for name in ("zero2", "ddp")))
+    expected, *ours = (torch.load(tmp_path / f"{name}.ckpt") for name in ("ddp", "zero2", "zero3"))
+    for saved in ours:
+        assert_same(
+            [saved["state_dict"], saved["optimizer_states"]], [expected["state_dict"], expected["optimizer_states"]]
+        )

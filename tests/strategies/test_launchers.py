@@ -38,7 +38,7 @@ def test_lightnings_own_launcher():
 
 @RunIf(standalone=True, skip_windows=True)
 def test_fork_and_spawn_return_the_weights():
-    results = [trained_by(name) for name in ("zero2_notebook", "zero1_spawn")]  # a fork must come before autograd
+    results = [trained_by(name) for name in ("zero2_notebook", "zero3_spawn")]  # a fork must come before autograd
     assert_same(results, [trained_in_one_process()] * 2)
 
 
@@ -60,7 +60,7 @@ def test_the_other_namespace():
             def configure_optimizers(self):
                 return momentum_sgd(self.parameters())
 
-        for strategy in "zero1", OtherZeroStrategy(stage=2):
+        for strategy in "zero1", "zero3", OtherZeroStrategy(stage=2):
             torch.manual_seed(0)
             module, trainer = OtherModule(), quiet_trainer(strategy, other.Trainer)
             trainer.fit(module, loader())
@@ -116,7 +116,7 @@ def test_lightning_cli_yaml_under_torchrun(tmp_path, monkeypatch):
     assert "stage: 1" in saved_config.read_text()
 
 
-@pytest.mark.parametrize("stage", [1, 2])
+@pytest.mark.parametrize("stage", [1, 2, 3])
 @pytest.mark.parametrize(
     ("suffix", "method"), [("", "popen"), ("_spawn", "spawn"), ("_notebook", "fork"), ("_fork", "fork")]
 )

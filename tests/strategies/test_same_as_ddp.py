@@ -14,6 +14,7 @@ from tests.strategies.programs import PROGRAMS
 CONTENDERS = {
     "zero1": partial(ZeroStrategy, stage=1, bucket_size_mb=TINY_BUCKET_MB),
     "zero2": partial(ZeroStrategy, stage=2, bucket_size_mb=TINY_BUCKET_MB),
+    "zero3": partial(ZeroStrategy, stage=3),
 }
 
 

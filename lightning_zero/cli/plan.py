@@ -1,0 +1,102 @@
+"""``python -m lightning_zero plan``: will a model fit, and with which strategy?"""
+
+import argparse
+import re
+from collections.abc import Mapping
+from decimal import Decimal
+from functools import partial
+
+from lightning_zero.cli.command import positive_int
+from lightning_zero.cli.plan_estimate import WEIGHT_DTYPES, Question, estimate
+from lightning_zero.cli.plan_models import UnusableModelError, build_model, model_of_size
+from lightning_zero.cli.plan_output import as_json, as_text
+from lightning_zero.errors import SetupError
+
+SUMMARY = "work out each strategy's memory and traffic per rank for a model, without a GPU"
+
+_COUNT_SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
+_SIZE_SUFFIXES = {"": 10**9, "mb": 10**6, "gb": 10**9, "tb": 10**12, "mib": 2**20, "gib": 2**30, "tib": 2**40}
+_QUANTITY = re.compile(r"(\d+(?:\.\d+)?(?:e\d{1,2})?) ?([a-z]*)")
+_LARGEST_QUANTITY = 10**14  # beyond it, byte counts are no longer exact
+_MOST_DEVICES = 2**17  # each bucket lists a bound per rank
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    model = parser.add_mutually_exclusive_group(required=True)
+    model.add_argument(
+        "model",
+        nargs="?",
+        type=_model_name,
+        metavar="MODEL",
+        help="a Hugging Face name or folder, or module:callable that returns a torch.nn.Module",
+    )
+    model.add_argument("--parameters", type=_count, metavar="COUNT", help="in place of a model: 7.5B, 350M, ...")
+    parser.add_argument(
+        "--devices", type=_devices, default=8, metavar="N", help="the ranks on all nodes (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--precision",
+        choices=list(WEIGHT_DTYPES),
+        default="32-true",
+        metavar="NAME",
+        help="one of %(choices)s (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--accumulate", type=positive_int, default=1, metavar="N", help="micro-batches per step (default: %(default)s)"
+    )
+    parser.add_argument("--memory", type=_size, metavar="SIZE", help="of one device: 80GB, 24GiB, ...")
+    parser.add_argument("--master-weights", action="store_true", help="keep float32 masters of 16-bit weights")
+    parser.add_argument("--json", action="store_true", help="print JSON, with sizes in bytes")
+    parser.set_defaults(run=partial(run, parser))
+
+
+def run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:
+    question = Question(
+        arguments.model,
+        arguments.devices,
+        arguments.precision,
+        arguments.accumulate,
+        arguments.master_weights,
+        arguments.memory,
+    )
+    try:
+        model = model_of_size(arguments.parameters) if arguments.model is None else build_model(arguments.model)
+        answer = estimate(model, question)
+    except (UnusableModelError, SetupError) as error:
+        parser.error(str(error))
+    print(as_json(answer) if arguments.json else as_text(answer))
+
+
+def _model_name(value: str) -> str:
+    if not value.strip():
+        raise argparse.ArgumentTypeError("the name is empty")
+    if _quantity(value, _COUNT_SUFFIXES):
+        raise argparse.ArgumentTypeError(f"for a parameter count, write --parameters {value}")
+    return value
+
+
+def _count(value: str) -> int:
+    if (count := _quantity(value, _COUNT_SUFFIXES)) is None:
+        raise argparse.ArgumentTypeError(f"expected a count up to 100T, such as 7.5B or 350M, but got {value!r}")
+    return count
+
+
+def _size(value: str) -> int:
+    if (size := _quantity(value, _SIZE_SUFFIXES)) is None:
+        raise argparse.ArgumentTypeError(f"expected a size up to 100TB, such as 80GB or 24GiB, but got {value!r}")
+    return size
+
+
+def _devices(value: str) -> int:
+    if (devices := positive_int(value)) > _MOST_DEVICES:
+        raise argparse.ArgumentTypeError(f"expected at most {_MOST_DEVICES}, but got {value!r}")
+    return devices
+
+
+def _quantity(value: str, suffixes: Mapping[str, int]) -> int | None:
+    match = _QUANTITY.fullmatch(value.strip().lower().replace("_", ""))
+    if match is None or match[2] not in suffixes:
+        return None
+    amount = Decimal(match[1]) * suffixes[match[2]]
+    is_whole_enough = amount == int(amount) or amount > 10**6  # "7.5" lacks its suffix; "79.6GiB" is fine
+    return int(amount) if is_whole_enough and 1 <= amount <= _LARGEST_QUANTITY else None

@@ -1,0 +1,73 @@
+"""`plan`'s answer, for people and for programs."""
+
+import json
+from dataclasses import asdict
+
+from lightning_zero.cli.plan_estimate import Answer
+from lightning_zero.cli.table import format_table
+from lightning_zero.core.footprint import format_bytes
+
+
+def as_text(answer: Answer) -> str:
+    return "\n\n".join([_heading(answer), _table(answer), _verdict(answer), "\n".join(_notes(answer))])
+
+
+def as_json(answer: Answer) -> str:
+    strategies = {
+        name: {**asdict(footprint), "total": footprint.total, "fits": answer.fits(name)}
+        for name, footprint in answer.strategies.items()
+    }
+    document = {
+        **asdict(answer.question),
+        "optimizer": "Adam",
+        "parameters": answer.parameters,
+        "trainable_parameters": answer.trainable_parameters,
+        "strategies": strategies,
+        "gathered_bytes": answer.gathered_bytes,
+        "fastest_that_fits": answer.fastest_that_fits,
+        "notes": _notes(answer),
+    }
+    return json.dumps(document, indent=2)
+
+
+def _heading(answer: Answer) -> str:
+    question = answer.question
+    name = f"{question.model}: " if question.model else ""
+    training = f" ({answer.trainable_parameters:,} train)" if answer.trainable_parameters < answer.parameters else ""
+    devices = "one device" if question.devices == 1 else f"{question.devices:,} devices"
+    masters = " with master weights" if answer.has_masters else ""
+    batches = f", {question.accumulate} micro-batches per step" if question.accumulate > 1 else ""
+    return f"{name}{answer.parameters:,} parameters{training} on {devices}, {question.precision}{masters}{batches}"
+
+
+def _table(answer: Answer) -> str:
+    has_limit = answer.question.memory is not None
+    rows = [["per rank", "parameters", "gradients", "optimizer", "total", "sent per step", "fits" if has_limit else ""]]
+    for name, each in answer.strategies.items():
+        sizes = each.parameters, each.gradients, each.optimizer_state, each.total, each.traffic
+        rows.append([name, *map(format_bytes, sizes), {True: "yes", False: "no", None: ""}[answer.fits(name)]])
+    return format_table(rows)
+
+
+def _verdict(answer: Answer) -> str:
+    memory, fastest = answer.question.memory, answer.fastest_that_fits
+    if memory is None:
+        return "Pass --memory, such as --memory 80GB, to see the fastest strategy that fits."
+    if fastest is None:
+        return f"No strategy fits in {format_bytes(memory)}. Use more devices, or train fewer parameters."
+    spare = format_bytes(memory - (answer.strategies[fastest].total or 0))
+    return f"The fastest (least traffic) that fits in {format_bytes(memory)} is {fastest}, with {spare} to spare."
+
+
+def _notes(answer: Answer) -> list[str]:
+    size = "" if answer.gathered_bytes is None else f" (up to {format_bytes(answer.gathered_bytes)})"
+    notes = [
+        "The optimizer is assumed to be Adam or AdamW.",
+        f"Activations are not counted, nor are the two units that zero3 holds gathered{size}.",
+        "zero1 is shown with whole gradients, its upper figure. It sends half as much again if your code reads them.",
+    ]
+    if answer.has_masters:
+        notes.append("Masters count as optimizer state. The ddp row has them too, though DDP itself keeps none.")
+    elif answer.question.master_weights:
+        notes.append("--master-weights changes nothing here, since no 16-bit weights train.")
+    return notes

@@ -1,0 +1,191 @@
+"""What a layout costs each rank, in memory and in traffic. Arithmetic only: nothing is allocated or sent."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.optim import Optimizer
+
+from lightning_zero.core.layout import Bucket, Member
+from lightning_zero.core.masters import SIXTEEN_BITS
+from lightning_zero.core.optimizer import plain_class
+
+ADAM_MOMENTS = 2
+
+# How many tensors of a parameter's size torch's optimizers keep, given its group.
+_STATE_TENSORS: dict[str, Callable[[Mapping[str, Any]], int]] = {
+    "ASGD": lambda group: 1,
+    "Adadelta": lambda group: 2,
+    "Adagrad": lambda group: 1,
+    "Adam": lambda group: ADAM_MOMENTS + bool(group.get("amsgrad")),
+    "Adamax": lambda group: 2,
+    "Muon": lambda group: 1,
+    "NAdam": lambda group: 2,
+    "RAdam": lambda group: 2,
+    "RMSprop": lambda group: 1 + bool(group.get("momentum")) + bool(group.get("centered")),
+    "Rprop": lambda group: 2,
+    "SGD": lambda group: int(bool(group.get("momentum"))),
+    "SparseAdam": lambda group: 2,
+}
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Bytes on the rank that holds most.
+
+    Attributes:
+        optimizer_state: With the masters. None if an optimizer keeps state of unknown size.
+        traffic: What a rank sends per optimizer step.
+    """
+
+    parameters: int
+    gradients: int
+    optimizer_state: int | None
+    traffic: int
+
+    @property
+    def total(self) -> int | None:
+        return None if self.optimizer_state is None else self.parameters + self.gradients + self.optimizer_state
+
+
+@dataclass(frozen=True)
+class ModelState:
+    """What there is to hold.
+
+    Attributes:
+        parameter_bytes: Of the whole model, with the parameters that are in no bucket.
+        state_tensors: By member key, how many tensors of its size its optimizers keep. None if that is unknown.
+    """
+
+    layout: Sequence[Bucket]
+    parameter_bytes: int
+    state_tensors: Mapping[int, int] | None
+    master_weights: bool = False
+
+    @property
+    def training(self) -> list[Bucket]:
+        return [bucket for bucket in self.layout if bucket.members[0].trains]
+
+    def state_per_element(self, member: Member) -> int:
+        tensors, dtype = (self.state_tensors or {}).get(member.key, 0), member.geometry.dtype
+        if self.master_weights and dtype in SIXTEEN_BITS:
+            return (tensors + len(member.family)) * torch.float32.itemsize  # each optimizer has its own master
+        return tensors * dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Regime:
+    """How the ranks train."""
+
+    stage: int
+    world_size: int
+    accumulation: int = 1
+    whole_gradients: bool = False
+    wire_dtype: torch.dtype | None = None
+
+    def shards_gradients(self, bucket: Bucket) -> bool:
+        return bucket.is_sharded and not self.whole_gradients
+
+
+def sharded_footprint(model: ModelState, regime: Regime) -> Footprint:
+    parameters, gradients, state = held = np.zeros((3, regime.world_size), dtype=np.int64)
+    parameters += model.parameter_bytes
+    for bucket in model.layout:
+        if bucket.unit is not None:
+            parameters += _chunk_bytes(bucket) - _whole_bytes(bucket)
+    for bucket in model.training:
+        gradients += _gradient_bytes(bucket, regime)
+        state += _state_bytes(bucket, model)
+    largest = held[:, held.sum(axis=0).argmax()].tolist()
+    return Footprint(largest[0], largest[1], _if_known(largest[2], model), _traffic(model, regime))
+
+
+def ddp_footprint(model: ModelState, world_size: int) -> Footprint:
+    """Everything whole, the masters too, and one all-reduce per step."""
+    members = [member for bucket in model.training for member in bucket.members]
+    gradients = sum(member.geometry.nbytes for member in members)
+    state = sum(member.geometry.numel * model.state_per_element(member) for member in members)
+    return Footprint(model.parameter_bytes, gradients, _if_known(state, model), _sent(2 * gradients, world_size))
+
+
+def unit_bytes(layout: Sequence[Bucket]) -> list[int]:
+    """The size of each unit while it is gathered, the largest first."""
+    sizes: dict[int, int] = {}
+    for bucket in layout:
+        if bucket.unit is not None:
+            sizes[bucket.unit] = sizes.get(bucket.unit, 0) + bucket.size * bucket.dtype.itemsize
+    return sorted(sizes.values(), reverse=True)
+
+
+def state_tensors_of(optimizer: Optimizer) -> dict[int, int] | None:
+    """By the id of each parameter, how many tensors of its size the optimizer keeps. None if that is unknown."""
+    step = plain_class(optimizer).step
+    definer = getattr(step, "__qualname__", "").partition(".")[0]
+    if definer not in _STATE_TENSORS or not step.__module__.startswith("torch.optim."):
+        return None
+    return {id(p): _STATE_TENSORS[definer](group) for group in optimizer.param_groups for p in group["params"]}
+
+
+def format_bytes(size: int | None) -> str:
+    if size is None:
+        return "unknown"
+    for unit, scale in (("TB", 10**12), ("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
+        if size >= scale:
+            return f"{size / scale:.1f} {unit}"
+    return f"{size} B"
+
+
+def _if_known(state_bytes: int, model: ModelState) -> int | None:
+    return None if model.state_tensors is None else state_bytes
+
+
+def _whole_bytes(bucket: Bucket) -> int:
+    return bucket.offsets[-1] * bucket.dtype.itemsize
+
+
+def _chunk_bytes(bucket: Bucket) -> np.ndarray:
+    """Per rank, with the padding."""
+    return np.diff(bucket.bounds) * bucket.dtype.itemsize
+
+
+def _gradient_bytes(bucket: Bucket, regime: Regime) -> np.ndarray | int:
+    if not regime.shards_gradients(bucket):
+        return _whole_bytes(bucket)
+    accumulates_whole = regime.stage == 1 and regime.accumulation > 1  # the chunk stays allocated meanwhile
+    return _chunk_bytes(bucket) + (_whole_bytes(bucket) if accumulates_whole else 0)
+
+
+def _state_bytes(bucket: Bucket, model: ModelState) -> np.ndarray | int:
+    """State is kept per piece, so the padding has none."""
+    below_offsets = np.cumsum([0, *(m.geometry.numel * model.state_per_element(m) for m in bucket.members)])
+    if not bucket.is_sharded:
+        return int(below_offsets[-1])
+    return np.diff(np.interp(bucket.bounds, bucket.offsets, below_offsets).round().astype(np.int64))
+
+
+def _traffic(model: ModelState, regime: Regime) -> int:
+    reduces_every_backward = regime.stage > 1 and any(map(regime.shards_gradients, model.training))
+    reductions = regime.accumulation if reduces_every_backward else 1
+    reduced = sum(_reduced_bytes(bucket, regime) for bucket in model.training)
+    gathered = sum(_gathers(bucket, regime) * bucket.size * bucket.dtype.itemsize for bucket in model.layout)
+    return _sent(reductions * reduced + gathered, regime.world_size)
+
+
+def _reduced_bytes(bucket: Bucket, regime: Regime) -> int:
+    """An all-reduce counts twice: it is a reduce-scatter and an all-gather."""
+    dtype = regime.wire_dtype if regime.wire_dtype and bucket.dtype.is_floating_point else bucket.dtype
+    return bucket.size * dtype.itemsize * (1 if regime.shards_gradients(bucket) else 2)
+
+
+def _gathers(bucket: Bucket, regime: Regime) -> int:
+    """Per step: a unit for each forward and backward pass, and other sharded parameters after their update."""
+    return 2 * regime.accumulation if bucket.unit is not None else int(bucket.is_sharded)
+
+
+def _sent(buffer_bytes: int, world_size: int) -> int:
+    """To scatter or gather a buffer, a rank sends all but one chunk of it."""
+    return buffer_bytes * (world_size - 1) // world_size

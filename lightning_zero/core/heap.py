@@ -1,0 +1,60 @@
+"""Keeps glibc's heap from growing with the number of units.
+
+Small tensors that live until backward settle in the holes that large, short-lived ones leave, so each unit needs new
+memory. The holes stay resident until the heap is trimmed.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import mmap
+import sys
+from pathlib import Path
+from typing import Any
+
+_TOLERATED_BYTES = 128 * 2**20  # trimmed pages must be faulted in again, so a steady step should stay below this
+
+
+class _MallocInfo(ctypes.Structure):
+    _fields_ = tuple(
+        (name, ctypes.c_size_t)
+        for name in (
+            "arena",
+            "ordblks",
+            "smblks",
+            "hblks",
+            "hblkhd",
+            "usmblks",
+            "fsmblks",
+            "uordblks",
+            "fordblks",
+            "keepcost",
+        )
+    )
+
+
+@functools.cache
+def libc() -> Any:
+    return ctypes.CDLL(None) if sys.platform == "linux" else None
+
+
+class HeapTrimmer:
+    def __init__(self) -> None:
+        self._least_waste = sys.maxsize
+
+    def trim_if_wasteful(self) -> None:
+        if not hasattr(libc(), "mallinfo2"):
+            return
+        waste = _resident_but_not_allocated()
+        if waste - self._least_waste > _TOLERATED_BYTES:
+            libc().malloc_trim(ctypes.c_size_t(0))
+            waste = self._least_waste = _resident_but_not_allocated()
+        self._least_waste = min(self._least_waste, waste)
+
+
+def _resident_but_not_allocated() -> int:
+    libc().mallinfo2.restype = _MallocInfo
+    heap = libc().mallinfo2()
+    _, resident, from_files = map(int, Path("/proc/self/statm").read_text().split()[:3])
+    return (resident - from_files) * mmap.PAGESIZE - heap.uordblks - heap.hblkhd

@@ -1,0 +1,57 @@
+"""Float32 master copies of 16-bit parameters, in which updates too small for 16 bits accumulate."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_zero import _private_torch
+from lightning_zero.core.layout import Member, Sharding
+from lightning_zero.core.settings import Settings
+from lightning_zero.core.slots import Slot
+from lightning_zero.errors import SetupError
+
+SIXTEEN_BITS = (torch.bfloat16, torch.float16)
+MASTER = "lightning_zero.master"  # its key in a parameter's state, while that state moves between layouts
+EXTRA_KEY, EXTRA_VERSION = "lightning_zero", 1  # of what we add to an optimizer's state dict
+
+
+@torch.no_grad()
+def reconcile(masters: Sequence[Tensor], weights: Sequence[Tensor]) -> None:
+    """Parameters are the truth: where something has overwritten one, its master follows."""
+    for master, weight in zip(masters, weights, strict=True):
+        torch.where(master.to(weight.dtype) == weight, master, weight, out=master)
+
+
+@torch.no_grad()
+def publish(masters: Sequence[Tensor], weights: Sequence[Tensor]) -> None:
+    if masters:
+        _private_torch.foreach_copy_(list(weights), list(masters))
+
+
+def check_masters(members: Sequence[Member], slots: Sequence[Slot], settings: Settings) -> None:
+    """Masters live in the shards, so a parameter that is updated whole cannot have one."""
+    for member in members:
+        is_half = member.trains and member.family and member.geometry.dtype in SIXTEEN_BITS
+        if settings.master_weights and is_half and member.sharding >= Sharding.REPLICATED:
+            raise SetupError(
+                f"`master_weights=True` needs a sharded optimizer, and `{slots[member.key].name}` is updated whole: "
+                "its optimizer's kind is unknown or global, or it is a sparse or shared tensor. Pass `optimizer_kind`, "
+                "or keep that parameter in float32."
+            )
+
+
+def hint_at_masters(optimizers: Iterable[Optimizer], settings: Settings) -> None:
+    parameters = (p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"])
+    half = next((p.dtype for p in parameters if p.requires_grad and p.dtype in SIXTEEN_BITS), None)
+    if half is not None and not settings.master_weights and dist.get_rank() == 0:
+        warnings.warn(
+            f"The weights train in {half}, which rounds small updates away (`from_pretrained` often gives bfloat16 "
+            "unasked). `master_weights=True` keeps float32 copies in the shards.",
+            stacklevel=3,
+        )

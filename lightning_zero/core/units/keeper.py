@@ -1,0 +1,182 @@
+"""Holds a model's sharded parameters, and has them whole when they are needed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_zero import _private_torch
+from lightning_zero.comm.channel import Channel
+from lightning_zero.core.units.chunk import Chunk, Scratch, WholeCopy
+from lightning_zero.core.units.pacer import Meeting, Pacer
+from lightning_zero.core.units.scripts import Forward, Script
+from lightning_zero.core.units.unit import Unit
+
+_MOST_VISITS = 100_000  # forward passes may never be followed by a backward one
+
+
+class Home(NamedTuple):
+    unit: Unit
+    chunk: int  # in the unit
+    position: int  # in the chunk
+
+
+class Keeper:
+    """A gathered unit stays until another is needed, or longer while it is pinned or someone holds a view of it.
+
+    Attributes:
+        visits: The units that forward passes have entered and left since the last reduction.
+        step_name: The Lightning step that is running. It forms a phase if it uses units outside any module's.
+        enter_backward: Starts the running backward pass's phase.
+    """
+
+    def __init__(self, names: Sequence[str], channel: Channel, limit: timedelta) -> None:
+        scratch = Scratch(channel.device)
+        self.units = [Unit(number, name, scratch) for number, name in enumerate(names)]
+        self.homes: dict[int, Home] = {}  # by the id of the parameter
+        self.pacer = Pacer(self.units, channel.rounds(), limit)
+        self.channel = channel
+        self.visits: list[int] = []
+        self.records_visits = False  # even without gradients, as in reentrant checkpointing
+        self.step_name: str | None = None
+        self.enter_backward: Callable[[], None] = lambda: None
+        self._live: list[Unit] = []
+        self._storages: dict[int, tuple[WholeCopy, int]] = {}
+
+    # Where things are
+
+    def keeps(self, parameter: Tensor) -> bool:
+        return id(parameter) in self.homes
+
+    def chunk_of(self, parameter: Tensor) -> Chunk:
+        home = self.homes[id(parameter)]
+        return home.unit.chunks[home.chunk]
+
+    def stride(self, parameter: Tensor) -> tuple[int, ...]:
+        return self.chunk_of(parameter).bucket.members[self.homes[id(parameter)].position].geometry.stride
+
+    def units_of(self, parameters: Iterable[Tensor]) -> list[Unit]:
+        numbers = {self.homes[id(parameter)].unit.number for parameter in parameters if self.keeps(parameter)}
+        return [self.units[number] for number in sorted(numbers)]
+
+    def is_whole(self, numbers: Iterable[int] | None = None) -> bool:
+        units = self.units if numbers is None else (self.units[number] for number in numbers)
+        return all(unit.pins for unit in units if unit.chunks)
+
+    def locate(self, tensor: Tensor) -> tuple[Tensor, int] | None:
+        if self.keeps(tensor):
+            return tensor, 0
+        if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.is_nested:
+            return None
+        copy, segment = self._storages.get(_private_torch.storage_id(tensor.untyped_storage()), (None, 0))
+        if copy is None or tensor.dtype != copy.chunk.bucket.dtype or not tensor.numel() or tensor.is_conj():
+            return None
+        position = copy.member_at(segment, offset := int(tensor.storage_offset()))
+        return copy.chunk.parameters[position], offset - int(copy.views[position].storage_offset())
+
+    def whole(self, parameter: Tensor) -> Tensor:
+        if (home := self.homes.get(id(parameter))) is None or home.unit.pins:
+            with _private_torch.without_torch_function():
+                return parameter.data
+        return self.need(home.unit)[home.chunk].views[home.position]
+
+    # Gathering and releasing
+
+    def need(self, unit: Unit) -> list[WholeCopy]:
+        if unit.copies is None:
+            if _private_torch.in_backward():
+                self.enter_backward()  # which may lay the units out anew
+            elif self.pacer.phase is None and self.step_name is not None:
+                guess = Script(tuple(each.number for each in self.units[unit.number :] if each.chunks))
+                self.begin_phase((self.step_name, unit.number), guess, f"A use of {unit.name}", self.pacer.limit)
+            self.sweep()
+            self.install(unit, self.pacer.get(unit))
+        assert unit.copies is not None
+        return unit.copies
+
+    def visit(self, unit: Unit) -> None:
+        if self.visits[-1:] != [unit.number] and len(self.visits) < _MOST_VISITS:
+            self.visits.append(unit.number)
+
+    def forward(self) -> Forward:
+        return Forward(self.visits, [unit.number for unit in self._live])
+
+    def install(self, unit: Unit, copies: list[WholeCopy]) -> None:
+        unit.copies = copies
+        self._live.append(unit)
+        for copy in copies:
+            for segment, storage in enumerate(copy.storages):
+                self._storages[_private_torch.storage_id(storage)] = copy, segment
+
+    def sweep(self) -> None:
+        """Bring the chunks up to date, and drop the copies that nobody uses."""
+        for unit in list(self._live):
+            copies = unit.copies or []
+            if unit.evict():
+                self.forget(unit, copies)
+
+    def forget(self, unit: Unit, copies: list[WholeCopy]) -> None:
+        self._live.remove(unit)
+        for copy in copies:
+            for storage in copy.storages:
+                del self._storages[_private_torch.storage_id(storage)]
+
+    @contextmanager
+    def pinned(self, units: Iterable[Unit]) -> Iterator[None]:
+        with ExitStack() as pins:
+            for unit in units:
+                self.need(unit)
+                unit.pin()
+                pins.callback(unit.unpin)
+            yield
+
+    # Phases and meetings
+
+    def begin_phase(self, key: object, guess: Script, what: str, limit: timedelta | None) -> None:
+        self.sweep()
+        self.pacer.begin(key, guess, what, limit)
+
+    def end_phase(self) -> None:
+        if not self.visits:  # otherwise backward will start with the units that forward ended with
+            self.sweep()
+        self.pacer.end()
+
+    def meet(self, what: str, value: int = 0, limit: timedelta | None = None) -> Meeting:
+        self.sweep()
+        return self.pacer.meet(what, value, limit)
+
+    @contextmanager
+    def in_step(self, name: str) -> Iterator[None]:
+        self.step_name, self.pacer.patient_once = name, True  # a rank may have waited long for its batch
+        try:
+            yield
+        finally:
+            self.step_name, self.pacer.patient_once = None, False
+            self.end_phase()
+
+    @contextmanager
+    def changing_chunks(self, what: str) -> Iterator[None]:
+        """Around a change to every rank's chunks. Copies that are in use show it afterwards, as DDP's views would."""
+        for unit in self._live:
+            unit.follow_assignments()
+        self.sweep()
+        any_in_use = self.pacer.meet(what, bool(self._live)).largest
+        self.visits = []
+        yield
+        if any_in_use:
+            self._renew_copies()
+
+    def _renew_copies(self) -> None:
+        for unit in self._live:
+            for copy in unit.copies or ():
+                copy.reload_own()
+        self.pacer.meet("the end of an update")
+        for unit in self._live:
+            for stale, fresh in zip(unit.copies or (), self.pacer.get(unit), strict=True):
+                _private_torch.foreach_copy_(stale.views, fresh.views)
+        self.pacer.meet("the end of an update")

@@ -1,0 +1,185 @@
+"""Gets each rank the units that it needs, though ranks may need different ones. See Note [Scripts].
+
+A rank that skips a unit still joins its gather. One that needs a unit that the script does not have runs the script to
+its end, and then asks for it in a *round*, where every rank states one wish. Ranks that wait in a round serve the
+others' gathers. While ranks follow their script, a phase costs two rounds, however many units it has.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from datetime import timedelta
+from typing import NamedTuple, Protocol
+
+from lightning_zero.comm.rounds import Rounds
+from lightning_zero.core.units.chunk import WholeCopy
+from lightning_zero.core.units.scripts import Script, ScriptLibrary, digest
+from lightning_zero.core.units.unit import Fetch, Unit
+
+_BEGIN, _MEET, _GATHER = 0, 1 << 32, 2 << 32  # a wish is one of these plus a number; the largest is granted
+
+
+class Sender(Protocol):
+    """A backward pass's reductions, which have their places between the gathers."""
+
+    def send_due(self, gathers: int) -> None:
+        """Send every bucket that should be complete after this many gathers."""
+
+    def allow(self, gathers: int) -> None:
+        """Those may go as soon as they are complete. Any later ones count as unsent."""
+
+    def observed(self) -> tuple[tuple[int, int], ...]: ...
+
+
+class Meeting(NamedTuple):
+    unanimous: bool  # on the value that the ranks brought
+    largest: int
+
+
+class Phase:
+    def __init__(self, key: Hashable, script: Script | None, units: Sequence[Unit], sender: Sender | None) -> None:
+        self.key, self.is_common, self.sender = key, script is not None, sender
+        self.needed: list[int] = []
+        self._gathers, self._units = script.gathers if script else (), units
+        self._next = 0
+        self._in_flight: dict[int, Fetch] = {}
+
+    def take(self, unit: Unit) -> list[WholeCopy] | None:
+        """Run the script up to this unit's next gather, or to its end if it has none."""
+        while self._next < len(self._gathers):
+            wanted = self._gathers[self._next] == unit.number
+            copies = self._step()
+            if wanted:
+                return copies
+            del copies
+        self.run_out()
+        return None
+
+    def run_out(self) -> None:
+        while self._next < len(self._gathers):
+            self._step()
+        if self.sender is not None:
+            self.sender.send_due(len(self._gathers) + 1)
+
+    def resume_at(self, unit: Unit) -> bool:
+        """All ranks want this unit, as when `generate` starts on the next token: follow the script from there."""
+        places = [place for place, number in enumerate(self._gathers) if number == unit.number]
+        if places:
+            self._next = places[0 if self.sender is None else -1]
+            if self.sender is not None:
+                self.sender.allow(self._next)
+        return bool(places)
+
+    def abandon(self) -> None:
+        for fetch in self._in_flight.values():
+            fetch.wait()
+
+    def prefetch(self, place: int) -> None:
+        if place < len(self._gathers) and place not in self._in_flight:
+            self._in_flight[place] = self._units[self._gathers[place]].fetch()
+
+    def _step(self) -> list[WholeCopy]:
+        place, self._next = self._next, self._next + 1
+        if self.sender is not None:
+            self.sender.send_due(place)
+        self.prefetch(place)
+        self.prefetch(place + 1)
+        if self.sender is not None:
+            self.sender.allow(self._next + (self._next == len(self._gathers)))
+        return self._in_flight.pop(place).wait()
+
+
+class Pacer:
+    """Attributes:
+    patient_once: The next round may wait as long as any collective, since the ranks are known to be on their way.
+    has_loaded: This rank has copied values into its chunks since the ranks last agreed on a wish.
+    """
+
+    def __init__(self, units: Sequence[Unit], rounds: Rounds, limit: timedelta) -> None:
+        self.phase: Phase | None = None
+        self.scripts = ScriptLibrary()
+        self.patient_once = self.has_loaded = False
+        self.rounds, self.limit = rounds, limit
+        self._units = units
+
+    def begin(self, key: Hashable, guess: Script, what: str, limit: timedelta | None) -> None:
+        """Start a phase. Unless all ranks start the same one, it has no script."""
+        wish = _BEGIN + digest(key)
+        while (result := self._round(wish, 0, what, limit))[0] >= _GATHER:
+            pass
+        script = self.scripts.get(key) or guess if result[0] == result[1] else None
+        self.phase = Phase(key, script, self._units, None)
+
+    def begin_together(self, key: Hashable, script: Script, sender: Sender) -> None:
+        """Start a phase right after a meeting."""
+        self.phase = Phase(key, script, self._units, sender)
+        self.phase.prefetch(0)
+        sender.allow(0 if script.gathers else 1)
+
+    def end(self) -> None:
+        phase, self.phase = self.phase, None
+        if phase is not None and phase.is_common and self.rounds.failure is None:
+            phase.run_out()
+            seen = Script(tuple(phase.needed), phase.sender.observed() if phase.sender else ())
+            meeting = self.meet("the end of a pass", digest(seen))
+            self.scripts.observe(phase.key, seen if meeting.unanimous else None)
+
+    def abandon(self) -> None:
+        phase, self.phase = self.phase, None
+        if phase is not None:
+            phase.abandon()
+
+    def get(self, unit: Unit) -> list[WholeCopy]:
+        phase, wish = self.phase, _GATHER + unit.number
+        copies = phase.take(unit) if phase is not None else None
+        while copies is None:
+            granted, least, _, _ = self._exchange(wish, 0, f"A use of {unit.name}", self.limit)
+            if phase is not None and phase.is_common and granted == least and phase.resume_at(unit):
+                copies = phase.take(unit)
+            else:
+                copies = self._units[granted - _GATHER].fetch().wait()
+                copies = copies if granted == wish else None
+        if phase is not None:
+            phase.needed.append(unit.number)
+        return copies
+
+    def meet(self, what: str, value: int = 0, limit: timedelta | None = None) -> Meeting:
+        """Wait until all ranks are here, and serve their gathers meanwhile."""
+        self.end()
+        wish = _MEET + digest(what)
+        while True:
+            most, least, largest, smallest = self._round(wish, value, what[0].upper() + what[1:], limit)
+            if most == least:
+                return Meeting(largest == smallest, largest)
+            if most < _GATHER and least >= _MEET:
+                raise RuntimeError(
+                    f"The ranks are out of step: this one has come to {what}, and another to something else. Every "
+                    "rank must run the same backward passes, optimizer steps, saves and `gathered()` blocks."
+                )
+
+    def _round(self, wish: int, value: int, what: str, limit: timedelta | None) -> tuple[int, int, int, int]:
+        result = self._exchange(wish, value, what, limit)
+        if result[0] >= _GATHER:
+            self._units[result[0] - _GATHER].fetch().wait()
+        return result
+
+    def _exchange(self, wish: int, value: int, what: str, limit: timedelta | None) -> tuple[int, int, int, int]:
+        def explain(attendance: str) -> str:
+            return (
+                f"{what} needs every rank, since the parameters are sharded: {attendance}. Run it on every rank; or "
+                "enter `with lightning_zero.gathered(model):` on every rank, and run it inside on some. For "
+                "transformers' `generate`, pass `synced_gpus=True`. If ranks are merely slow, raise `rank_timeout`."
+            )
+
+        patient, self.patient_once = self.patient_once, False
+        most, least, largest, smallest, some_loaded, some_did_not = self.rounds.largest(
+            [wish, -wish, value, -value, self.has_loaded, not self.has_loaded], None if patient else limit, explain
+        )
+        if most == -least:
+            self.has_loaded = False
+            if some_loaded and some_did_not:
+                raise RuntimeError(
+                    "Only some ranks have loaded values into sharded parameters, and each holds just its own piece. "
+                    "Load on every rank; or load on one inside `gathered()`, and broadcast before you leave it."
+                )
+        return most, -least, largest, -smallest

@@ -1,0 +1,90 @@
+"""Whole parameters on the user's request."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_zero.core.units.access import Access
+from lightning_zero.core.units.keeper import Keeper
+from lightning_zero.core.units.released import providers
+from lightning_zero.core.units.scripts import digest
+from lightning_zero.core.units.unit import Unit
+
+
+def providers_of(parameters: Iterable[Tensor]) -> list[Access]:
+    return list(dict.fromkeys(providers[id(parameter)] for parameter in parameters if id(parameter) in providers))
+
+
+@contextmanager
+def whole_inside(keeper: Keeper, parameters: Iterable[Tensor]) -> Iterator[None]:
+    units = [unit for unit in keeper.units_of(parameters) if not unit.pins]
+    if not units:  # inside another such block, where ranks may go their own ways
+        yield
+        return
+    _meet_on(keeper, "`gathered()`", units, patient=False)
+    with ExitStack() as pins:
+        pins.callback(keeper.sweep)
+        for unit in units:
+            copies = unit.fetch().wait()
+            if unit.copies is None:
+                keeper.install(unit, copies)
+            unit.pin()
+            pins.callback(unit.unpin)
+        del copies
+        before = _checksum(units)
+        yield
+        after = _checksum(units)
+    if not keeper.meet("the end of `gathered()`", 0 if after == before else after).unanimous:
+        raise RuntimeError(
+            "The ranks wrote different values in `gathered()`. Each keeps only its own piece, so all must make the "
+            "same change: seed them alike, or broadcast the new values inside the block."
+        )
+
+
+def whole_state_dict(model: nn.Module, keep: bool, patient: bool, copy: bool = False) -> dict[str, Any]:
+    """`model.state_dict()`, with sharded parameters gathered to the CPU one unit at a time.
+
+    Ranks that don't `keep` them get meta tensors. With `copy`, all other tensors are copied to the CPU too.
+    """
+    accesses = providers_of(model.parameters())
+    with ExitStack() as deferrals:
+        for access in accesses:
+            deferrals.enter_context(access.deferring_detach())
+        state = model.state_dict()
+    wholes: dict[int, Tensor] = {}
+    for keeper in (access.keeper for access in accesses):
+        if units := keeper.units_of(state.values()):
+            _meet_on(keeper, "gathering the model's state", units, patient)
+        for whole in (whole for unit in units for whole in unit.fetch().wait()):
+            for parameter, view in zip(whole.chunk.parameters, whole.views, strict=True):
+                wholes[id(parameter)] = view.to("cpu" if keep else "meta", copy=True)
+    copies: dict[object, Tensor] = {}  # so that tied tensors stay tied
+    for name, value in list(state.items()):
+        if id(value) in wholes:
+            state[name] = wholes[id(value)]
+        elif copy and isinstance(value, Tensor):
+            key = name if value.is_sparse else (value.data_ptr(), value.shape, value.stride(), value.dtype)
+            state[name] = copies[key] = copies[key] if key in copies else value.to("cpu", copy=True)
+    return state
+
+
+def _meet_on(keeper: Keeper, what: str, units: list[Unit], patient: bool) -> None:
+    limit = None if patient else keeper.pacer.limit
+    if not keeper.meet(what, digest([unit.number for unit in units]), limit).unanimous:
+        raise RuntimeError(f"The ranks came to {what} for different modules. Use the same one on every rank.")
+
+
+@torch.no_grad()
+def _checksum(units: Sequence[Unit]) -> int:
+    """Of the bits, since a sum of floats would miss a small change; and of every third word, for changes of order."""
+    sums = []
+    for parameter in (parameter for unit in units for chunk in unit.chunks for parameter in chunk.parameters):
+        words = parameter.detach().reshape(-1).view(torch.uint8)
+        words = words.view(torch.int32) if len(words) % 4 == 0 else words
+        sums += [words.sum(dtype=words.dtype).long(), words[::3].sum(dtype=words.dtype).long()]
+    return digest(torch.stack(sums).tolist())

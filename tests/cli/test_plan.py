@@ -1,0 +1,178 @@
+import itertools
+import json
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+from lightning_zero import shard
+from lightning_zero.cli.main import main
+from lightning_zero.core.engine import engines
+from lightning_zero.core.stand_in import StandIn
+from lightning_zero.strategies.report import memory_of
+from lightning_zero.testing import mock_backend, spawn
+
+PAPER = "--parameters 7.5B --devices 64 --precision bf16-true --master-weights"
+PARTS = ("parameters", "gradients", "optimizer_state")
+CASES = list(itertools.product((1, 2, 3), (False, True)))
+
+
+@pytest.fixture
+def plan(capsys):
+    def run(arguments):
+        main(["plan", *arguments.split()])
+        output = capsys.readouterr().out
+        return json.loads(output) if "--json" in arguments else output
+
+    return run
+
+
+def small_model():
+    """With odd sizes and a frozen layer."""
+    print("This must not reach the JSON.")
+    model = nn.Sequential(nn.Linear(13, 37), *(nn.Linear(37, 37) for _ in range(4)), nn.Linear(37, 5))
+    model[0].requires_grad_(False)
+    return model
+
+
+def tied_model():
+    model = small_model()
+    model[3].weight = model[2].weight
+    return model
+
+
+def llama_70b():
+    width, hidden, keys, vocabulary = 8192, 28672, 1024, 32000
+    shapes = [(width, width), (width, keys), (width, keys), (width, width), *[(width, hidden)] * 2, (hidden, width)]
+
+    def block():
+        layers = {f"projection{number}": nn.Linear(*shape, bias=False) for number, shape in enumerate(shapes)}
+        return nn.ModuleDict({**layers, "norm1": nn.RMSNorm(width), "norm2": nn.RMSNorm(width)})
+
+    return nn.ModuleDict(
+        {
+            "embedding": nn.Embedding(vocabulary, width),
+            "blocks": nn.ModuleList(block() for _ in range(80)),
+            "norm": nn.RMSNorm(width),
+            "head": nn.Linear(width, vocabulary, bias=False),
+        }
+    )
+
+
+def lazy_model():
+    return nn.LazyLinear(3)
+
+
+def test_the_zero_papers_figures(plan):
+    totals = [each["total"] / 1e9 for each in plan(f"{PAPER} --json")["strategies"].values()]
+    assert [round(total, 1) for total in totals] == [120, 31.4, 16.6, 1.9]
+    text = plan(PAPER)
+    for words in ("120.0 GB", "31.4 GB", "16.6 GB", "1.9 GB", "Adam", "Activations are not counted", "whole gradients"):
+        assert words in text
+
+
+@pytest.mark.parametrize(
+    ("memory", "fastest"), [("120", "ddp"), ("80GB", "zero1"), ("16GiB", "zero2"), ("16GB", "zero3"), ("1.5gb", None)]
+)
+def test_fastest_that_fits(plan, memory, fastest):
+    assert plan(f"{PAPER} --memory {memory} --json")["fastest_that_fits"] == fastest
+    assert (f"is {fastest}," if fastest else "No strategy fits") in plan(f"{PAPER} --memory {memory}")
+
+
+def test_accumulation_multiplies_traffic(plan):
+    traffic = [each["traffic"] for each in plan(f"{PAPER} --accumulate 8 --json")["strategies"].values()]
+    assert [sent / traffic[0] for sent in traffic] == pytest.approx([1, 1, 4.5, 12])
+
+
+def test_mixed_precision_keeps_float32_weights(plan):
+    answer = plan("--parameters 1e9 --precision bf16-mixed --master-weights --json")
+    assert answer["strategies"]["ddp"]["total"] == 16 * 10**9
+    assert "changes nothing" in answer["notes"][-1]
+
+
+def test_a_hugging_face_folder(plan, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(architectures=["GPT2LMHeadModel"], dtype="bfloat16")
+    config.save_pretrained(tmp_path)
+    answer = plan(f"{tmp_path} --json")
+    assert answer["parameters"] == 124_439_808
+    assert answer["strategies"]["ddp"]["parameters"] == 4 * answer["parameters"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("", "is required"),
+        ("a:b --parameters 1B", "not allowed with"),
+        ("7.5B", "write --parameters 7.5B"),
+        *((f"--parameters {count}", "expected a count") for count in ("0", "7.5", "7X", "nan", "1e30")),
+        ("--parameters 1B --memory lots", "expected a size"),
+        ("--parameters 1B --devices 0", "1 or more"),
+        ("--parameters 1B --devices 1000000000", "at most"),
+        ("--parameters 1B --precision 8", "invalid choice"),
+        ("no_such_module:build", "No module named"),
+        ("torch.nn:Nothing", "no attribute"),
+        ("torch.nn:Linear", "in_features"),
+        ("math:pi", "function or class"),
+        ("builtins:dict", "returned a dict"),
+        ("torch.nn:ReLU", "no parameters"),
+        (f"{__name__}:lazy_model", "lazy"),
+        ("some/model", "pip install transformers"),
+    ],
+)
+def test_bad_input_gets_one_line(plan, capsys, monkeypatch, arguments, words):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(SystemExit, match=r"^2$"):
+        plan(arguments)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert words in line
+
+
+def allocated(tensors):
+    storages = [tensor.untyped_storage() for tensor in tensors if tensor is not None]
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+def train_and_weigh(build, stage, masters):
+    dtype = torch.bfloat16 if masters else torch.float32
+    model = build().to(dtype)
+    model, optimizer = shard(model, torch.optim.Adam(model.parameters()), stage, master_weights=masters)
+    for _ in range(2):
+        optimizer.zero_grad()
+        model(torch.randn(2, 13, dtype=dtype)).sum().backward()
+        optimizer.step()
+    engine, state = engines[model], dict.items(optimizer.state)
+    weights = [p if (chunk := engine.chunk_of(p)) is None else chunk for p in model.parameters()]
+    gradients = [p.grad.shard.piece if isinstance(p.grad, StandIn) else p.grad for p in model.parameters()]
+    moments = [entry[name] for _, entry in state for name in ("exp_avg", "exp_avg_sq")]
+    master_pieces = [piece for piece, _ in state if masters]
+    held = [allocated(weights), allocated(gradients), allocated(moments + master_pieces)]
+    return held, [getattr(memory_of(engine, 1).sharded, part) for part in PARTS]
+
+
+def weigh_every_case(build):
+    return [train_and_weigh(build, *case) for case in CASES]
+
+
+@pytest.mark.parametrize("build", [small_model, tied_model])
+def test_plan_gives_the_bytes_really_allocated(plan, build):
+    ranks = spawn(weigh_every_case, 3, args=[build])
+    for (stage, masters), results in zip(CASES, zip(*ranks, strict=True), strict=True):
+        options = "--precision bf16-true --master-weights" if masters else ""
+        planned = plan(f"{__name__}:{build.__name__} --devices 3 {options} --json")["strategies"][f"zero{stage}"]
+        largest = max((held for held, _ in results), key=sum)
+        assert [planned[part] for part in PARTS] == largest, (stage, masters)
+        assert all(reported == largest for _, reported in results), (stage, masters)
+
+
+def test_70b_on_1024_ranks(plan):
+    answer = plan(f"{__name__}:llama_70b --devices 1024 --precision bf16-true --json")
+    assert answer["parameters"] == 68_976_648_192
+    assert answer["gathered_bytes"] == pytest.approx(2 * 2 * 855_654_400, rel=1e-4)
+    with torch.device("meta"):
+        model = llama_70b().bfloat16()
+    with mock_backend(world_size=1024), pytest.warns(UserWarning, match="master_weights"):  # noqa: PT031
+        model, _ = shard(model, torch.optim.Adam(model.parameters()), stage=3)
+        total = memory_of(engines[model], 1).sharded.total
+    assert total == answer["strategies"]["zero3"]["total"] == pytest.approx(8 * answer["parameters"] / 1024, rel=1e-3)

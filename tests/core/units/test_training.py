@@ -1,0 +1,298 @@
+"""Stage 3 in a plain loop, against plain torch on every rank's batch."""
+
+import copy
+import gc
+import random
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from lightning_zero import full_state_dict, shard
+from lightning_zero.comm import channel
+from lightning_zero.comm.collectives import Collectives
+from lightning_zero.comm.rounds import Rounds
+from lightning_zero.core.engine import engines
+from lightning_zero.core.units.chunk import WholeCopy
+from lightning_zero.core.units.released import ReleasedParameter
+from lightning_zero.testing import RunIf, mock_backend, spawn
+from tests.models import WIDTH, Net, assert_same, batches, blunt_adam, loss_of, momentum_sgd
+
+
+def check_against_plain_torch(build, loss, optimizer=momentum_sgd, steps=4, tolerance=1e-5, device="cpu", **options):
+    """`loss(model, step, rank)` draws its own batch."""
+    rank, world_size = dist.get_rank(), dist.get_world_size()
+    torch.manual_seed(0)
+    model = build()
+    reference = copy.deepcopy(model).to(device)
+    expected = optimizer([p for p in reference.parameters() if p.requires_grad])
+    ours = shard(model, optimizer([p for p in model.parameters() if p.requires_grad]), 3, device=device, **options)[1]
+    for step in range(steps):
+        loss(model, step, rank).backward()
+        for each in range(world_size):
+            (loss(reference, step, each) / world_size).backward()
+        assert [p.grad is None for p in model.parameters()] == [p.grad is None for p in reference.parameters()]
+        for each_optimizer in ours, expected:
+            each_optimizer.step()
+            each_optimizer.zero_grad()
+        assert_holds_only_its_slice(model)
+    state = full_state_dict(model)
+    assert_same(
+        {name: state[name] for name, _ in reference.named_parameters()}, dict(reference.named_parameters()), tolerance
+    )
+
+
+def assert_holds_only_its_slice(model):
+    units = engines[model].parameters.keeper.units
+    assert all(type(p) is ReleasedParameter for p in model.parameters())
+    assert all(unit.copies is None for unit in units)
+    held = [chunk.flat.numel() for unit in units for chunk in unit.chunks]
+    assert sum(held) <= sum(p.numel() for p in model.parameters()) / dist.get_world_size() + 8 * len(held)
+
+
+def vector_loss(model, step, rank):
+    return loss_of(model, batches(1, rank, seed=step)[0])
+
+
+class Repeats(Net):
+    def __init__(self, reentrant):
+        super().__init__()
+        self.reentrant = reentrant
+
+    def middle(self, x):
+        for index in 0, 1, 1, 0, 2, 1:
+            x = checkpoint(self.layers[index], x, use_reentrant=self.reentrant)
+        return x
+
+
+def repeats(optimizer):
+    for reentrant in True, False:
+        check_against_plain_torch(partial(Repeats, reentrant), vector_loss, optimizer)
+
+
+def resnet_18(optimizer):
+    from transformers import ResNetConfig, ResNetForImageClassification
+
+    def build():
+        sizes = {"depths": [2, 2, 2, 2], "hidden_sizes": [64, 128, 256, 512], "layer_type": "basic"}
+        model = ResNetForImageClassification(ResNetConfig(**sizes, num_labels=5)).double()
+        for stage in model.resnet.encoder.stages:
+            stage.__class__ = type("Recomputed", (type(stage),), {"forward": recomputed_stage})
+        return model
+
+    def recomputed_stage(stage, x):
+        for layer in stage.layers:
+            x = checkpoint(layer, x, use_reentrant=False)
+        return x
+
+    def loss(model, step, rank):
+        generator = torch.Generator().manual_seed(10 * step + rank)
+        return model(torch.randn(4, 3, 32, 32, generator=generator).double(), labels=torch.arange(4)).loss
+
+    check_against_plain_torch(build, loss, optimizer, tolerance=1e-6)
+
+
+def tokens(step, rank):
+    return torch.randint(50, (2, 7), generator=torch.Generator().manual_seed(10 * step + rank))
+
+
+def language_loss(model, step, rank):
+    return model(tokens(step, rank), labels=tokens(step, rank)).loss
+
+
+def bert(optimizer):
+    from transformers import BertConfig, BertForMaskedLM
+
+    def build(reentrant):
+        sizes = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2}
+        dropouts = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
+        model = BertForMaskedLM(BertConfig(**sizes, **dropouts, intermediate_size=24))
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        return model
+
+    for reentrant in True, False:
+        check_against_plain_torch(partial(build, reentrant), language_loss, optimizer)
+
+
+@RunIf(packages=["transformers"])
+@pytest.mark.parametrize("world_size", [1, 2])
+@pytest.mark.parametrize("check", [repeats, resnet_18, bert])
+def test_models_with_activation_checkpointing(check, world_size):
+    spawn(lambda: [check(optimizer) for optimizer in (partial(momentum_sgd, lr=0.005), blunt_adam)], world_size)
+
+
+@RunIf(packages=["transformers", "peft"])
+def test_lora():
+    def build():
+        from peft import LoraConfig, get_peft_model
+        from transformers import LlamaConfig, LlamaForCausalLM
+
+        sizes = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+        model = LlamaForCausalLM(LlamaConfig(**sizes, intermediate_size=24, tie_word_embeddings=True))
+        model.gradient_checkpointing_enable()
+        return get_peft_model(model, LoraConfig(r=2, target_modules=["q_proj", "v_proj"]))
+
+    spawn(check_against_plain_torch, args=(build, language_loss))
+
+
+def test_second_order_gradients():
+    def loss(model, step, rank):
+        first = vector_loss(model, step, rank)
+        slopes = torch.autograd.grad(first, list(model.layers.parameters()), create_graph=True)
+        return first + sum(slope.square().sum() for slope in slopes) / 100
+
+    spawn(check_against_plain_torch, args=(Net, loss))
+
+
+def test_quantized_weights_stay_whole():
+    class Quantized(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.codes = nn.Parameter(torch.randint(-9, 9, (WIDTH, WIDTH), dtype=torch.int8), requires_grad=False)
+            self.scale = nn.Parameter(torch.full((WIDTH,), 0.02))
+
+        def forward(self, x):
+            return x @ (self.codes * self.scale)
+
+    def body():
+        with mock.patch(f"{__name__}.assert_holds_only_its_slice"):
+            check_against_plain_torch(lambda: Net(Quantized), vector_loss)
+
+    spawn(body)
+
+
+class Wanders(Net):
+    """Follows a path that it is given: any layers, in any order, with weights also read from outside."""
+
+    def __init__(self):
+        super().__init__(depth=5)
+        self.layers[4].linear.weight = self.layers[3].linear.weight
+        self.layers[1].norm.requires_grad_(False)
+        self.double()
+
+    def forward(self, x, path):
+        x = self.first(x.double())
+        for index, way in path:
+            layer = self.layers[index]
+            if way == "outside":
+                x = (x @ layer.linear.weight.t()).tanh()
+            else:
+                x = layer(x) if way == "plain" else checkpoint(layer, x, use_reentrant=way == "reentrant")
+        return self.last(x)
+
+
+def wandering_loss(seed, device, model, step, rank):
+    choices = random.Random(seed)
+    by_rank, by_step = choices.random() < 0.6, choices.random() < 0.5
+    generator = random.Random(f"{seed} {rank * by_rank} {step // 3 * by_step}")
+    ways = ["plain", "plain", "outside", "reentrant", "non-reentrant"]
+    path = [(generator.randrange(5), generator.choice(ways)) for _ in range(generator.randint(0, 7))]
+    x, y = batches(1, rank, seed=step)[0]
+    return loss_of(partial(model, path=path), (x.to(device), y))
+
+
+def check_random_paths(native, device="cpu"):
+    if native:
+        channel.collectives_for = Collectives
+    for seed in range(10):
+        loss = partial(wandering_loss, 100 * dist.get_world_size() + 50 * native + seed, device)
+        check_against_plain_torch(Wanders, loss, steps=7, tolerance=1e-9, device=device, full_gradients=seed == 0)
+
+
+@pytest.mark.parametrize("native", [False, True], ids=["gloo's path", "NCCL's path"])
+@pytest.mark.parametrize("world_size", [2, 3])
+def test_ranks_on_random_paths(world_size, native):
+    spawn(check_random_paths, world_size, args=(native,))
+
+
+@RunIf(min_gpus=2)
+def test_ranks_on_random_paths_on_gpus():
+    spawn(check_random_paths, args=(False, "cuda"), backend="nccl")
+
+
+def steady_step(model):
+    """The collectives and rounds of a step, once the scripts have settled."""
+    with (
+        mock_backend() as record,
+        mock.patch.object(Rounds, "largest", autospec=True, side_effect=Rounds.largest) as rounds,
+    ):
+        optimizer = shard(model, momentum_sgd(model.parameters()), 3)[1]
+        for batch in batches():
+            record.clear()
+            rounds.reset_mock()
+            optimizer.zero_grad()
+            loss_of(model, batch).backward()
+            optimizer.step()
+    return [name for name in record.names if name != "all_reduce"], rounds.call_count
+
+
+def test_ranks_that_agree_need_no_round_per_unit():
+    class Backwards(Net):
+        def middle(self, x):
+            for layer in reversed(self.layers):
+                x = checkpoint(layer, x, use_reentrant=False)
+            return x
+
+    counts = {steady_step(build(depth=depth))[1] for build in (Net, Backwards) for depth in (2, 12)}
+    assert len(counts) == 1
+
+
+def test_gathers_run_one_unit_ahead_and_reductions_follow():
+    model, gather, reduce = Net(), "all_gather", "reduce_scatter"
+    forward = [gather] * 4
+    backward = [gather, reduce, gather, reduce, reduce, reduce]  # the rest and the last layer are whole still
+    names = steady_step(model)[0]
+    assert sorted(names) == sorted(forward + backward)
+    assert names[:6] == [gather] * 5 + [reduce]
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_no_copy_of_the_weights_waits_for_backward(autocast, frozen):
+    def body():
+        width, layers = 64, 8
+        model = nn.Sequential(*(nn.Linear(width, width) for _ in range(layers)))
+        model[1:].requires_grad_(not frozen)
+        reference, x = copy.deepcopy(model), torch.ones(1, width)
+        shard(model, momentum_sgd(model.parameters()), 3, full_gradients=True)
+        saved = []
+        outer_hooks = torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()) or t, lambda t: t)
+        with torch.autocast("cpu", enabled=autocast), outer_hooks:
+            output = model(x)
+        assert max(saved, default=0) <= width
+        assert sum(type(each) is WholeCopy for each in gc.get_objects()) <= 2
+        output.float().sum().backward()
+        with torch.autocast("cpu", enabled=autocast):
+            reference(x).float().sum().backward()
+        assert_same(model[0].weight.grad, reference[0].weight.grad)
+
+    spawn(body, 1)
+
+
+def test_a_graph_from_before_the_step_is_refused():
+    with mock_backend():
+        model = Net()
+        optimizer = shard(model, momentum_sgd(model.parameters()), 3)[1]
+        loss = loss_of(model, batches()[0])
+        loss.backward(retain_graph=True)
+        optimizer.step()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+def test_training_goes_on_after_passes_that_failed_on_every_rank():
+    def loss(model, step, rank):
+        if type(model.last.bias) is ReleasedParameter:
+            layer = model.layers[1]
+            with layer.register_forward_pre_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+                vector_loss(model, step, rank)
+            with layer.linear.bias.register_hook(lambda _: 1 / 0), pytest.raises(ZeroDivisionError):
+                vector_loss(model, step, rank).backward()
+            model.zero_grad()
+        return vector_loss(model, step, rank)
+
+    spawn(check_against_plain_torch, args=(Net, loss), timeout=60)
