@@ -18,6 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_zero import _private_torch
+from lightning_zero.comm.lanes import Lane, StreamLane, ThreadLane, on_lane_thread
 from lightning_zero.comm.transfer import Transfer
 
 MIB = 2**20
@@ -35,6 +36,11 @@ class Collectives:
         self.group, self.device = group, device
         self.rank, self.size = group.rank(), group.size()
         self.expected: dict[int, list[Any]] = {}  # receives that were posted ahead, by tag
+
+    @functools.cached_property
+    def lane(self) -> Lane:
+        """Where transfers of several stages run."""
+        return StreamLane(self.device, self.window_size) if self.device.type == "cuda" else Lane()
 
     def expect(self, sizes: Sequence[int], bounds: Sequence[int], output: Tensor, tag: int) -> None:
         """A hint: segments of these sizes will be reduced into `output`, which is free until then, under `tag`."""
@@ -72,6 +78,14 @@ class Collectives:
         works = [dist.all_reduce(segment, group=self.group, async_op=True) for segment in segments]
         return Transfer(works, segments, self.device).then(lambda: _divide(segments, divisor))
 
+    def all_to_all(self, parts: Sequence[Tensor], inbox: Tensor) -> Transfer:
+        """Send `parts[r]` to rank r, and receive rank r's part for this one in `inbox[r]`."""
+        outbox, sizes = torch.cat([part.view(-1) for part in parts]), [part.numel() for part in parts]
+        work = dist.all_to_all_single(
+            inbox.view(-1), outbox, [sizes[self.rank]] * self.size, sizes, group=self.group, async_op=True
+        )
+        return Transfer([work], [outbox, inbox], self.device)
+
     def _own_chunk(self, flat: Tensor, bounds: Sequence[int]) -> Tensor:
         return flat[bounds[self.rank] : bounds[self.rank + 1]]
 
@@ -91,7 +105,8 @@ class GlooCollectives(Collectives):
     bucket_bytes = 8 * MIB
     window_size = 1
 
-    _GATHER_TAG, _FIRST_REDUCE_TAG = 0, 1
+    _GATHER_TAG, _EXCHANGE_TAG, _FIRST_REDUCE_TAG = 0, 1, 2
+    _FIRST_LANE_TAG = 2**30
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         super().__init__(group, device)
@@ -99,6 +114,10 @@ class GlooCollectives(Collectives):
         # freed. Show it one, never touched, or each backward pass faults its gradients' pages in anew.
         torch.empty(31 * MIB, dtype=torch.uint8, device=device)
         _let_gloo_finish_at_exit()
+
+    @functools.cached_property
+    def lane(self) -> Lane:
+        return ThreadLane()
 
     def expect(self, sizes: Sequence[int], bounds: Sequence[int], output: Tensor, tag: int) -> None:
         """Gloo sends only to a posted receive. Posted early, a gradient leaves at once, while it is in the cache."""
@@ -112,7 +131,7 @@ class GlooCollectives(Collectives):
         sizes, peers = [part.numel() for part in own], self._peers()
         inboxes = {peer: output if peer == peers[0] else torch.empty_like(output) for peer in peers}
         terms = {peer: inbox.split(sizes) for peer, inbox in inboxes.items()} | {self.rank: tuple(own)}
-        works, tag = self.expected.pop(tag, []), self._FIRST_REDUCE_TAG + tag
+        works, tag = [] if on_lane_thread() else self.expected.pop(tag, []), self._FIRST_REDUCE_TAG + tag
         works += [self._receive(part, peer, tag) for peer in (peers[1:] if works else peers) for part in terms[peer]]
         for peer in peers:
             works += [self._send(part, peer, tag) for part in self._cut(segments, bounds, peer)]
@@ -134,14 +153,32 @@ class GlooCollectives(Collectives):
         works += [self._send(part, peer, self._GATHER_TAG) for peer in peers for part in own]
         return Transfer(works, segments, self.device)
 
+    def all_reduce(self, segments: Sequence[Tensor], divisor: int) -> Transfer:
+        if not on_lane_thread():
+            return super().all_reduce(segments, divisor)
+        for segment in segments:  # gloo's own would pair up with whatever another rank's main thread has started
+            bounds = even_bounds(segment.numel(), self.size)
+            own = self._own_chunk(segment, bounds)
+            total = torch.empty_like(own)
+            self.reduce_scatter([segment], bounds, total, divisor).wait()
+            own.copy_(total)
+            self.all_gather([segment], bounds).wait()
+        return Transfer([], segments, self.device)
+
+    def all_to_all(self, parts: Sequence[Tensor], inbox: Tensor) -> Transfer:
+        works = [self._receive(inbox[peer], peer, self._EXCHANGE_TAG) for peer in self._peers() if inbox.numel()]
+        works += [self._send(parts[peer], peer, self._EXCHANGE_TAG) for peer in self._peers() if parts[peer].numel()]
+        inbox[self.rank] = parts[self.rank]
+        return Transfer(works, [*parts, inbox], self.device)
+
     def _peers(self) -> list[int]:
         return [rank for rank in range(self.size) if rank != self.rank]
 
     def _send(self, tensor: Tensor, peer: int, tag: int) -> Any:
-        return self.group.send([_as_real(tensor)], peer, tag)
+        return self.group.send([_as_real(tensor)], peer, tag + self._FIRST_LANE_TAG * on_lane_thread())
 
     def _receive(self, tensor: Tensor, peer: int, tag: int) -> Any:
-        return self.group.recv([_as_real(tensor)], peer, tag)
+        return self.group.recv([_as_real(tensor)], peer, tag + self._FIRST_LANE_TAG * on_lane_thread())
 
     @staticmethod
     def _cut(segments: Sequence[Tensor], bounds: Sequence[int], rank: int) -> list[Tensor]:
@@ -154,6 +191,11 @@ def collectives_for(group: dist.ProcessGroup, device: torch.device) -> Collectiv
     # Gloo's sends take CPU tensors only.
     sends = device.type == "cpu" and group.size() > 1 and _private_torch.backend_name(group, device) == "gloo"
     return GlooCollectives(group, device) if sends else Collectives(group, device)
+
+
+def even_bounds(numel: int, size: int) -> list[int]:
+    """Chunks that differ by one element at most."""
+    return [numel * rank // size for rank in range(size + 1)]
 
 
 @functools.cache

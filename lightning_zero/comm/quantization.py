@@ -1,0 +1,92 @@
+"""Floats as one byte each, and back.
+
+Values are cut into *blocks* of 256. A block's *scale* is its largest magnitude over 127, and a value's *code* is the
+nearest whole multiple of that scale. A *message* is an int8 matrix with a row per block: 256 codes, then the float32
+scale. Zeros stay exact. A block with an inf or a NaN has such a scale, so all of it decodes to non-finite values.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+BLOCK = 256
+ROW_BYTES = BLOCK + torch.float32.itemsize
+ERROR_DTYPE = torch.bfloat16  # an error is under 1/254 of its block's largest value, so 8 bits of it are plenty
+
+_LARGEST_CODE = 127
+_SMALLEST_SCALE = torch.finfo(torch.float32).tiny
+_CPU_TILE_BLOCKS = 256  # so that every pass but the first finds its data in the cache, and no fresh pages are touched
+
+
+def blocks_in(numel: int) -> int:
+    return -(-numel // BLOCK)
+
+
+def new_message(blocks: int, device: torch.device) -> Tensor:
+    return torch.empty(blocks, ROW_BYTES, dtype=torch.int8, device=device)
+
+
+@torch.no_grad()
+def encode(values: Tensor, errors: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+    """The message for a real 1-D tensor.
+
+    Args:
+        errors: What earlier messages left out, per value. It is added first, and replaced by what this one leaves out.
+        out: A message to write into. Its spare rows get zeros.
+    """
+    blocks = blocks_in(values.numel())
+    message = new_message(blocks, values.device) if out is None else out
+    if len(message) > blocks:
+        message[blocks:].zero_()
+    for rows, span, (tile, codes) in _tiles(values, buffers=2):
+        loaded = _load(tile, values[span])
+        if errors is not None:
+            loaded += _load(codes, errors[span])  # mixed dtypes would take a slow path
+        scales = torch.abs(tile, out=codes).amax(1, keepdim=True).div_(_LARGEST_CODE).clamp_min_(_SMALLEST_SCALE)
+        _codes(message[rows]).copy_(torch.div(tile, scales, out=codes).round_())
+        _scales(message[rows]).copy_(scales)
+        if errors is not None:
+            tile.sub_(codes.mul_(scales)).nan_to_num_(0, 0, 0)  # an overflow must not outlive its step
+            errors[span] = loaded
+    return message
+
+
+@torch.no_grad()
+def decode(message: Tensor, out: Tensor, divisor: int = 1) -> Tensor:
+    """Fill the 1-D `out` with the first values of a message, or of the sum of a stack of them, over `divisor`."""
+    stack = message if message.ndim == 3 else message[None]
+    for rows, span, terms in _tiles(out, buffers=len(stack)):
+        scales = _scales(stack[:, rows])
+        terms.copy_(_codes(stack[:, rows])).mul_(scales if divisor == 1 else scales / divisor)
+        total = terms if len(stack) == 1 else terms.sum(0)
+        out[span] = total.view(-1)[: span.stop - span.start]
+    return out
+
+
+def _tiles(values: Tensor, buffers: int) -> Iterator[tuple[slice, slice, Tensor]]:
+    """Runs of blocks: their rows, their values, and float32 scratch space. A GPU takes all blocks at once."""
+    blocks = blocks_in(values.numel())
+    step = max(min(blocks, _CPU_TILE_BLOCKS) if values.is_cpu else blocks, 1)
+    scratch = torch.empty(buffers, step, BLOCK, dtype=torch.float32, device=values.device)
+    for start in range(0, blocks, step):
+        stop = min(start + step, blocks)
+        yield slice(start, stop), slice(start * BLOCK, min(stop * BLOCK, values.numel())), scratch[:, : stop - start]
+
+
+def _load(tile: Tensor, values: Tensor) -> Tensor:
+    """Copy `values` into a tile, pad with zeros, and return where they lie."""
+    flat = tile.view(-1)
+    if values.numel() < flat.numel():
+        flat[values.numel() :].zero_()
+    return flat[: values.numel()].copy_(values)
+
+
+def _codes(message: Tensor) -> Tensor:
+    return message[..., :BLOCK]
+
+
+def _scales(message: Tensor) -> Tensor:
+    return message[..., BLOCK:].view(torch.float32)
