@@ -4,11 +4,22 @@ import contextlib as _contextlib
 import importlib as _importlib
 
 from lightning_zero._version import __version__
-from lightning_zero.api import full_state_dict, gathered, no_sync, shard
+from lightning_zero.api import full_state_dict, gathered, no_sync, parallelize, shard
+from lightning_zero.comm.topology import Topology
 from lightning_zero.core.placement import placement
 from lightning_zero.strategies.for_pytorch_lightning import ZeroStrategy
 
-__all__ = ["ZeroStrategy", "__version__", "full_state_dict", "gathered", "no_sync", "placement", "shard"]
+__all__ = [
+    "Topology",
+    "ZeroStrategy",
+    "__version__",
+    "full_state_dict",
+    "gathered",
+    "no_sync",
+    "parallelize",
+    "placement",
+    "shard",
+]
 
 with _contextlib.suppress(ImportError):  # the `lightning` package is optional
     _importlib.import_module("lightning_zero.pytorch")

@@ -142,6 +142,20 @@ def all_gather(output: Tensor, source: Tensor, group: dist.ProcessGroup) -> Any:
     return function(output, source, group=group, async_op=True)
 
 
+# Split parameters
+
+
+def reshape_parameter(parameter: Tensor, data: Tensor) -> None:
+    """A change of dtype makes autograd forget the node that accumulates gradients of the old shape."""
+    parameter.grad = None
+    parameter.data = data.new_empty(0, dtype=torch.float32 if data.dtype == torch.float64 else torch.float64)
+    parameter.data = data
+
+
+def hook_state_dict(module: nn.Module, hook: Callable[..., None]) -> Any:
+    return module._register_state_dict_hook(hook)
+
+
 # Released parameters
 
 without_torch_function = torch._C.DisableTorchFunctionSubclass

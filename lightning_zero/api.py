@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from datetime import timedelta
@@ -14,19 +15,49 @@ from torch.optim import Optimizer
 
 from lightning_zero import _private_torch
 from lightning_zero.comm.support import check_device, check_distributed
+from lightning_zero.comm.topology import Grid, Topology
 from lightning_zero.core.buffer_hook import BufferHook
 from lightning_zero.core.engine import Engine, engines
 from lightning_zero.core.masters import hint_at_masters
 from lightning_zero.core.optimizer_kinds import classify
+from lightning_zero.core.parts.joined import joined
+from lightning_zero.core.parts.splitting import splittings_of
 from lightning_zero.core.plan import GradientAccess
-from lightning_zero.core.settings import RANK_TIMEOUT, OptimizerKind, Settings
+from lightning_zero.core.settings import RANK_TIMEOUT, Compression, OptimizerKind, Settings
 from lightning_zero.core.slots import synchronized_parameters
 from lightning_zero.core.units.initialize import check_weights
 from lightning_zero.core.units.whole import providers_of, whole_inside, whole_state_dict
 from lightning_zero.errors import SetupError
+from lightning_zero.parallel import plan_splitting
 
 Model = TypeVar("Model", bound=nn.Module)
 Optimizers = TypeVar("Optimizers", bound=Optimizer | Sequence[Optimizer])
+
+
+def parallelize(
+    model: Model,
+    topology: Topology,
+    *,
+    tensor_parallel_plan: Mapping[str, str] | None = None,
+    rank_timeout: timedelta = RANK_TIMEOUT,
+) -> Model:
+    """Split a model's layers and experts over the ranks, in place, and return it. Every rank calls it.
+
+    Each rank gets its part of rank 0's weights. Build the optimizer afterwards, and pass both to `shard`.
+    """
+    if not isinstance(model, nn.Module) or not isinstance(topology, Topology):
+        raise SetupError("parallelize() takes a torch.nn.Module and a Topology, such as `Topology(2)`.")
+    module = _private_torch.uncompiled(model)
+    if module in engines or splittings_of(module.parameters()):
+        raise SetupError("This model is split or sharded already. Call parallelize() once, before shard().")
+    _require_process_group("parallelize")
+    rank_timeout = Settings(rank_timeout=rank_timeout).rank_timeout
+    splitting = plan_splitting(module, Grid.of(topology), tensor_parallel_plan, rank_timeout)
+    splitting.apply(_device_of(module, None))
+    if dist.get_rank() == 0:
+        for line in splitting.notes:
+            logging.getLogger("lightning_zero").info(line)
+    return model
 
 
 def shard(
@@ -44,13 +75,16 @@ def shard(
     rank_timeout: timedelta = RANK_TIMEOUT,
     device: torch.device | str | None = None,
     weights: Mapping[str, Any] | None = None,
+    topology: Topology | None = None,
+    shard_size: int | None = None,
+    compression: Compression | None = None,
 ) -> tuple[Model, Optimizers]:
     """Shard a model's training over all ranks, in place, and return the same two objects. Every rank calls it.
 
     It takes the place of `DistributedDataParallel`: rank 0's weights go to all ranks, and each backward pass averages
     the gradients. `optimizer` may be a list of them. At stage 3 the model may be on the CPU or the meta device: it
     goes to `device` one unit at a time, and a meta model takes its values from the state dict `weights`, where that has
-    them. The other arguments are those of `ZeroStrategy`.
+    them. `topology` is the one that `parallelize` got. The other arguments are those of `ZeroStrategy`.
     """
     settings = Settings(
         stage,
@@ -62,9 +96,12 @@ def shard(
         master_weights,
         units,
         rank_timeout,
+        shard_size,
+        compression,
     )
     optimizers: list[Any] = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
     module = _checked(model, optimizers)
+    _check_topology(module, topology)
     if weights is not None:
         check_weights(module, weights)
     engine = Engine(module, settings, _device_of(module, device), weights)
@@ -97,7 +134,7 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
 
 @contextmanager
 def gathered(module: nn.Module) -> Iterator[None]:
-    """Inside, the module's parameters are whole and writable. Every rank enters; below stage 3 it does nothing.
+    """Inside, the module's parameters are whole and writable. Every rank enters.
 
     Ranks may then run different code, but must all make the same changes.
     """
@@ -107,6 +144,7 @@ def gathered(module: nn.Module) -> Iterator[None]:
     with ExitStack() as blocks:
         for access in providers_of(parameters):
             blocks.enter_context(whole_inside(access.keeper, parameters))
+        blocks.enter_context(joined(module))
         yield
 
 
@@ -126,13 +164,23 @@ def _checked(model: nn.Module, optimizers: list[Any]) -> nn.Module:
             raise SetupError("This optimizer serves another sharded model. Shard both at once, in an `nn.ModuleList`.")
         if not any(parameter in parameters for group in each.param_groups for parameter in group["params"]):
             raise SetupError(f"This {type(each).__name__} holds none of the model's parameters. Build it from them.")
+    _require_process_group("shard")
+    return module
+
+
+def _require_process_group(function: str) -> None:
     check_distributed()
     if not dist.is_initialized():
         raise SetupError(
-            "shard() needs a process group. Start the program with torchrun, and call "
+            f"{function}() needs a process group. Start the program with torchrun, and call "
             "`torch.distributed.init_process_group()` first."
         )
-    return module
+
+
+def _check_topology(module: nn.Module, topology: Topology | None) -> None:
+    applied = [splitting.grid.topology for splitting in splittings_of(module.parameters())] or [Topology()]
+    if topology is not None and topology not in applied:
+        raise SetupError(f"The model is not split by {topology}. Call `parallelize(model, topology)` first.")
 
 
 def _device_of(module: nn.Module, wanted: torch.device | str | None) -> torch.device:

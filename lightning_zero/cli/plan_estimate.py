@@ -99,4 +99,4 @@ def _lay_out(model: nn.Module, stage: int, question: Question) -> ModelState:
 
 def _member(slot: Slot) -> Member:
     """Under one elementwise optimizer."""
-    return Member(slot.key, slot.geometry, slot.finest_sharding, (0,), slot.unit, slot.parameter.requires_grad)
+    return slot.member(slot.finest_sharding, (0,), slot.parameter.requires_grad)

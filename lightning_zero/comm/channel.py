@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import secrets
-import time
 import weakref
 from datetime import timedelta
 
@@ -11,14 +9,13 @@ import torch
 import torch.distributed as dist
 
 from lightning_zero import _private_torch
-from lightning_zero.comm.agreement import Tally, is_fake
-from lightning_zero.comm.collectives import collectives_for
+from lightning_zero.comm.agreement import Tally
+from lightning_zero.comm.collectives import Collectives, SoloCollectives, collectives_for
 from lightning_zero.comm.lockstep import Lockstep
+from lightning_zero.comm.partition import Partition
+from lightning_zero.comm.roll_call import RollCall
 from lightning_zero.comm.rounds import Rounds
 from lightning_zero.comm.transfer import Window
-from lightning_zero.errors import RanksAbsentError
-
-ALONE_SECONDS = 20.0
 
 _pools: weakref.WeakKeyDictionary[dist.ProcessGroup, list[Channel]] = weakref.WeakKeyDictionary()
 
@@ -36,9 +33,8 @@ class Channel:
         self.lockstep = Lockstep(self.group, device)
         self._rounds: Rounds | None = None
         self._holder: weakref.ref[object] | None = None
-        # The store outlives a restarted job, so its keys need a name that is new each time.
-        self._name = f"lightning_zero/{Tally([secrets.randbits(62)], device, self.group).read()[0]}"
-        self._roll_calls = 0
+        self._roll_call = RollCall(self.group, device, self.timeout)
+        self._subgroups: dict[Partition, Collectives] = {}
 
     @classmethod
     def lease(cls, holder: object, device: torch.device) -> Channel:
@@ -56,38 +52,29 @@ class Channel:
     def rounds(self) -> Rounds:
         """Every rank makes the first call together."""
         if self._rounds is None:
-            self._rounds = Rounds(self._name, self.device, self.timeout)
+            self._rounds = Rounds(self._roll_call.name, self.device, self.timeout)
         return self._rounds
+
+    def collectives_among(self, partition: Partition | None) -> Collectives:
+        """On this rank's group, or on all ranks for None. Every rank makes the first call for a partition together."""
+        if partition is None or partition.size == self.size:
+            return self.collectives
+        if partition not in self._subgroups:
+            make = SoloCollectives if partition.size == 1 else collectives_for
+            self._subgroups[partition] = make(partition.new_group(self.timeout), self.device)
+        return self._subgroups[partition]
 
     def release(self) -> None:
         self._holder = None
 
     def _is_free(self, device: torch.device) -> bool:
         # Transfers that an exception left behind would pair up with the next holder's.
-        in_flight = self.window or self.collectives.expected or self.lockstep.is_waiting
+        expects = any(collectives.expected for collectives in (self.collectives, *self._subgroups.values()))
+        in_flight = self.window or expects or self.lockstep.is_waiting
         is_idle = not (in_flight or (self._rounds and self._rounds.failure))
         return self.device == device and is_idle and (self._holder is None or self._holder() is None)
 
     def roll_call(self, call: str, way_out: str, patient: bool = False) -> None:
-        """Return once every rank has come, or raise: a collective that others never join cannot be taken back.
-
-        Unless it is `patient`, rank 0 soon gives up when it is alone, since `if rank == 0: save()` is the usual cause.
-        """
-        if self.size == 1 or is_fake():
-            return
-        store, key, start = _private_torch.default_store(), f"{self._name}/{self._roll_calls}", time.monotonic()
-        present = store.add(key, 1)
-        while present < self.size:
-            waited, hasty = time.monotonic() - start, not patient and self.rank == 0 and present == 1
-            if waited > (ALONE_SECONDS if hasty else self.timeout.total_seconds()):
-                if store.add(key, -1) + 1 < self.size:
-                    raise RanksAbsentError(
-                        f"{call} needs every rank, since each holds a part of the optimizer state, but only "
-                        f"{present} of {self.size} came within {waited:.0f} s. {way_out}"
-                    )
-                present = store.add(key, 1)  # the last rank came just in time
-            else:
-                time.sleep(min(0.001 + waited / 10, 0.2))
-                present = store.add(key, 0)
-        self._roll_calls += 1
+        """Return once every rank has come, or raise."""
+        self._roll_call(call, "each holds a part of the optimizer state", way_out, patient)
         self.lockstep.verify()

@@ -31,6 +31,7 @@ class Collectives:
     blocks_host = False
     bucket_bytes = 25 * MIB
     window_size = 2
+    copies = 1  # how many ranks end with the same chunk
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         self.group, self.device = group, device
@@ -185,6 +186,26 @@ class GlooCollectives(Collectives):
         """The parts of the segments that lie in a rank's chunk."""
         sizes = [segment.numel() for segment in segments]
         return [segments[index][start:stop] for index, start, stop in _overlaps(sizes, bounds, rank)]
+
+
+class SoloCollectives(Collectives):
+    """For a group of one rank: nothing travels."""
+
+    takes_segments = True
+
+    def reduce_scatter(
+        self, segments: Sequence[Tensor], bounds: Sequence[int], output: Tensor, divisor: int, tag: int = 0
+    ) -> Transfer:
+        for segment, part in zip(segments, output.split([segment.numel() for segment in segments]), strict=True):
+            torch.div(segment, divisor, out=part)
+        return Transfer([], [], self.device)
+
+    def all_gather(self, segments: Sequence[Tensor], bounds: Sequence[int]) -> Transfer:
+        return Transfer([], [], self.device)
+
+    def all_reduce(self, segments: Sequence[Tensor], divisor: int) -> Transfer:
+        _divide(segments, divisor)
+        return Transfer([], [], self.device)
 
 
 def collectives_for(group: dist.ProcessGroup, device: torch.device) -> Collectives:

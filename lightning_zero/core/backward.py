@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from lightning_zero import _private_torch
+from lightning_zero.core.units.released import providers
 
 
 class BackwardPass:
@@ -17,6 +18,9 @@ class BackwardPass:
 
     def arrive(self, key: int) -> None:
         """A gradient has been added to this parameter's `grad`."""
+
+    def before_exchange(self) -> None:
+        """A layer is about to wait for other ranks."""
 
     def is_held_up(self) -> bool:
         """Whether other ranks may be waiting for something that this one has not sent."""
@@ -40,12 +44,22 @@ def running_passes() -> list[BackwardPass]:
     return [watcher._pass for watcher in _watchers if watcher._pass is not None and watcher._ending() is not None]
 
 
+def before_exchange(parameter: Tensor) -> None:
+    """A layer whose parameters gate backward calls this, with one of them, before each of its collectives."""
+    if _private_torch.in_backward():
+        for watcher in [watcher for watcher in _watchers if id(parameter) in watcher._watched]:
+            watcher.enter().before_exchange()
+    if (access := providers.get(id(parameter))) is not None:  # stage 3
+        access.keeper.before_exchange(parameter)
+
+
 class BackwardWatcher:
     def __init__(self, begin: Callable[[], BackwardPass]) -> None:
         self._begin = begin
         self._pass: BackwardPass | None = None
         self._ending: Callable[[], object] = lambda: None  # weak: autograd drops its callbacks when a pass fails
         self._hooks: dict[int, tuple[Any, Any]] = {}
+        self._watched: set[int] = set()
         _watchers[self] = None
 
     def watch(self, key: int, parameter: Tensor) -> None:
@@ -57,6 +71,7 @@ class BackwardWatcher:
             wanted = parameter.requires_grad
             node = get_gradient_edge(parameter.requires_grad_()).node
             parameter.requires_grad_(wanted)
+        self._watched.add(id(parameter))
         if key in self._hooks:
             self._hooks[key][1].remove()
         this = weakref.ref(self)  # the collector cannot see a cycle that runs through a node
@@ -84,7 +99,7 @@ class BackwardWatcher:
     def close(self) -> None:
         for _, handle in self._hooks.values():
             handle.remove()
-        self._hooks, self._pass = {}, None
+        self._hooks, self._watched, self._pass = {}, set(), None
 
     def _await_end(self) -> None:
         ending = self._end  # a new object, which only autograd holds

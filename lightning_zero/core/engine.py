@@ -15,19 +15,26 @@ from lightning_zero import _private_torch
 from lightning_zero.comm.channel import Channel
 from lightning_zero.core import replicas
 from lightning_zero.core.backward import BackwardPass, BackwardWatcher
-from lightning_zero.core.gradients import ShardedGradients
+from lightning_zero.core.gates import GatedReduction
+from lightning_zero.core.gradients import ShardedGradients, WholeGradients
 from lightning_zero.core.masters import check_masters
 from lightning_zero.core.optimizer import shard_optimizer, unshard
-from lightning_zero.core.plan import GradientAccess, Plan
+from lightning_zero.core.placement import placement, split_of
+from lightning_zero.core.plan import GradientAccess, GradientsFor, Plan
 from lightning_zero.core.reduction import Observation, Reduction
 from lightning_zero.core.settings import OptimizerKind, Settings
 from lightning_zero.core.shards import OptimizerShards
 from lightning_zero.core.slots import Slot, find_new_slots, mark_shared_memory, synchronized_parameters
-from lightning_zero.core.units.initialize import initialize, leave_meta_device
+from lightning_zero.core.units.initialize import has_meta_tensors, initialize, leave_meta_device
 from lightning_zero.core.units.model import ShardedParameters
 from lightning_zero.core.units.passes import GatheringPass, PacedReduction
 
 engines: weakref.WeakKeyDictionary[nn.Module, Engine] = weakref.WeakKeyDictionary()  # those that outlive a Trainer
+
+
+def places_model(module: nn.Module, settings: Settings) -> bool:
+    """Whether the engine itself brings the model to its device, so that it is never whole there."""
+    return settings.stage == 3 or (any(map(split_of, module.parameters())) and has_meta_tensors(module))
 
 
 class Engine:
@@ -40,12 +47,19 @@ class Engine:
     """
 
     def __init__(
-        self, module: nn.Module, settings: Settings, device: torch.device, weights: Mapping[str, Any] | None = None
+        self,
+        module: nn.Module,
+        settings: Settings,
+        device: torch.device,
+        weights: Mapping[str, Any] | None = None,
+        gradients_for: GradientsFor = WholeGradients,
     ) -> None:
-        replicas.check_replicas(module, device, settings.broadcast_buffers, anywhere=settings.stage == 3)
+        """`gradients_for` makes the buckets whose gradients stay whole."""
+        places = places_model(module, settings)
+        replicas.check_replicas(module, device, settings.broadcast_buffers, anywhere=places)
         self.settings = settings
         self.channel = Channel.lease(self, device)
-        self.plan = Plan(settings, self.channel.collectives)
+        self.plan = Plan(settings, self.channel, gradients_for)
         self.optimizers: dict[Optimizer, OptimizerKind] = {}
         self.listening = self.syncing = True
         self.after_reduction: Callable[[], None] = lambda: None
@@ -60,23 +74,27 @@ class Engine:
         self._watcher = BackwardWatcher(self._begin)
         self.parameters: ShardedParameters | None = None
         self._slots += find_new_slots(module, [])
-        if settings.stage == 3:
-            self._shard_parameters(module, weights)
+        self._gated = any(placement(slot.parameter)._gates_backward for slot in self._slots)
+        if places:
+            self._place(module, weights)
         whole = (p for p in synchronized_parameters(module).values() if self.chunk_of(p) is None)
-        replicas.broadcast_from_rank_0(whole, self.channel)
+        replicas.broadcast_parameters(((parameter, parameter) for parameter in whole), self.channel)
         self.broadcast_buffers()
         self._watch(self._slots)
 
-    def _shard_parameters(self, module: nn.Module, weights: Mapping[str, Any] | None) -> None:
-        """Each unit goes to the device, and is sharded, before the next."""
-        mark_shared_memory(self._slots)
-        parameters = self.parameters = ShardedParameters(module, self._slots, self.settings, self.channel)
-        parameters.keeper.enter_backward = self.enter_backward
+    def _place(self, module: nn.Module, weights: Mapping[str, Any] | None) -> None:
+        """At stage 3 each unit goes to the device, and is sharded, before the next."""
+        if self.settings.stage == 3:
+            mark_shared_memory(self._slots)
+            self.parameters = ShardedParameters(module, self._slots, self.settings, self.channel, self.plan.routes)
+            self.parameters.keeper.gated = self._gated
+            self.parameters.keeper.enter_backward = self.enter_backward
         unset = leave_meta_device(module, self._slots, self.channel.device)
-        parameters.follow(self.plan.lay_out(self.plan.members(self._slots, {})))
+        if self.parameters is not None:
+            self.parameters.follow(self.plan.lay_out(self.plan.members(self._slots, {})))
         module.to(self.channel.device)
         if unset:
-            initialize(module, unset, parameters.keeper, weights)
+            initialize(module, unset, self.channel, self.parameters.keeper if self.parameters else None, weights)
 
     def chunk_of(self, parameter: Tensor) -> Tensor | None:
         """At stage 3, the chunk that has this rank's piece of the parameter."""
@@ -239,7 +257,7 @@ class Engine:
         if reduces:
             arguments = active, self._slots, self.channel, not self.syncing, self._finish
             if self.parameters is None or forward is None:
-                return Reduction(*arguments)
+                return (GatedReduction if self._gated else Reduction)(*arguments)
             return PacedReduction(*arguments, self.parameters.keeper, forward)
         for gradients in active:
             gradients.unreduced = True

@@ -15,7 +15,6 @@ from lightning_zero.comm.agreement import Tally
 from lightning_zero.comm.collectives import Collectives
 from lightning_zero.comm.transfer import Transfer
 from lightning_zero.core.layout import Bucket, Piece
-from lightning_zero.core.placement import placement
 from lightning_zero.core.stand_in import GradientShard, ShardStatus, StandIn
 from lightning_zero.core.wire import Wire, gather_whole
 
@@ -39,9 +38,9 @@ class BucketGradients(ABC):
         self.unreduced = False  # a backward pass under `no_sync` has added to them
         self.reductions = 0
         self.mid_window = False
-        self._collectives = collectives
+        self.collectives = collectives
         self._wire_dtype = wire_dtype if wire_dtype and bucket.dtype.is_floating_point else bucket.dtype
-        self._divisor = placement(parameters[0])._gradient_divisor
+        self._divisor = bucket.members[0].divisor or dist.get_world_size()
 
     def open(self) -> None:
         self.present = [False] * len(self.parameters)
@@ -140,13 +139,13 @@ class WholeGradients(_KeptWhole):
             self._wire.unpack(gradients, self._wire.staged)
             self._add_round(gradients)
 
-        return self._collectives.all_reduce(segments, self._divisor).then(finish)
+        return self.collectives.all_reduce(segments, self._divisor).then(finish)
 
     def _conform(self, position: int, gradient: Tensor | None) -> Tensor:
         """A tensor that the average can be written into."""
         geometry = self.bucket.members[position].geometry
         if gradient is None:
-            return geometry.view(torch.zeros(geometry.numel, dtype=geometry.dtype, device=self._collectives.device))
+            return geometry.view(torch.zeros(geometry.numel, dtype=geometry.dtype, device=self.collectives.device))
         return gradient if gradient.stride() == geometry.stride else geometry.view(geometry.flatten(gradient))
 
 
@@ -154,7 +153,7 @@ class SparseGradients(_KeptWhole):
     """One embedding table. Ranks exchange their rows, so the host must wait to learn how many there are."""
 
     def send(self) -> Transfer:
-        (gradient,), (parameter,), collectives = self._take(), self.parameters, self._collectives
+        (gradient,), (parameter,), collectives = self._take(), self.parameters, self.collectives
         if gradient is None:
             rows, values = parameter.new_empty(0, dtype=torch.int64), parameter.new_empty(0, *parameter.shape[1:])
         else:
@@ -170,9 +169,9 @@ class SparseGradients(_KeptWhole):
 
     def _join(self, own: Tensor, counts: list[int]) -> Tensor:
         padded = own.new_zeros(len(counts), max(*counts, 1), *own.shape[1:])
-        padded[self._collectives.rank, : len(own)] = own
+        padded[self.collectives.rank, : len(own)] = own
         bounds = [rank * padded[0].numel() for rank in range(len(counts) + 1)]
-        self._collectives.all_gather([padded.view(-1)], bounds).wait()
+        self.collectives.all_gather([padded.view(-1)], bounds).wait()
         return torch.cat([part[:count] for part, count in zip(padded, counts, strict=True)])
 
 
@@ -186,15 +185,14 @@ class ShardedGradients(BucketGradients):
         collectives: Collectives,
         wire_dtype: torch.dtype | None,
         names: Sequence[str],
-        tracks_norms: bool,
+        status: ShardStatus,
     ) -> None:
         super().__init__(bucket, parameters, collectives, wire_dtype)
         self._wire = Wire(bucket, collectives, self._wire_dtype)
         self._chunk = torch.empty(bucket.chunk_size, dtype=bucket.dtype, device=collectives.device)
         norm_dtype = torch.promote_types(bucket.dtype.to_real(), torch.float32)
         self._norms = self._chunk.new_zeros(len(parameters), dtype=norm_dtype)
-        self._status = ShardStatus(collectives.group)
-        self._status.has_norms = tracks_norms
+        self._status = status
         self._pieces = {piece.position: piece.of_chunk(self._chunk) for piece in bucket.pieces}
         self._shards = [
             GradientShard(name, member.geometry, self._pieces.get(position), norm, self._status)
@@ -214,7 +212,7 @@ class ShardedGradients(BucketGradients):
         self._accumulates = any(self._held)
         if not self._accumulates:
             if self._wire.dtype == self._chunk.dtype:
-                self._collectives.expect(self._wire.sizes, self.bucket.bounds, self._chunk, self.bucket.key)
+                self.collectives.expect(self._wire.sizes, self.bucket.bounds, self._chunk, self.bucket.key)
             return
         for parameter, shard, held in zip(self.parameters, self._shards, self._held, strict=True):
             if held:
@@ -235,7 +233,7 @@ class ShardedGradients(BucketGradients):
             elif not in_place:
                 self._chunk.copy_(total)
 
-        return self._collectives.reduce_scatter(
+        return self.collectives.reduce_scatter(
             segments, self.bucket.bounds, total, self._divisor, self.bucket.key
         ).then(finish)
 
@@ -263,7 +261,7 @@ class ShardedGradients(BucketGradients):
         standing = self._standing()
         self.drop()
         if any(standing):
-            wholes = gather_whole(self.bucket, list(self._pieces.values()), self.bucket.dtype, self._collectives)
+            wholes = gather_whole(self.bucket, list(self._pieces.values()), self.bucket.dtype, self.collectives)
             for member, whole, shard, held in zip(self.bucket.members, wholes, self._shards, standing, strict=True):
                 if held:
                     yield MovedGradient(member.key, whole, shard.local)
@@ -273,8 +271,6 @@ class ShardedGradients(BucketGradients):
         if shard.piece is not None:
             piece = self.bucket.pieces[position - self.bucket.pieces[0].position]
             shard.piece.copy_(piece.of_whole(gradient.reduced))
-        if self._status.has_norms:
-            shard.norm.copy_(torch.linalg.vector_norm(gradient.reduced, dtype=self._norm_input_dtype))
         shard.local, self._status.mid_window = gradient.local, self.mid_window
         self.parameters[position].grad = self._stand_ins[position]
 
@@ -292,10 +288,15 @@ class ShardedGradients(BucketGradients):
             first = self.bucket.pieces[0].position  # a chunk's members are neighbours
             own = _private_torch.foreach_norm(list(self._pieces.values()), 2, self._norm_input_dtype)
             norms[first : first + len(own)] = torch.stack(own)
+            if self.collectives.copies > 1:
+                norms.div_(self.collectives.copies**0.5)
 
 
 def share_norms(buckets: Sequence[BucketGradients], collectives: Collectives) -> None:
-    """Give every rank the norm of each whole gradient, in one small collective, so that asking later needs none."""
+    """Give every rank the norm of each whole gradient, in one small collective, so that asking later needs none.
+
+    For a split parameter that is the norm of all its parts together.
+    """
     sharded = [bucket for bucket in buckets if isinstance(bucket, ShardedGradients) and bucket._status.has_norms]
     if not sharded:
         return

@@ -11,12 +11,15 @@ import math
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from lightning_zero.comm.partition import Partition
+from lightning_zero.errors import SetupError
 
 ALIGNMENT = 8  # elements; CUDA's fused kernels vectorize only over aligned pointers
 LARGE_BYTES = 2**18  # from here on, a message of its own costs less than a copy
@@ -69,6 +72,8 @@ class Member(NamedTuple):
     family: tuple[int, ...]  # the optimizers that hold it
     unit: int | None = None  # at stage 3, the unit with which its values are gathered
     trains: bool = True  # only a unit has members that do not
+    replicas: Partition | None = None  # the ranks that have the same values; None for all
+    divisor: int | None = None  # of their summed gradient; None for the world size
 
 
 class Piece(NamedTuple):
@@ -154,12 +159,33 @@ class Bucket:
         return tuple(pieces)
 
 
-def plan_buckets(members: Sequence[Member], bucket_bytes: int, rank: int, world_size: int) -> list[Bucket]:
+def plan_buckets(
+    members: Sequence[Member], bucket_bytes: int, rank: int, world_size: int, shard_size: int | None = None
+) -> list[Bucket]:
     """Buckets for members that are listed in the order their gradients come, in the order they fill up."""
-    owners = _balance([member for member in members if member.sharding is Sharding.OWNED], world_size)
+    seats, owners = {}, {}
+    for replicas in dict.fromkeys(member.replicas for member in members):
+        sharers = sharers_among(replicas, world_size, shard_size)
+        seats[replicas] = (rank, world_size) if sharers is None else (sharers.position_of(rank), sharers.size)
+        owned = [member for member in members if member.sharding is Sharding.OWNED and member.replicas == replicas]
+        owners |= _balance(owned, seats[replicas][1])
     arrival = {member.key: position for position, member in enumerate(members)}
     runs = sorted(_runs(members, bucket_bytes), key=lambda run: arrival[run[-1].key])
-    return [_lay_out(run, owners, rank, world_size) for run in runs]
+    return [_lay_out(run, owners, *seats[run[0].replicas]) for run in runs]
+
+
+@lru_cache(maxsize=64)
+def sharers_among(replicas: Partition | None, world_size: int, shard_size: int | None) -> Partition | None:
+    """The ranks over which a bucket is cut: its replicas within one block of `shard_size` ranks. None for all."""
+    if shard_size is None or shard_size == world_size:
+        return replicas
+    sharers = (replicas or Partition((tuple(range(world_size)),))).cut_by(lambda rank: rank // shard_size)
+    if not sharers.is_even:
+        raise SetupError(
+            f"`shard_size={shard_size}` would cut some parameters into more pieces than others. It must divide the "
+            f"{world_size} ranks, and be a multiple of the number of ranks that split a layer."
+        )
+    return sharers
 
 
 def is_dense(tensor: Tensor) -> bool:
@@ -173,7 +199,7 @@ def _runs(members: Iterable[Member], bucket_bytes: int) -> list[list[Member]]:
     runs: list[list[Member]] = []
     filling: dict[Hashable, tuple[list[Member], int]] = {}
     for member in members:
-        kind = member.family, member.sharding, member.geometry.dtype, member.unit, member.trains
+        kind = member.geometry.dtype, *member[2:]  # all but its key and shape
         nbytes = member.geometry.nbytes if member.unit is None else 0  # a unit travels in one piece
         if nbytes >= bucket_bytes or member.sharding is Sharding.SPARSE:
             runs.append([member])  # alone, it needs no packing

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_zero.core.masters import EXTRA_KEY, EXTRA_VERSION
+from lightning_zero.core.placement import split_of
 from lightning_zero.core.shards import OptimizerShards
 from lightning_zero.core.state import Entry
 from lightning_zero.errors import SetupError
@@ -78,10 +79,11 @@ def _saved_masters(state_dict: Mapping[str, Any]) -> Mapping[int, Tensor]:
 
 
 def _check_shapes(index: int, entry: Mapping[str, Any], parameter: Tensor) -> None:
+    shape = split.whole_shape if (split := split_of(parameter)) else tuple(parameter.shape)
     for key, value in entry.items():
         is_scalar = isinstance(value, Tensor) and value.shape in ((), (1,)) and "step" in key
-        if isinstance(value, Tensor) and value.ndim and not is_scalar and value.shape != parameter.shape:
+        if isinstance(value, Tensor) and value.ndim and not is_scalar and value.shape != shape:
             raise SetupError(
                 f"The saved `{key}` of the optimizer's parameter {index} has shape {tuple(value.shape)}, and the "
-                f"parameter has {tuple(parameter.shape)}. Give the optimizer the same parameters, in the same order."
+                f"parameter has {shape}. Give the optimizer the same parameters, in the same order."
             )

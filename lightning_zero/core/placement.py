@@ -1,11 +1,67 @@
-"""Where a parameter lives."""
+"""Where a parameter lives.
+
+Note [Parts]: a parameter is *whole*, or one *part* of a whole tensor. Every rank has exactly one part of each, and the
+ranks that have the same part are its *replicas*. All parts have one shape: a short one is filled up with zeros.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from lightning_zero import _private_torch
+from lightning_zero.comm.partition import Partition
+from lightning_zero.comm.topology import Team
+
+Ranges = tuple[tuple[int, int], ...]  # (start, stop) pairs
+
+PLACEMENT = "_lightning_zero_placement"  # an attribute of each parameter that has no default placement
+
+
+@dataclass(frozen=True)
+class Split:
+    """How a whole tensor is cut. `parts[i]` lists the indices along `dim` that the team's rank i has."""
+
+    whole_shape: tuple[int, ...]
+    dim: int
+    parts: tuple[Ranges, ...]
+    team: Team
+
+    @property
+    def part_shape(self) -> tuple[int, ...]:
+        length = max(sum(stop - start for start, stop in ranges) for ranges in self.parts)
+        return (*self.whole_shape[: self.dim], length, *self.whole_shape[self.dim + 1 :])
+
+    def stretches(self, part: int | None = None) -> list[tuple[int, int, int]]:
+        """Of a part, this rank's by default: where each range starts in the whole and in the part, and its length."""
+        stretches, offset = [], 0
+        for start, stop in self.parts[self.team.rank if part is None else part]:
+            stretches.append((start, offset, stop - start))
+            offset += stop - start
+        return stretches
+
+    def cut(self, whole: Tensor) -> Tensor:
+        """This rank's part, in memory of its own."""
+        part = whole.new_zeros(self.part_shape)
+        for start, offset, length in self.stretches():
+            part.narrow(self.dim, offset, length).copy_(whole.narrow(self.dim, start, length))
+        return part
+
+    @torch.no_grad()
+    def join(self, part: Tensor) -> Tensor:
+        """The whole tensor, on the team's device. Every rank of the team calls it."""
+        own = part.detach().to(self.team.device).contiguous()
+        parts, whole = own.new_empty(self.team.size, *own.shape), own.new_empty(self.whole_shape)
+        as_bytes = (tensor.view(-1).view(torch.uint8) for tensor in (parts, own))  # gloo lacks some dtypes
+        _private_torch.all_gather(*as_bytes, self.team.group).wait()
+        for number, theirs in enumerate(parts):
+            for start, offset, length in self.stretches(number):
+                whole.narrow(self.dim, start, length).copy_(theirs.narrow(self.dim, offset, length))
+        return whole
 
 
 @dataclass(frozen=True)
@@ -25,17 +81,28 @@ class Placement:
     split_size: int
     replica_group: dist.ProcessGroup | None
     replica_size: int
+    _split: Split | None = field(default=None, repr=False)
+    _divisor: int | None = field(default=None, repr=False)  # of the replicas' summed gradient; None for the world size
+    _gates_backward: bool = field(default=False, repr=False)  # see `GatedReduction`
+    _splitting: Any = field(default=None, repr=False, compare=False)  # which made it
 
     @property
-    def _gradient_divisor(self) -> int:
-        """What the sum of the replicas' gradients is divided by."""
-        return self.replica_size
+    def _replicas(self) -> Partition | None:
+        """None for all ranks."""
+        return None if self._split is None else self._split.team.partition.across
 
 
 def placement(parameter: Tensor) -> Placement:
-    """Where `parameter` lives. Under ZeRO 1 and 2 it is whole, on every rank."""
+    """Where `parameter` lives. Unless `parallelize` or a strategy has split it, it is whole, on every rank."""
     if not isinstance(parameter, Tensor):
         raise TypeError(f"placement() takes a parameter, such as `layer.weight`, not a {type(parameter).__name__}.")
+    if PLACEMENT in vars(parameter):
+        return vars(parameter)[PLACEMENT]
     if not (dist.is_available() and dist.is_initialized()):
         return Placement(None, 1, None, 1)
     return Placement(None, 1, dist.group.WORLD, dist.get_world_size())
+
+
+def split_of(value: object) -> Split | None:
+    found = vars(value).get(PLACEMENT) if isinstance(value, Tensor) else None
+    return None if found is None else found._split

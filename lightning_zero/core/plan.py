@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_zero.comm.channel import Channel
 from lightning_zero.comm.collectives import MIB, Collectives
-from lightning_zero.core.gradients import BucketGradients, ShardedGradients, SparseGradients, WholeGradients
+from lightning_zero.core.gradients import BucketGradients, ShardedGradients, SparseGradients, share_norms
 from lightning_zero.core.layout import Bucket, Member, Sharding, plan_buckets
-from lightning_zero.core.reduction import NEVER, Observation
+from lightning_zero.core.placement import split_of
+from lightning_zero.core.reduction import Observation
+from lightning_zero.core.routes import Routes
 from lightning_zero.core.settings import OptimizerKind, Settings
-from lightning_zero.core.slots import Slot
+from lightning_zero.core.slots import NEVER, Slot
+from lightning_zero.core.stand_in import ShardStatus
+from lightning_zero.errors import SetupError
+
+GradientsFor = Callable[[Bucket, list[Tensor], Collectives, torch.dtype | None], BucketGradients]
 
 _SHARDINGS = {"elementwise": Sharding.SLICED, "tensorwise": Sharding.OWNED, "global": Sharding.REPLICATED}
 
@@ -25,12 +34,14 @@ class GradientAccess(NamedTuple):
 
 
 class Plan:
-    def __init__(self, settings: Settings, collectives: Collectives) -> None:
+    def __init__(self, settings: Settings, channel: Channel, gradients_for: GradientsFor) -> None:
+        collectives = channel.collectives
         self.layout: list[Bucket] = []
         self.buckets: list[BucketGradients] = []  # for those that train
         self.access = GradientAccess(whole=False, norms=False)
         self.bucket_bytes = int(settings.bucket_size_mb * MIB) if settings.bucket_size_mb else collectives.bucket_bytes
-        self._settings, self._collectives = settings, collectives
+        self.routes = Routes(settings, channel)
+        self._settings, self._collectives, self._gradients_for = settings, collectives, gradients_for
         self._order: list[int] = []  # keys, as their gradients are expected
 
     def members(self, slots: Sequence[Slot], optimizers: Mapping[Optimizer, OptimizerKind]) -> list[Member]:
@@ -51,12 +62,13 @@ class Plan:
     def learn(self, slots: Sequence[Slot], observations: Mapping[int, Observation]) -> None:
         """Expect gradients as they came, and those that some rank lacked last, where they stall nothing."""
         for key, observation in observations.items():
-            slots[key].arrivals = max(observation.arrivals, 1)
+            slots[key].arrivals, slots[key].exchanges = max(observation.arrivals, 1), observation.exchanges
         unobserved = Observation(NEVER - 1, 0)
         self._order.sort(key=lambda key: observations.get(key, unobserved).moment)
 
     def lay_out(self, members: Sequence[Member]) -> list[Bucket]:
-        return plan_buckets(members, self.bucket_bytes, self._collectives.rank, self._collectives.size)
+        world = self._collectives
+        return plan_buckets(members, self.bucket_bytes, world.rank, world.size, self._settings.shard_size)
 
     def rebuild(self, members: Sequence[Member], slots: Sequence[Slot], access: GradientAccess) -> None:
         """Lay the members out, keep the buckets that stay the same, and move the other gradients over."""
@@ -77,20 +89,31 @@ class Plan:
             for moved in old.move_out():
                 new, position = homes[moved.key]
                 new.move_in(position, moved)
+        if leaving:
+            share_norms(self.buckets, self._collectives)
 
     def _allocate(self, bucket: Bucket, slots: Sequence[Slot]) -> BucketGradients:
         own = [slots[member.key] for member in bucket.members]
-        arguments = bucket, [slot.parameter for slot in own], self._collectives, self._settings.wire_dtype
+        arguments = bucket, [slot.parameter for slot in own], self.routes.of(bucket), self._settings.wire_dtype
+        is_part = bucket.members[0].replicas is not None  # as a plain tensor, its gradient would give a wrong norm
         if bucket.sharding is Sharding.SPARSE:
             return SparseGradients(*arguments)
-        if self.access.whole or not bucket.is_sharded:
-            return WholeGradients(*arguments)
-        return ShardedGradients(*arguments, [slot.name for slot in own], self.access.norms)
+        if not bucket.is_sharded or (self.access.whole and not is_part):
+            return self._gradients_for(*arguments)
+        status = ShardStatus(self._collectives.group, self.access.norms, is_part)
+        return ShardedGradients(*arguments, [slot.name for slot in own], status)
 
 
 def _member(slot: Slot, holders: Mapping[int, Sharding], any_optimizer: bool) -> Member:
     """One that trains outside every optimizer stays whole, with its gradient: the user may update it by hand."""
-    loose = Sharding.SLICED if slot.unit is not None and not (slot.planned and any_optimizer) else Sharding.REPLICATED
+    is_part = split_of(slot.parameter) is not None
+    is_loose = is_part or (slot.unit is not None and not (slot.planned and any_optimizer))
+    loose = Sharding.SLICED if is_loose else Sharding.REPLICATED
     sharding = max(slot.finest_sharding, max(holders.values(), default=loose))
-    unit = slot.unit if sharding < Sharding.REPLICATED else None
-    return Member(slot.key, slot.geometry, sharding, tuple(holders), unit, slot.planned)
+    if is_part and slot.planned and sharding is not Sharding.SLICED:
+        raise SetupError(
+            f"`{slot.name}` is split over ranks, and its optimizer needs it whole: the optimizer's kind is tensorwise, "
+            "global or unknown, or the tensor is sparse or shares memory. Give it to an elementwise optimizer such as "
+            'AdamW, pass `optimizer_kind="elementwise"` if yours is one, or leave its layer whole.'
+        )
+    return slot.member(Sharding.SLICED if is_part else sharding, tuple(holders), slot.planned)

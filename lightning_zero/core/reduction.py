@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Sequence
 from itertools import chain, compress, islice
 from typing import NamedTuple
@@ -14,9 +13,7 @@ from lightning_zero.comm.channel import Channel
 from lightning_zero.core import claims
 from lightning_zero.core.backward import BackwardPass, running_passes
 from lightning_zero.core.gradients import BucketGradients, share_norms
-from lightning_zero.core.slots import Slot
-
-NEVER = sys.maxsize
+from lightning_zero.core.slots import NEVER, Slot
 
 
 class Observation(NamedTuple):
@@ -24,6 +21,7 @@ class Observation(NamedTuple):
 
     moment: int  # the latest at which a rank's gradient was ready; NEVER if some rank had none
     arrivals: int
+    exchanges: int = NEVER
 
 
 class Reduction(BackwardPass):
@@ -136,8 +134,12 @@ class Reduction(BackwardPass):
         if self._learning:
             moments = {key: moment for moment, key in enumerate(self._arrived)}
             for slot in self._expected:
-                report += moments.get(slot.key, NEVER), (slot.arrivals or 1) - self._countdown[slot.key]
+                moment = moments.get(slot.key, NEVER)
+                report += moment, (slot.arrivals or 1) - self._countdown[slot.key], self._exchanges_before(moment)
         return report or [0]
+
+    def _exchanges_before(self, moment: int) -> int:
+        return 0
 
     def _must_read(self) -> bool:
         if self._allows_late:
@@ -161,13 +163,13 @@ class Reduction(BackwardPass):
             gradients.reductions += 1
         share_norms(self._buckets, self._channel.collectives)
         learned = self._expected if self._learning else []
-        self._on_finish({slot.key: Observation(next(values), next(values)) for slot in learned})
+        self._on_finish({slot.key: Observation(*islice(values, 3)) for slot in learned})
 
     @torch.no_grad()
     def abort(self) -> None:
         """Forget the pass. Users zero their gradients after a failed one, and we had taken some out of their reach."""
         for gradients in self._buckets:
-            if gradients.bucket.key in self._channel.collectives.expected:  # a posted receive cannot be taken back
+            if gradients.bucket.key in gradients.collectives.expected:  # a posted receive cannot be taken back
                 self._channel.window.add(gradients.send())
         self._channel.window.drain()
         for gradients in self._buckets:

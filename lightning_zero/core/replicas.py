@@ -11,7 +11,9 @@ from torch import Tensor, nn
 from lightning_zero import _private_torch
 from lightning_zero.comm.agreement import first_failure, gather_objects, same_everywhere
 from lightning_zero.comm.channel import Channel
+from lightning_zero.comm.partition import Partition
 from lightning_zero.core.layout import Geometry
+from lightning_zero.core.placement import placement
 from lightning_zero.core.slots import synchronized_parameters
 from lightning_zero.core.units.released import ReleasedParameter
 from lightning_zero.errors import SetupError
@@ -50,10 +52,20 @@ def require_same(entries: list[tuple[str, str]], device: torch.device, problem: 
                 )
 
 
-def broadcast_from_rank_0(tensors: Iterable[Tensor], channel: Channel) -> None:
+def broadcast_from_rank_0(tensors: Iterable[Tensor], channel: Channel, among: Partition | None = None) -> None:
+    collectives = channel.collectives_among(among)
     # Through `.data`, so that a graph that has saved a buffer stays valid.
-    if channel.size > 1 and (data := [tensor.data for tensor in tensors]):
-        _private_torch.broadcast_coalesced(channel.group, data, channel.collectives.bucket_bytes)
+    if collectives.size > 1 and (data := [tensor.data for tensor in tensors]):
+        _private_torch.broadcast_coalesced(collectives.group, data, collectives.bucket_bytes)
+
+
+def broadcast_parameters(values: Iterable[tuple[Tensor, Tensor]], channel: Channel) -> None:
+    """For each (parameter, value), from the first of that parameter's replicas."""
+    by_replicas: dict[Partition | None, list[Tensor]] = {}
+    for parameter, value in values:
+        by_replicas.setdefault(placement(parameter)._replicas, []).append(value)
+    for among, tensors in by_replicas.items():
+        broadcast_from_rank_0(tensors, channel, among)
 
 
 def _unready(tensors: Mapping[str, Tensor], parameters: Mapping[str, Tensor], device: torch.device) -> str | None:

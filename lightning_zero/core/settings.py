@@ -13,6 +13,7 @@ import torch
 from lightning_zero.errors import SetupError
 
 OptimizerKind = Literal["elementwise", "tensorwise", "global"]
+Compression = Literal["int8"]
 
 STAGES = (1, 2, 3)
 RANK_TIMEOUT = timedelta(seconds=20)
@@ -30,6 +31,8 @@ class Settings:
     master_weights: bool = False
     units: Sequence[str | type[torch.nn.Module]] | None = None
     rank_timeout: timedelta = RANK_TIMEOUT
+    shard_size: int | None = None
+    compression: Compression | None = None
 
     def __post_init__(self) -> None:
         size = self.bucket_size_mb
@@ -48,6 +51,9 @@ class Settings:
             self.reduce_dtype is None or self.wire_dtype is not None,
             f"None or a dtype among {', '.join(_REDUCE_DTYPES)}",
         )
+        is_count = type(self.shard_size) is int and self.shard_size > 0
+        self._require("shard_size", self.shard_size is None or is_count, "a positive integer, or None for all ranks")
+        self._require("compression", self.compression in (None, *get_args(Compression)), '"int8" or None')
         if self.optimizer_kind is not None:
             check_optimizer_kind(self.optimizer_kind)
 

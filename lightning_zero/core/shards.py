@@ -13,11 +13,13 @@ from torch.optim import Optimizer
 
 from lightning_zero.comm.agreement import same_everywhere
 from lightning_zero.comm.channel import Channel
+from lightning_zero.comm.partition import Partition
 from lightning_zero.core import claims, state
 from lightning_zero.core.gradients import BucketGradients
 from lightning_zero.core.layout import Piece
 from lightning_zero.core.mapped import unmapped
 from lightning_zero.core.masters import MASTER
+from lightning_zero.core.placement import Split, split_of
 from lightning_zero.core.settings import Settings
 from lightning_zero.core.state import Entry, ShardedState
 from lightning_zero.core.update import BucketUpdate
@@ -45,6 +47,7 @@ class OptimizerShards:
         self._updates: list[BucketUpdate] = []
         self._names: dict[int, str] = {}  # of the sharded parameters, by id
         self._own: dict[int, tuple[Piece, Tensor]] = {}  # by the id of the parameter
+        self._splits: dict[int, Split] = {}  # likewise; they outlast the model's own
         self._group_pieces: list[list[Tensor]] = []
 
     # The layout
@@ -54,6 +57,7 @@ class OptimizerShards:
         leaving = {(id(update.gradients), id(update.chunk)): update for update in self._updates}
         self._updates = [self._update_for(gradients, leaving) for gradients in buckets]
         self._names = {id(p): names[id(p)] for update in self._updates for p in update.parameters}
+        self._splits = {id(p): split for update in self._updates for p in update.parameters if (split := split_of(p))}
         self._own = {
             id(update.parameters[piece.position]): (piece, tensor)
             for update in self._updates
@@ -70,7 +74,7 @@ class OptimizerShards:
         chunk = self.host.chunk_of(gradients.parameters[0])
         if (key := (id(gradients), id(chunk))) in existing:
             return existing.pop(key)
-        return BucketUpdate(gradients, self.channel.collectives, chunk, self.host.settings.master_weights)
+        return BucketUpdate(gradients, chunk, self.host.settings.master_weights)
 
     def _pieces_of(self, parameters: Sequence[Tensor]) -> list[Tensor]:
         return [
@@ -100,14 +104,16 @@ class OptimizerShards:
 
     def _store(self, parameter: Any, entry: Entry) -> None:
         if id(parameter) in self._own:
-            piece, tensor = self._own[id(parameter)]
-            own = state.cut(entry, piece)
+            tensor, own = self._own[id(parameter)][1], self._cut(parameter, entry)
             if (master := own.pop(MASTER, None)) is not None and self.has_master(parameter):
                 tensor.data.copy_(master)
             if own:
                 self.optimizer.state[tensor] = own
         elif id(parameter) not in self._names:
             self.optimizer.state[parameter] = entry
+
+    def _cut(self, parameter: Tensor, entry: Entry) -> Entry:
+        return state.cut(entry, self._own[id(parameter)][0], self._splits.get(id(parameter)))
 
     def has_master(self, parameter: Tensor) -> bool:
         return id(parameter) in self._own and self._own[id(parameter)][1].dtype != parameter.dtype
@@ -126,14 +132,14 @@ class OptimizerShards:
 
     def own_part(self, parameter: Tensor, entry: Entry) -> Entry | None:
         if id(parameter) in self._own:
-            return state.cut(entry, self._own[id(parameter)][0])
+            return self._cut(parameter, entry)
         return None if id(parameter) in self._names else unmapped(entry)
 
     def _gather(self, update: BucketUpdate, fetch: Callable[..., Any]) -> Iterator[tuple[Tensor, Entry]]:
         entries = [fetch(tensor, None) for tensor in update.pieces]
         if update.has_masters:
             entries = [{**(entry or {}), MASTER: m.detach()} for entry, m in zip(entries, update.pieces, strict=True)]
-        for position, entry in state.gather(update.bucket, entries, self.channel.collectives):
+        for position, entry in state.gather(update.bucket, entries, update.collectives):
             yield update.parameters[position], entry
 
     @torch.inference_mode(False)
@@ -145,6 +151,7 @@ class OptimizerShards:
         for update in self._updates:
             update.reconcile()
             for parameter, entry in self._gather(update, self.optimizer.state.get):
+                entry = state.join(entry, self._splits.get(id(parameter)))
                 if keep:
                     found[parameter] = state.copy_to(entry, device)
         in_order = {p: found.pop(p) for group in self.optimizer.param_groups for p in group["params"] if p in found}
@@ -195,14 +202,18 @@ class OptimizerShards:
 
     def _check_gradients_agree(self) -> None:
         """Gradients that did not just come from a reduction are the user's own, and must be equal on all ranks."""
-        doubtful: list[Tensor | None] = []
+        doubtful: dict[Partition | None, list[Tensor | None]] = {}  # by the ranks that must agree
         for update in self._updates:
             gradients = update.gradients
             assert gradients is not None
             if gradients.unreduced or (gradients.reductions == update.seen_reductions and update.is_active()):
-                doubtful += gradients.unshared()
+                doubtful.setdefault(update.bucket.members[0].replicas, []).extend(gradients.unshared())
             update.seen_reductions = gradients.reductions
-        if doubtful and not same_everywhere(_fingerprint(doubtful), self.channel.device, self.channel.group):
+        agreed = [
+            same_everywhere(_fingerprint(own), self.channel.device, self.channel.collectives_among(replicas).group)
+            for replicas, own in doubtful.items()
+        ]
+        if not all(agreed):
             raise RuntimeError(
                 "The optimizer was asked to step with gradients that differ between ranks. Under DDP the replicas "
                 "would drift apart; a sharded optimizer cannot follow that. Run the last backward pass before a step "

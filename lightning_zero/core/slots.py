@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import dataclass
 
 from torch import Tensor, nn
 
 from lightning_zero import _private_torch
-from lightning_zero.core.layout import Geometry, Sharding, is_dense
+from lightning_zero.core.layout import Geometry, Member, Sharding, is_dense
+from lightning_zero.core.placement import placement
+
+NEVER = sys.maxsize
 
 
 @dataclass(eq=False)
@@ -21,6 +25,7 @@ class Slot:
     stays_whole: bool  # something besides the optimizer writes to it, and may do so differently on each rank
     planned: bool = False  # it has needed gradients at some time, so it has a bucket
     arrivals: int = 0  # gradients per backward pass, once one has been observed
+    exchanges: int = NEVER  # those of the model's own layers that come before its gradient
     unit: int | None = None  # at stage 3, if its values can be sharded
     kept_geometry: Geometry | None = None  # while they are
     is_empty: bool = False  # it came from the meta device
@@ -37,6 +42,10 @@ class Slot:
             return Sharding.SLICED
         is_plain = not self.stays_whole and type(self.parameter.data) is Tensor and is_dense(self.parameter)
         return Sharding.SLICED if is_plain else Sharding.REPLICATED
+
+    def member(self, sharding: Sharding, family: tuple[int, ...], trains: bool) -> Member:
+        where, unit = placement(self.parameter), self.unit if sharding < Sharding.REPLICATED else None
+        return Member(self.key, self.geometry, sharding, family, unit, trains, where._replicas, where._divisor)
 
 
 def synchronized_parameters(module: nn.Module) -> dict[str, Tensor]:

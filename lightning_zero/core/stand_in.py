@@ -14,6 +14,10 @@ from lightning_zero import _private_torch
 from lightning_zero.core.layout import Geometry
 
 _WAY_OUT = "To work with whole gradients, pass `full_gradients=True` to `ZeroStrategy` or `shard`."
+_WAY_OUT_FOR_PARTS = (
+    "This parameter is split over ranks, so no rank ever has its whole gradient. Leave its layer whole, or train "
+    "without splitting and with `full_gradients=True`."
+)
 _MID_WINDOW = (
     "Stage 2 averages gradients after every micro-batch, where DDP would hold this rank's own until the last one. "
     'Use the gradient just before the optimizer step, or use stage 1 ("zero1").'
@@ -23,9 +27,9 @@ _MID_WINDOW = (
 class ShardStatus:
     """What the gradients of one bucket have in common."""
 
-    def __init__(self, group: dist.ProcessGroup) -> None:
-        self.group = group
-        self.has_norms = False
+    def __init__(self, group: dist.ProcessGroup, has_norms: bool = False, is_part: bool = False) -> None:
+        self.group, self.has_norms = group, has_norms
+        self.way_out = _WAY_OUT_FOR_PARTS if is_part else _WAY_OUT
         self.mid_window = False  # reduced, although DDP would not have been yet
 
 
@@ -44,7 +48,8 @@ class GradientShard:
         self.local: Tensor | None = None  # whole, and not reduced yet
         self.clamped = self.zeroed = False
 
-    def refuse(self, what: str, way_out: str = _WAY_OUT) -> NoReturn:
+    def refuse(self, what: str, way_out: str | None = None, first: str = "") -> NoReturn:
+        way_out = way_out or first + self.status.way_out
         raise RuntimeError(f"The gradient of `{self.name}` is sharded over the ranks, so {what}. {way_out}")
 
     def known_norm(self) -> Tensor:
@@ -53,7 +58,7 @@ class GradientShard:
         if self.local is not None:
             self.refuse("its norm is unknown after a backward pass that was not synchronized")
         if not self.status.has_norms:
-            self.refuse("its norm is unknown here", f"Ask for it in `on_before_optimizer_step`. {_WAY_OUT}")
+            self.refuse("its norm is unknown here", first="Ask for it in `on_before_optimizer_step`. ")
         if self.status.mid_window:
             warnings.warn(f"This gradient norm differs from DDP's. {_MID_WINDOW}", stacklevel=1)
         return self.norm
@@ -86,7 +91,7 @@ class StandIn(Tensor):
 
     def _refuse(self, operation: str) -> NoReturn:
         if operation == "_to_copy":
-            self.shard.refuse("it cannot be moved or cast", f"Call `zero_grad()` before you move the model. {_WAY_OUT}")
+            self.shard.refuse("it cannot be moved or cast", first="Call `zero_grad()` before you move the model. ")
         self.shard.refuse(
             f"`{operation}` is not possible in this form: it gives its L2 norm, and takes `mul_` and `div_` by a "
             "scalar, `clamp_` and `zero_`"

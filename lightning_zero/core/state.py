@@ -14,6 +14,7 @@ from lightning_zero.comm.agreement import gather_objects
 from lightning_zero.comm.collectives import Collectives
 from lightning_zero.core.layout import Bucket, Piece
 from lightning_zero.core.mapped import drop_pages, unmapped
+from lightning_zero.core.placement import Split
 from lightning_zero.core.wire import gather_whole
 
 Entry = dict[str, Any]  # what `optimizer.state` has for one parameter
@@ -75,11 +76,14 @@ class _Other(NamedTuple):
     was_on_cpu: bool
 
 
-def cut(entry: Mapping[str, Any], piece: Piece) -> Entry:
+def cut(entry: Mapping[str, Any], piece: Piece, split: Split | None = None) -> Entry:
     """This rank's part of a whole entry, in memory of its own. Cutting twice changes nothing."""
     own = {}
     for key, value in entry.items():
-        if _has_shape(value, piece.geometry.shape):
+        if split is not None and _has_shape(value, split.whole_shape):
+            own[key] = piece.of_whole(split.cut(value)).clone()
+            drop_pages(value)
+        elif _has_shape(value, piece.geometry.shape):
             own[key] = piece.of_whole(value).clone()
             drop_pages(value)
         else:
@@ -113,6 +117,13 @@ def gather(bucket: Bucket, entries: Sequence[Entry | None], collectives: Collect
                 for key, kind in entry.items()
             },
         )
+
+
+def join(entry: Entry, split: Split | None) -> Entry:
+    """The entry of a whole tensor, from those of its parts."""
+    if split is None:
+        return entry
+    return {key: split.join(value) if _has_shape(value, split.part_shape) else value for key, value in entry.items()}
 
 
 def copy_to(entry: Entry, device: torch.device | None) -> Entry:

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from lightning_zero.comm.collectives import Collectives
 from lightning_zero.comm.transfer import Window
 from lightning_zero.core import masters
 from lightning_zero.core.gradients import BucketGradients
@@ -22,15 +21,13 @@ class BucketUpdate:
         chunk: At stage 3, where this rank's weights lie. There is then nothing to share.
     """
 
-    def __init__(
-        self, gradients: BucketGradients, collectives: Collectives, chunk: Tensor | None, wants_masters: bool
-    ) -> None:
+    def __init__(self, gradients: BucketGradients, chunk: Tensor | None, wants_masters: bool) -> None:
         self.bucket, self.parameters, self.chunk = gradients.bucket, gradients.parameters, chunk
         self.gradients: BucketGradients | None = gradients
         self.has_masters = wants_masters and self.bucket.dtype in masters.SIXTEEN_BITS
         self.seen_reductions = 0
-        self._collectives = collectives
-        self._wire = Wire(self.bucket, collectives) if chunk is None else None
+        self.collectives = gradients.collectives
+        self._wire = Wire(self.bucket, self.collectives) if chunk is None and self.collectives.size > 1 else None
         own = {piece.position: piece.is_whole for piece in self.bucket.pieces}
         staged = self._wire.staged if self._wire else []
         self._outgoing = [position for position in staged if position in own]
@@ -86,7 +83,7 @@ class BucketUpdate:
 
     def share(self, window: Window) -> None:
         if (wire := self._wire) is not None:
-            transfer = self._collectives.all_gather(wire.pack(self._data, self._outgoing), self.bucket.bounds)
+            transfer = self.collectives.all_gather(wire.pack(self._data, self._outgoing), self.bucket.bounds)
             window.add(transfer.then(lambda: wire.unpack(self._data, self._incoming)), wire.is_heavy)
 
     def mark_changed(self) -> None:

@@ -36,6 +36,10 @@ class StrategyBase(DDPStrategy):
     def _trainer(self) -> Any:
         return _private_lightning.trainer_of(self.lightning_module)
 
+    def _may_split(self) -> bool:
+        """Whether layers may be split over ranks, before the model is known."""
+        return False
+
     @property
     def _interrupted(self) -> bool:
         """If so, the other ranks may be anywhere."""

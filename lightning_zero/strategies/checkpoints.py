@@ -111,7 +111,7 @@ class CheckpointHooks(StrategyBase):
         self._weights_before_load = [(tensor, tensor.detach().to("cpu", copy=True)) for tensor in _values_of(module)]
         way_out = "Build the model that saved it, or set `strict_loading = False` to allow missing keys."
         with self._failing_together("The checkpoint does not fit the model", way_out):
-            if self._settings.stage == 3 and has_meta_tensors(module):
+            if (self._settings.stage == 3 or self._may_split()) and has_meta_tensors(module):
                 check_weights(module, checkpoint["state_dict"], strict)
                 self._weights_to_load = checkpoint["state_dict"]  # once there are shards to load them into
             else:

@@ -32,7 +32,7 @@ class Stage3Hooks(CheckpointHooks):
     @contextmanager
     def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
         """The whole model must never be on the GPU."""
-        if self._settings.stage < 3:
+        if self._settings.stage < 3 and not self._may_split():
             with super().tensor_init_context(empty_init):
                 yield
         else:

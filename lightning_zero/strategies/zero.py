@@ -1,36 +1,31 @@
 """`ZeroStrategy`, without its base class."""
 
-import logging
-from contextlib import nullcontext
 from datetime import timedelta
 from typing import Any, ClassVar, Literal, get_args
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
-from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 
-from lightning_zero.core.engine import Engine, engines
+from lightning_zero.comm.topology import Topology
 from lightning_zero.core.masters import hint_at_masters
-from lightning_zero.core.optimizer_kinds import classify
-from lightning_zero.core.plan import GradientAccess
-from lightning_zero.core.replicas import check_replicas
-from lightning_zero.core.settings import RANK_TIMEOUT, STAGES, OptimizerKind, Settings, check_optimizer_kind
-from lightning_zero.core.units.initialize import has_meta_tensors
+from lightning_zero.core.settings import (
+    RANK_TIMEOUT,
+    STAGES,
+    Compression,
+    OptimizerKind,
+    Settings,
+)
 from lightning_zero.errors import SetupError
-from lightning_zero.strategies import _private_lightning
 from lightning_zero.strategies.arguments import explains_unknown_arguments
 from lightning_zero.strategies.gradient_access import find_gradient_reader
 from lightning_zero.strategies.registry import register_with_aliases
 from lightning_zero.strategies.report import Memory, describe, memory_of
-from lightning_zero.strategies.stage3 import Stage3Hooks
-from lightning_zero.strategies.wrapper import ShardedModule
+from lightning_zero.strategies.tensor import TensorHooks
 
 StartMethod = Literal["popen", "spawn", "fork", "forkserver"]
 
 
-class ZeroHooks(Stage3Hooks):
+class ZeroHooks(TensorHooks):
     strategy_name: ClassVar[str] = "zero"
     memory: Memory | None = None  # bytes per rank, beside DDP's, from the start of `fit` on
 
@@ -39,6 +34,10 @@ class ZeroHooks(Stage3Hooks):
         self,
         stage: int = 2,
         *,
+        tensor_parallel_size: int = 1,
+        tensor_parallel_plan: dict[str, str] | None = None,
+        shard_size: int | None = None,
+        compression: Compression | None = None,
         full_gradients: bool | None = None,
         optimizer_kind: OptimizerKind | None = None,
         bucket_size_mb: float | None = None,
@@ -65,6 +64,10 @@ class ZeroHooks(Stage3Hooks):
         Args:
             stage: 1 reduces gradients once per optimizer step. 2 reduces and frees them in every backward pass.
                 3 also shards the parameters, and gathers them block by block.
+            tensor_parallel_size: How many consecutive ranks split each layer, and share a batch.
+            tensor_parallel_plan: How to split them, such as {"blocks.*.up": "colwise"}, if the model doesn't say.
+            shard_size: Shard within this many consecutive ranks, such as one host's, and replicate beyond them.
+            compression: "int8" quantizes gradients and weight updates on their way. It changes the result.
             full_gradients: Whether `p.grad` is the whole averaged tensor, or a stand-in that gives its norm and can
                 be clipped. By default it is whole at stage 1 if your code can see it.
             optimizer_kind: How an unknown optimizer can be sharded. "global" leaves every optimizer unsharded.
@@ -73,8 +76,8 @@ class ZeroHooks(Stage3Hooks):
             broadcast_buffers: Whether rank 0's buffers go to all ranks before a forward pass, as under DDP.
             master_weights: Whether 16-bit parameters are updated through float32 copies in the shards.
             units: At stage 3, the modules that are gathered as one: classes, class names or paths like "blocks.*".
-            rank_timeout: At stage 3, how long a rank waits for others that may never come to gather with it.
-            gather_after_run: At stage 3, whether the module ends whole, on each rank's CPU. By default it does,
+            rank_timeout: How long a forward pass waits for ranks that it needs, and that may never come.
+            gather_after_run: Whether a sharded or split module ends whole, on each rank's CPU. By default it does,
                 unless it was built on the meta device.
             find_unused_parameters: DDP's; it has no effect, since unused parameters always work.
             gradient_as_bucket_view: DDP's; it has no effect.
@@ -99,10 +102,13 @@ class ZeroHooks(Stage3Hooks):
                 master_weights,
                 units,
                 rank_timeout,
+                shard_size,
+                compression,
             )
+            self._topology = Topology(tensor_parallel_size)
             _check_own_arguments(timeout, start_method, gather_after_run)
         self._gather_after_run = gather_after_run
-        self._loss_hook: RemovableHandle | None = None
+        self._tensor_plan = tensor_parallel_plan
         super().__init__(
             accelerator=accelerator,
             parallel_devices=parallel_devices,
@@ -128,31 +134,16 @@ class ZeroHooks(Stage3Hooks):
         else:
             raise cls._misconfiguration(f'Set `strategy_name = "..."` on {cls.__name__} before you register it.')
 
-    # Set-up
-
-    def setup(self, trainer: Any) -> None:
-        self._end_run()
-        if trainer.state.fn == "fit":
-            self._set_up_fit(trainer)
-        elif self.stage == 3:
-            self._set_up_sharded_evaluation(trainer)
-        else:
-            super().setup(trainer)
-        if self.stage == 3:
-            trainer.callbacks.insert(0, self._callback_class())
-
     def _set_up_fit(self, trainer: Any) -> None:
-        self.optimizers = []  # those of an earlier fit must not be sharded again
         uncast = self._float32_weights() if self._settings.master_weights else {}
-        super().setup(trainer)
+        super()._set_up_fit(trainer)
         assert self._engine is not None
         self._engine.set_masters(uncast)
         self.memory = memory_of(self._engine, trainer.accumulate_grad_batches)
         hint_at_masters(self.optimizers, self._settings)
         if self.is_global_zero:
             reader = find_gradient_reader(self.lightning_module, trainer)
-            for line in describe(self._engine, reader, trainer.accumulate_grad_batches):
-                logging.getLogger(f"{self._trainer_package}.strategies").info(line)
+            self._log(describe(self._engine, reader, trainer.accumulate_grad_batches))
 
     def _float32_weights(self) -> dict[int, Tensor]:
         """Before the precision plugin rounds them."""
@@ -161,142 +152,6 @@ class ZeroHooks(Stage3Hooks):
             return {}
         plain = (p for p in self.lightning_module.parameters() if type(p) is torch.nn.Parameter and not p.is_meta)
         return {id(p): p.data for p in plain if p.dtype == torch.float32}
-
-    def _set_up_sharded_evaluation(self, trainer: Any) -> None:
-        assert self.accelerator is not None
-        assert self.model is not None
-        self.accelerator.setup(trainer)
-        self.precision_plugin.convert_module(self.model)
-        self._start_engine()
-        self.setup_precision_plugin()
-
-    def model_to_device(self) -> None:
-        if self.stage == 3:  # it goes there one unit at a time, as it is sharded
-            return
-        assert self.model is not None
-        with self._setup_errors():
-            if has_meta_tensors(self.model):
-                raise SetupError('The model is on the meta device. Give it real values first, or use "zero3".')
-            super().model_to_device()
-            if self._trainer is not None and self._trainer.state.fn != "fit":  # Lightning broadcasts without looking
-                check_replicas(self.model, self.root_device)
-
-    def configure_ddp(self) -> None:
-        """Start from rank 0's weights, and average gradients from now on."""
-        assert self.lightning_module is not None
-        self.model = ShardedModule(self.lightning_module, self._start_engine())
-        self.optimizers = self.optimizers  # shards those that came first
-
-    def _start_engine(self) -> Engine:
-        module = self.lightning_module
-        assert module is not None
-        self._end_run()
-        weights, self._weights_to_load = self._weights_to_load, None
-        with self._setup_errors():
-            if not dist.is_initialized():
-                raise SetupError("There is no process group yet. In a unit test, use `testing.mock_backend()`.")
-            if module in engines and engines[module].settings != self._settings:
-                _let_go(engines[module])
-            self._engine = engines.get(module) or Engine(module, self._settings, self.root_device, weights)
-        self._engine.listening = False
-        return self._engine
-
-    def setup_optimizers(self, trainer: Any) -> None:
-        """Build the module's optimizers, and shard them. It may come before or after `configure_ddp`."""
-        assert self.lightning_module is not None
-        if self._trainer is None:
-            self.lightning_module.trainer = trainer
-        super().setup_optimizers(trainer)
-
-    @property
-    def optimizers(self) -> list[Optimizer]:
-        return super().optimizers
-
-    @optimizers.setter
-    def optimizers(self, optimizers: list[Optimizer]) -> None:
-        """Whatever optimizers the Trainer gets are sharded, also those that a callback puts in later."""
-        assign = super(ZeroHooks, type(self)).optimizers.fset  # type: ignore[attr-defined]
-        assign(self, optimizers)
-        if self._shard_optimizers():
-            assign(self, optimizers)  # Lightning's proxies copy the class, which has changed
-
-    def classify_optimizer(self, optimizer: Optimizer) -> OptimizerKind:
-        """How finely this optimizer's work may be cut: "elementwise", "tensorwise" or "global"."""
-        return classify(optimizer, self._settings.optimizer_kind)
-
-    def _shard_optimizers(self) -> bool:
-        engine, real = self._engine, map(_private_lightning.real_optimizer, self.optimizers)
-        optimizers = [optimizer for optimizer in real if not _private_lightning.is_placeholder(optimizer)]
-        evaluates = self._trainer is not None and self._trainer.state.fn not in ("fit", None)
-        if engine is None or evaluates or optimizers == list(engine.optimizers):
-            return False
-        with self._setup_errors():
-            kinds = {each: engine.optimizers.get(each) or self.classify_optimizer(each) for each in optimizers}
-            for kind in kinds.values():
-                check_optimizer_kind(kind)
-            engine.set_optimizers(kinds, self._gradient_access())
-        return True
-
-    def _gradient_access(self) -> GradientAccess:
-        trainer, whole = self._trainer, self._settings.full_gradients
-        visible = find_gradient_reader(self.lightning_module, trainer) is not None
-        clips = trainer is not None and bool(trainer.gradient_clip_val) and trainer.gradient_clip_algorithm != "value"
-        return GradientAccess(self.stage == 1 and visible if whole is None else whole, norms=visible or clips)
-
-    # Training
-
-    def pre_backward(self, closure_loss: Tensor) -> None:
-        if (engine := self._engine) is not None:
-            self._stop_listening()
-            engine.listening = True
-            if closure_loss.requires_grad:
-                self._loss_hook = closure_loss.register_hook(lambda _: engine.enter_backward())
-
-    def post_backward(self, closure_loss: Tensor) -> None:
-        self._stop_listening()
-
-    def _stop_listening(self) -> None:
-        """As under DDP, any backward pass but Lightning's own stays on its rank."""
-        if self._loss_hook is not None:
-            self._loss_hook.remove()
-            self._loss_hook = None
-        if self._engine is not None:
-            self._engine.listening = False
-
-    def teardown(self) -> None:
-        self._end_run()
-        module = self.lightning_module
-        if self._trainer is not None:
-            self._trainer.callbacks = [c for c in self._trainer.callbacks if not isinstance(c, self._callback_class)]
-        stays = module is not None and (module in engines or has_meta_tensors(module))
-        with _private_lightning.staying_on_its_device(module) if stays else nullcontext():
-            super().teardown()
-
-    def _end_run(self) -> None:
-        self._stop_listening()
-        engine, module, self._engine = self._engine, self.lightning_module, None
-        if engine is None or module is None:
-            return
-        self.model = module
-        if engine.parameters is not None and (self._interrupted or not self._gathers_after(engine)):
-            engine.release_optimizers()
-            engines[module] = engine  # for `gathered()`, checkpoints and later runs
-        else:
-            engine.close()
-
-    def _gathers_after(self, engine: Engine) -> bool:
-        assert engine.parameters is not None
-        return not engine.parameters.built_sharded if self._gather_after_run is None else self._gather_after_run
-
-
-def _let_go(engine: Engine) -> None:
-    """Of a module that an earlier run has left sharded in another way."""
-    if engine.parameters is not None and engine.parameters.built_sharded:
-        raise SetupError(
-            "This module is still sharded from an earlier run with other arguments. Use the same ones, or pass "
-            "`gather_after_run=True` to that run, or build the module anew from a checkpoint."
-        )
-    engine.close()
 
 
 def _check_own_arguments(timeout: object, start_method: object, gather_after_run: object) -> None:

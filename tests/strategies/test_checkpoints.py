@@ -12,7 +12,7 @@ from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from torch import nn
 
 from lightning_zero import ZeroStrategy
-from lightning_zero.comm import channel
+from lightning_zero.comm import roll_call
 from lightning_zero.testing import spawn
 from tests.models import TINY_BUCKET_MB, Module, Net, assert_same, blunt_adam, momentum_sgd, quiet_trainer
 
@@ -116,7 +116,7 @@ def test_saving_on_rank_0_alone_is_an_error_and_not_a_hang(tmp_path):
         trainer = train(2, tmp_path / "first.ckpt")
         if rank == 0:
             with (
-                mock.patch.object(channel, "ALONE_SECONDS", 0.2),
+                mock.patch.object(roll_call, "ALONE_SECONDS", 0.2),
                 pytest.raises(RuntimeError, match="only 1 of 2 came"),
             ):
                 trainer.save_checkpoint(tmp_path / "alone.ckpt")

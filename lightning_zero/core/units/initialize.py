@@ -11,7 +11,10 @@ from torch import Tensor, nn
 
 from lightning_zero import _private_torch
 from lightning_zero.comm.agreement import first_failure, is_fake
+from lightning_zero.comm.channel import Channel
 from lightning_zero.core import replicas
+from lightning_zero.core.parts.joined import joined_on_use
+from lightning_zero.core.placement import split_of
 from lightning_zero.core.slots import Slot
 from lightning_zero.core.units.keeper import Keeper
 from lightning_zero.errors import SetupError
@@ -21,15 +24,17 @@ def check_weights(model: nn.Module, weights: Mapping[str, Any], strict: bool = F
     """Refuse a state dict that a meta model cannot be loaded from, before anything has changed."""
     if not has_meta_tensors(model):
         raise SetupError("`weights` is for a model on the meta device. Use `load_state_dict` for any other.")
-    own = model.state_dict()
+    own = model.state_dict(keep_vars=True)
     if unexpected := [name for name in weights if name not in own and (strict or not own.keys() & weights.keys())]:
         raise SetupError(f"The model has no `{unexpected[0]}`.")
     for name, tensor in own.items():
         if name not in weights:
             if strict:
                 raise SetupError(f"The weights have no `{name}`.")
-        elif isinstance(tensor, Tensor) and weights[name].shape != tensor.shape:
-            raise SetupError(f"`{name}` has shape {tuple(tensor.shape)}, and {tuple(weights[name].shape)} was saved.")
+        elif isinstance(tensor, Tensor):
+            shape = split.whole_shape if (split := split_of(tensor)) else tuple(tensor.shape)
+            if weights[name].shape != shape:
+                raise SetupError(f"`{name}` has shape {shape}, and {tuple(weights[name].shape)} was saved.")
 
 
 def has_meta_tensors(model: nn.Module) -> bool:
@@ -58,19 +63,22 @@ def leave_meta_device(model: nn.Module, slots: Sequence[Slot], device: torch.dev
 
 
 @torch.no_grad()
-def initialize(model: nn.Module, unset: set[int], keeper: Keeper, weights: Mapping[str, Any] | None) -> None:
+def initialize(
+    model: nn.Module, unset: set[int], channel: Channel, keeper: Keeper | None, weights: Mapping[str, Any] | None
+) -> None:
     """Load `weights`, and run the initializers of what they lack. Every rank draws rank 0's random numbers."""
     if is_fake():
         return
     names = model.state_dict(keep_vars=True)
     missing = unset - {id(tensor) for name, tensor in names.items() if name in (weights or ())}
     if missing:
-        with _random_numbers_of_rank_0(keeper):
+        with _random_numbers_of_rank_0(channel):
             _initialize(model, missing, None)
     if weights is not None:
         model.load_state_dict(weights, strict=False)
-    keeper.meet("the end of initialization")
-    if failure := first_failure(_complaint(model, missing, keeper), keeper.channel.device):
+    if keeper is not None:
+        keeper.meet("the end of initialization")
+    if failure := first_failure(_complaint(model, missing, keeper), channel.device):
         raise SetupError(failure)
 
 
@@ -83,10 +91,11 @@ def _initialize(module: nn.Module, missing: set[int], inherited: Callable[[nn.Mo
         _initialize(child, missing, inherited)
     for adapter, layer in getattr(module, "lora_B", {}).items():  # peft's, which must start at zero
         if id(layer.weight) in missing:
-            module.reset_lora_parameters(adapter, True)  # type: ignore[operator]
+            with joined_on_use(module):
+                module.reset_lora_parameters(adapter, True)  # type: ignore[operator]
     is_new = bool(tensors) and all(id(parameter) in missing for parameter in module.parameters())
     if (is_new and any(id(tensor) in missing for tensor in tensors)) or any(id(tensor) in missing for tensor in own):
-        with _preserved([tensor for tensor in tensors if id(tensor) not in missing]):
+        with _preserved([tensor for tensor in tensors if id(tensor) not in missing]), joined_on_use(module):
             reset = getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
             if reset is not None:
                 reset()
@@ -103,15 +112,15 @@ def _preserved(tensors: list[Tensor]) -> Iterator[None]:
 
 
 @contextmanager
-def _random_numbers_of_rank_0(keeper: Keeper) -> Iterator[None]:
+def _random_numbers_of_rank_0(channel: Channel) -> Iterator[None]:
     """A rank that was seeded differently gets its own generators back, so that its dropout still differs."""
-    device = keeper.channel.device
+    device = channel.device
     generators = [torch.default_generator]
     if device.type == "cuda":
         generators.append(torch.cuda.default_generators[device.index])
     own = [generator.get_state() for generator in generators]
     common = [state.to(device, copy=True) for state in own]
-    replicas.broadcast_from_rank_0(common, keeper.channel)
+    replicas.broadcast_from_rank_0(common, channel)
     for generator, state in zip(generators, common, strict=True):
         generator.set_state(state.cpu())
     yield
@@ -126,7 +135,7 @@ def _unset_value(tensor: Tensor) -> float:
     return 0 if tensor.dtype == torch.bool else torch.iinfo(tensor.dtype).max
 
 
-def _complaint(model: nn.Module, missing: set[int], keeper: Keeper) -> str | None:
+def _complaint(model: nn.Module, missing: set[int], keeper: Keeper | None) -> str | None:
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if id(tensor) in missing and _looks_unset(tensor, keeper):
             owner = type(model.get_submodule(name.rpartition(".")[0])).__name__
@@ -137,8 +146,8 @@ def _complaint(model: nn.Module, missing: set[int], keeper: Keeper) -> str | Non
     return None
 
 
-def _looks_unset(tensor: Tensor, keeper: Keeper) -> bool:
-    if keeper.keeps(tensor):
+def _looks_unset(tensor: Tensor, keeper: Keeper | None) -> bool:
+    if keeper is not None and keeper.keeps(tensor):
         piece = keeper.chunk_of(tensor).read(keeper.homes[id(tensor)].position)
         return piece is not None and bool(piece.isnan().any())
     if tensor.dtype == torch.bool:

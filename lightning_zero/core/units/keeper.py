@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lightning_zero import _private_torch
 from lightning_zero.comm.channel import Channel
+from lightning_zero.core.routes import Routes
 from lightning_zero.core.units.chunk import Chunk, Scratch, WholeCopy
 from lightning_zero.core.units.pacer import Meeting, Pacer
 from lightning_zero.core.units.scripts import Forward, Script
@@ -30,17 +31,19 @@ class Keeper:
     """A gathered unit stays until another is needed, or longer while it is pinned or someone holds a view of it.
 
     Attributes:
+        gated: Some layers exchange data between ranks that have different batches.
         visits: The units that forward passes have entered and left since the last reduction.
         step_name: The Lightning step that is running. It forms a phase if it uses units outside any module's.
         enter_backward: Starts the running backward pass's phase.
     """
 
-    def __init__(self, names: Sequence[str], channel: Channel, limit: timedelta) -> None:
+    def __init__(self, names: Sequence[str], channel: Channel, routes: Routes, limit: timedelta) -> None:
         scratch = Scratch(channel.device)
         self.units = [Unit(number, name, scratch) for number, name in enumerate(names)]
         self.homes: dict[int, Home] = {}  # by the id of the parameter
         self.pacer = Pacer(self.units, channel.rounds(), limit)
-        self.channel = channel
+        self.channel, self.routes = channel, routes
+        self.gated = False
         self.visits: list[int] = []
         self.records_visits = False  # even without gradients, as in reentrant checkpointing
         self.step_name: str | None = None
@@ -99,6 +102,13 @@ class Keeper:
         assert unit.copies is not None
         return unit.copies
 
+    def before_exchange(self, parameter: Tensor) -> None:
+        """Other ranks may be waiting in a gather that this one skips, or asking for one. See Note [Exchanges]."""
+        for unit in self.units_of([parameter]):
+            self.need(unit)
+        if self.pacer.phase is not None and not self.pacer.phase.has_script:
+            self.pacer.wait_for_all("a layer's exchange")
+
     def visit(self, unit: Unit) -> None:
         if self.visits[-1:] != [unit.number] and len(self.visits) < _MOST_VISITS:
             self.visits.append(unit.number)
@@ -139,7 +149,7 @@ class Keeper:
 
     def begin_phase(self, key: object, guess: Script, what: str, limit: timedelta | None) -> None:
         self.sweep()
-        self.pacer.begin(key, guess, what, limit)
+        self.pacer.begin(key, Script(()) if self.gated else guess, what, limit)
 
     def end_phase(self) -> None:
         if not self.visits:  # otherwise backward will start with the units that forward ended with

@@ -9,6 +9,7 @@ from torch import nn
 
 from lightning_zero.comm.channel import Channel
 from lightning_zero.core.layout import Bucket, Sharding
+from lightning_zero.core.routes import Routes
 from lightning_zero.core.settings import Settings
 from lightning_zero.core.slots import Slot
 from lightning_zero.core.units.access import Access
@@ -29,9 +30,11 @@ def assign_units(model: nn.Module, slots: Sequence[Slot], settings: Settings) ->
 
 
 class ShardedParameters:
-    def __init__(self, model: nn.Module, slots: list[Slot], settings: Settings, channel: Channel) -> None:
+    def __init__(
+        self, model: nn.Module, slots: list[Slot], settings: Settings, channel: Channel, routes: Routes
+    ) -> None:
         units = assign_units(model, slots, settings)
-        self.keeper = Keeper(units.names, channel, settings.rank_timeout)
+        self.keeper = Keeper(units.names, channel, routes, settings.rank_timeout)
         self.access = Access(self.keeper)
         self.built_sharded = any(slot.parameter.is_meta for slot in slots)
         self._slots = slots
@@ -46,6 +49,8 @@ class ShardedParameters:
         agreed = keeper.pacer.meet("a backward pass", digest(forward)).unanimous
         keeper.visits = []
         numbers = [unit.number for unit in keeper.units if unit.chunks]
+        if keeper.gated and not agreed:
+            return Forward([], [])
         return forward if agreed and forward.visits else Forward(numbers + [REST] * (REST in numbers), [])
 
     def make_whole(self) -> None:

@@ -3,6 +3,9 @@
 A rank that skips a unit still joins its gather. One that needs a unit that the script does not have runs the script to
 its end, and then asks for it in a *round*, where every rank states one wish. Ranks that wait in a round serve the
 others' gathers. While ranks follow their script, a phase costs two rounds, however many units it has.
+
+Note [Exchanges]: a rank that waits in a layer's own collective serves nobody. A model with such layers thus follows
+a script only once all ranks have agreed on it. Until then it asks for each unit, and meets before each exchange.
 """
 
 from __future__ import annotations
@@ -43,6 +46,10 @@ class Phase:
         self._gathers, self._units = script.gathers if script else (), units
         self._next = 0
         self._in_flight: dict[int, Fetch] = {}
+
+    @property
+    def has_script(self) -> bool:
+        return bool(self._gathers)
 
     def take(self, unit: Unit) -> list[WholeCopy] | None:
         """Run the script up to this unit's next gather, or to its end if it has none."""
@@ -144,8 +151,11 @@ class Pacer:
         return copies
 
     def meet(self, what: str, value: int = 0, limit: timedelta | None = None) -> Meeting:
-        """Wait until all ranks are here, and serve their gathers meanwhile."""
         self.end()
+        return self.wait_for_all(what, value, limit)
+
+    def wait_for_all(self, what: str, value: int = 0, limit: timedelta | None = None) -> Meeting:
+        """Wait until all ranks are here, and serve their gathers meanwhile."""
         wish = _MEET + digest(what)
         while True:
             most, least, largest, smallest = self._round(wish, value, what[0].upper() + what[1:], limit)

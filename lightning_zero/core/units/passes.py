@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 from lightning_zero.comm.channel import Channel
 from lightning_zero.core.backward import BackwardPass, running_passes
 from lightning_zero.core.gradients import BucketGradients
-from lightning_zero.core.reduction import NEVER, Observation, Reduction
-from lightning_zero.core.slots import Slot
+from lightning_zero.core.reduction import Observation, Reduction
+from lightning_zero.core.slots import NEVER, Slot
 from lightning_zero.core.units.keeper import Keeper
-from lightning_zero.core.units.scripts import Forward, digest, guess_backward
+from lightning_zero.core.units.scripts import Forward, Script, digest, guess_backward
 
 
 class GatheringPass(BackwardPass):
@@ -22,7 +22,7 @@ class GatheringPass(BackwardPass):
         self._has_phase = pacer.phase is None and not keeper.is_whole()
         if self._has_phase:
             key, guess = ("gradients", digest(keeper.forward())), guess_backward(keeper.forward(), {})
-            pacer.begin(key, guess, "A backward pass", pacer.limit)
+            pacer.begin(key, Script(()) if keeper.gated else guess, "A backward pass", pacer.limit)
 
     def finish(self) -> None:
         if self._has_phase:
@@ -56,7 +56,7 @@ class PacedReduction(Reduction):
         key = "backward", digest((forward, by_unit))
         script = keeper.pacer.scripts.get(key) or guess_backward(forward, by_unit)
         places = {bucket: count for count, bucket in script.due}
-        end = len(script.gathers) + 1
+        end = NEVER if keeper.gated and not script.gathers else len(script.gathers) + 1
         ordered = sorted(buckets, key=lambda gradients: places.get(gradients.bucket.key, end))
         super().__init__(ordered, slots, channel, mid_window, on_finish)
         self._keeper, self._allows_late = keeper, True
@@ -81,8 +81,11 @@ class PacedReduction(Reduction):
             self._send_next()
 
     def allow(self, gathers: int) -> None:
-        self._allowed = bisect_right(self._places, gathers)
-        self._sent = min(self._sent, self._allowed)
+        allowed = bisect_right(self._places, gathers)
+        self._sent = min(self._sent, allowed)
+        self._allowed = (
+            0 if self._keeper.gated else allowed
+        )  # an early bucket could pass an exchange on some ranks only
 
     def observed(self) -> tuple[tuple[int, int], ...]:
         seen = zip(self._last_arrival, self._buckets, strict=True)
@@ -90,6 +93,9 @@ class PacedReduction(Reduction):
 
     def flush(self) -> None:
         self._phase.run_out()
+        if self.is_held_up():  # there is no script, so others may still ask for units
+            self._keeper.pacer.wait_for_all("the end of a backward pass")
+            super().flush()
 
     def _agree(self, report: list[int]) -> list[int]:
         self._keeper.end_phase()

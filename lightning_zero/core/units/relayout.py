@@ -44,7 +44,7 @@ def _move(access: Access, unit: Unit, buckets: list[Bucket], slots: Sequence[Slo
         _make_plain(keeper, slots[key], torch.as_tensor(wholes[key]).to(plain_on, copy=True))
     wholes |= _take_in(keeper, [slots[key] for key in sorted(staying - wholes.keys())])
     chunks = [
-        Chunk(bucket, [slots[member.key].parameter for member in bucket.members], keeper.channel.collectives)
+        Chunk(bucket, [slots[member.key].parameter for member in bucket.members], keeper.routes.of(bucket))
         for bucket in buckets
     ]
     for number, chunk in enumerate(chunks):
@@ -64,7 +64,7 @@ def _move(access: Access, unit: Unit, buckets: list[Bucket], slots: Sequence[Slo
 def _take_in(keeper: Keeper, slots: Sequence[Slot]) -> dict[int, Tensor | float]:
     """Rank 0's values of parameters that are still plain; NaN for those that have none yet."""
     real = {slot.key: slot.parameter.data.to(keeper.channel.device) for slot in slots if not slot.is_empty}
-    replicas.broadcast_from_rank_0(real.values(), keeper.channel)
+    replicas.broadcast_parameters(((s.parameter, real[s.key]) for s in slots if s.key in real), keeper.channel)
     for slot in slots:
         slot.kept_geometry, slot.is_empty = slot.geometry, False
     return {slot.key: real.get(slot.key, torch.nan) for slot in slots}

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
+from lightning_zero.core.checksum import DIFFERENT_WRITES, checksum
+from lightning_zero.core.parts.state_dict import call_roll, deferring_joins
+from lightning_zero.core.placement import split_of
 from lightning_zero.core.units.access import Access
 from lightning_zero.core.units.keeper import Keeper
 from lightning_zero.core.units.released import providers
@@ -36,33 +38,43 @@ def whole_inside(keeper: Keeper, parameters: Iterable[Tensor]) -> Iterator[None]
             unit.pin()
             pins.callback(unit.unpin)
         del copies
-        before = _checksum(units)
+        common = [p for unit in units for chunk in unit.chunks for p in chunk.parameters if not split_of(p)]
+        before = checksum(common)
         yield
-        after = _checksum(units)
+        after = checksum(common)
     if not keeper.meet("the end of `gathered()`", 0 if after == before else after).unanimous:
-        raise RuntimeError(
-            "The ranks wrote different values in `gathered()`. Each keeps only its own piece, so all must make the "
-            "same change: seed them alike, or broadcast the new values inside the block."
-        )
+        raise RuntimeError(DIFFERENT_WRITES)
 
 
 def whole_state_dict(model: nn.Module, keep: bool, patient: bool, copy: bool = False) -> dict[str, Any]:
-    """`model.state_dict()`, with sharded parameters gathered to the CPU one unit at a time.
+    """`model.state_dict()`, with sharded and split parameters gathered to the CPU a few at a time.
 
     Ranks that don't `keep` them get meta tensors. With `copy`, all other tensors are copied to the CPU too.
     """
     accesses = providers_of(model.parameters())
-    with ExitStack() as deferrals:
+    with deferring_joins(), ExitStack() as deferrals:
         for access in accesses:
             deferrals.enter_context(access.deferring_detach())
         state = model.state_dict()
     wholes: dict[int, Tensor] = {}
+    listed = {id(value) for value in state.values()}
+
+    def collect(parameter: Tensor, values: Tensor) -> None:
+        if id(parameter) in listed:
+            whole = split.join(values) if (split := split_of(parameter)) else values
+            wholes[id(parameter)] = whole.to("cpu" if keep else "meta", copy=split is None)
+
     for keeper in (access.keeper for access in accesses):
         if units := keeper.units_of(state.values()):
             _meet_on(keeper, "gathering the model's state", units, patient)
         for whole in (whole for unit in units for whole in unit.fetch().wait()):
             for parameter, view in zip(whole.chunk.parameters, whole.views, strict=True):
-                wholes[id(parameter)] = view.to("cpu" if keep else "meta", copy=True)
+                collect(parameter, view)
+    parts = {id(value): (value, split) for value in state.values() if (split := split_of(value))}
+    for number, (part, split) in enumerate(parts[key] for key in list(parts) if key not in wholes):
+        if number == 0:
+            call_roll(split, "Gathering the model's state", patient)
+        collect(part, part)
     copies: dict[object, Tensor] = {}  # so that tied tensors stay tied
     for name, value in list(state.items()):
         if id(value) in wholes:
@@ -77,14 +89,3 @@ def _meet_on(keeper: Keeper, what: str, units: list[Unit], patient: bool) -> Non
     limit = None if patient else keeper.pacer.limit
     if not keeper.meet(what, digest([unit.number for unit in units]), limit).unanimous:
         raise RuntimeError(f"The ranks came to {what} for different modules. Use the same one on every rank.")
-
-
-@torch.no_grad()
-def _checksum(units: Sequence[Unit]) -> int:
-    """Of the bits, since a sum of floats would miss a small change; and of every third word, for changes of order."""
-    sums = []
-    for parameter in (parameter for unit in units for chunk in unit.chunks for parameter in chunk.parameters):
-        words = parameter.detach().reshape(-1).view(torch.uint8)
-        words = words.view(torch.int32) if len(words) % 4 == 0 else words
-        sums += [words.sum(dtype=words.dtype).long(), words[::3].sum(dtype=words.dtype).long()]
-    return digest(torch.stack(sums).tolist())

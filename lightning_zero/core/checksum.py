@@ -1,0 +1,26 @@
+"""Tells whether ranks have written the same values."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from lightning_zero.core.units.scripts import digest
+
+DIFFERENT_WRITES = (
+    "The ranks wrote different values in `gathered()`. Each keeps only its own piece, so all must make the same "
+    "change: seed them alike, or broadcast the new values inside the block."
+)
+
+
+@torch.no_grad()
+def checksum(tensors: Iterable[Tensor]) -> int:
+    """Of the bits, since a sum of floats would miss a small change; and of every third word, for changes of order."""
+    sums = []
+    for tensor in tensors:
+        words = tensor.detach().reshape(-1).view(torch.uint8)
+        words = words.view(torch.int32) if len(words) % 4 == 0 else words
+        sums += [words.sum(dtype=words.dtype).long(), words[::3].sum(dtype=words.dtype).long()]
+    return digest(torch.stack(sums).tolist() if sums else [])

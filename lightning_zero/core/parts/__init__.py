@@ -1,0 +1,1 @@
+"""Parameters that are one part of a whole tensor. See Note [Parts]."""
