@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_zero.comm.topology import Grid, Topology
 from lightning_zero.core.engine import Engine, engines
+from lightning_zero.core.parts.loss_check import check_loss
 from lightning_zero.core.parts.splitting import Splitting, splittings_of
 from lightning_zero.errors import SetupError
 from lightning_zero.parallel import plan_splitting
@@ -17,6 +18,7 @@ _AVERAGING_CALLBACKS = frozenset({"StochasticWeightAveraging", "WeightAveraging"
 class SplitHooks(TrainingHooks):
     _topology = Topology()
     _tensor_plan: dict[str, str] | None = None
+    _backward_passes = 0
 
     def _topology_for(self, module: nn.Module) -> Topology:
         return self._topology
@@ -34,6 +36,7 @@ class SplitHooks(TrainingHooks):
 
     def _start_engine(self) -> Engine:
         self._split_model()
+        self._backward_passes = 0
         return super()._start_engine()
 
     def _split_model(self) -> None:
@@ -51,6 +54,13 @@ class SplitHooks(TrainingHooks):
             splitting = plan_splitting(module, grid, self._tensor_plan, self._settings.rank_timeout)
             splitting.apply(self.root_device)
         self._log(splitting.notes)
+
+    def pre_backward(self, closure_loss: Tensor) -> None:
+        self._backward_passes += 1
+        if self._backward_passes.bit_count() == 1 and self._may_split():  # ever more rarely, since it walks the graph
+            assert self.lightning_module is not None
+            check_loss(closure_loss, self.lightning_module)
+        super().pre_backward(closure_loss)
 
     def teardown(self) -> None:
         self._end_run()

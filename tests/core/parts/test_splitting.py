@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from lightning_zero import Topology, full_state_dict, gathered, placement, shard
 from lightning_zero.comm.topology import Grid
 from lightning_zero.core.backward import before_exchange
+from lightning_zero.core.parts.loss_check import check_loss
 from lightning_zero.core.parts.splitting import Splitting
 from lightning_zero.errors import SetupError
 from lightning_zero.testing import spawn
@@ -131,12 +132,21 @@ def refuses_an_optimizer_that_needs_whole_tensors():
         shard(model, torch.optim.Adafactor(model.parameters()))
 
 
+def notices_a_penalty_on_parts():
+    split(model := Net())
+    loss = loss_of(model, batches()[0]) + model.first.weight.square().sum()
+    check_loss(loss, model)
+    with pytest.raises(RuntimeError, match=r"`layers\.1\.linear\.weight` is split.*weight_decay"):
+        check_loss(loss + model.layers[1].linear.weight.square().sum(), model)
+
+
 def all_cases():
     for stage in (1, 2, 3):
         for model_class in (Net, Uneven):
             trains_like_ddp(stage, model_class)
         torch.testing.assert_close(built_on_meta(stage, True), built_on_meta(3, False), rtol=0, atol=0)
     undoing_gives_rank_0s_model()
+    notices_a_penalty_on_parts()
     refuses_an_optimizer_that_needs_whole_tensors()
 
 
