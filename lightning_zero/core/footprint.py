@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import math
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 from torch.optim import Optimizer
 
 from lightning_zero.core.layout import Bucket, Member
 from lightning_zero.core.masters import SIXTEEN_BITS
 from lightning_zero.core.optimizer import plain_class
+from lightning_zero.core.placement import split_of
 
 ADAM_MOMENTS = 2
 
@@ -57,7 +61,7 @@ class ModelState:
     """What there is to hold.
 
     Attributes:
-        parameter_bytes: Of the whole model, with the parameters that are in no bucket.
+        parameter_bytes: Of this rank's model, with the parameters that are in no bucket.
         state_tensors: By member key, how many tensors of its size its optimizers keep. None if that is unknown.
     """
 
@@ -65,6 +69,7 @@ class ModelState:
     parameter_bytes: int
     state_tensors: Mapping[int, int] | None
     master_weights: bool = False
+    other_parts_bytes: int = 0  # of split parameters
 
     @property
     def training(self) -> list[Bucket]:
@@ -88,7 +93,7 @@ class Regime:
     wire_dtype: torch.dtype | None = None
 
     def shards_gradients(self, bucket: Bucket) -> bool:
-        return bucket.is_sharded and not self.whole_gradients
+        return bucket.is_sharded and (not self.whole_gradients or bucket.members[0].replicas is not None)
 
 
 def sharded_footprint(model: ModelState, regime: Regime) -> Footprint:
@@ -96,20 +101,31 @@ def sharded_footprint(model: ModelState, regime: Regime) -> Footprint:
     parameters += model.parameter_bytes
     for bucket in model.layout:
         if bucket.unit is not None:
-            parameters += _chunk_bytes(bucket) - _whole_bytes(bucket)
+            parameters += _per_rank(_chunk_bytes(bucket) - _whole_bytes(bucket), regime)
     for bucket in model.training:
-        gradients += _gradient_bytes(bucket, regime)
-        state += _state_bytes(bucket, model)
+        gradients += _per_rank(_gradient_bytes(bucket, regime), regime)
+        state += _per_rank(_state_bytes(bucket, model), regime)
     largest = held[:, held.sum(axis=0).argmax()].tolist()
     return Footprint(largest[0], largest[1], _if_known(largest[2], model), _traffic(model, regime))
 
 
 def ddp_footprint(model: ModelState, world_size: int) -> Footprint:
     """Everything whole, the masters too, and one all-reduce per step."""
-    members = [member for bucket in model.training for member in bucket.members]
-    gradients = sum(member.geometry.nbytes for member in members)
-    state = sum(member.geometry.numel * model.state_per_element(member) for member in members)
-    return Footprint(model.parameter_bytes, gradients, _if_known(state, model), _sent(2 * gradients, world_size))
+    members = [(m, len(m.replicas.groups) if m.replicas else 1) for bucket in model.training for m in bucket.members]
+    gradients = sum(parts * member.geometry.nbytes for member, parts in members)
+    state = sum(parts * member.geometry.numel * model.state_per_element(member) for member, parts in members)
+    parameters = model.parameter_bytes + model.other_parts_bytes
+    return Footprint(parameters, gradients, _if_known(state, model), _sent(2 * gradients, world_size))
+
+
+def parameter_bytes(module: nn.Module) -> tuple[int, int]:
+    """Of this rank's parameters, and of the parts that other ranks have."""
+    own = others = 0
+    for parameter in module.parameters():
+        split = split_of(parameter)
+        own += parameter.numel() * parameter.element_size()
+        others += (math.prod(split.whole_shape) - parameter.numel()) * parameter.element_size() if split else 0
+    return own, others
 
 
 def unit_bytes(layout: Sequence[Bucket]) -> list[int]:
@@ -143,6 +159,10 @@ def _if_known(state_bytes: int, model: ModelState) -> int | None:
     return None if model.state_tensors is None else state_bytes
 
 
+def _per_rank(per_chunk: np.ndarray | int, regime: Regime) -> np.ndarray:
+    return np.repeat(per_chunk, regime.world_size // np.size(per_chunk))
+
+
 def _whole_bytes(bucket: Bucket) -> int:
     return bucket.offsets[-1] * bucket.dtype.itemsize
 
@@ -170,9 +190,11 @@ def _state_bytes(bucket: Bucket, model: ModelState) -> np.ndarray | int:
 def _traffic(model: ModelState, regime: Regime) -> int:
     reduces_every_backward = regime.stage > 1 and any(map(regime.shards_gradients, model.training))
     reductions = regime.accumulation if reduces_every_backward else 1
-    reduced = sum(_reduced_bytes(bucket, regime) for bucket in model.training)
-    gathered = sum(_gathers(bucket, regime) * bucket.size * bucket.dtype.itemsize for bucket in model.layout)
-    return _sent(reductions * reduced + gathered, regime.world_size)
+    by_size: Counter[int] = Counter()  # of the group
+    for bucket in model.layout:
+        reduced = reductions * _reduced_bytes(bucket, regime) if bucket.members[0].trains else 0
+        by_size[len(bucket.bounds) - 1] += reduced + _gathers(bucket, regime) * bucket.size * bucket.dtype.itemsize
+    return sum(_sent(nbytes, size) for size, nbytes in by_size.items())
 
 
 def _reduced_bytes(bucket: Bucket, regime: Regime) -> int:

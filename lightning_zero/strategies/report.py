@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass
 
-from lightning_zero import _private_torch
 from lightning_zero.core.engine import Engine
 from lightning_zero.core.footprint import (
     Footprint,
@@ -13,6 +12,7 @@ from lightning_zero.core.footprint import (
     Regime,
     ddp_footprint,
     format_bytes,
+    parameter_bytes,
     sharded_footprint,
     state_tensors_of,
 )
@@ -29,7 +29,10 @@ class Memory:
 def memory_of(engine: Engine, accumulation: int) -> Memory:
     """While the engine has its optimizers. It only reads the layout, so one rank may ask alone."""
     settings, plan, size = engine.settings, engine.plan, engine.channel.size
-    model = ModelState(plan.layout, _parameter_bytes(engine), _state_tensors(engine), settings.master_weights)
+    module = engine.module()
+    assert module is not None
+    own, others = parameter_bytes(module)
+    model = ModelState(plan.layout, own, _state_tensors(engine), settings.master_weights, others)
     regime = Regime(settings.stage, size, accumulation, plan.access.whole, settings.wire_dtype)
     return Memory(sharded_footprint(model, regime), ddp_footprint(model, size))
 
@@ -77,13 +80,6 @@ def _memory_lines(engine: Engine, memory: Memory) -> list[str]:
     if unknown := [type(each).__name__ for each in engine.optimizers if state_tensors_of(each) is None]:
         lines.append(f"  The size of the state of {' and '.join(unknown)} is unknown.")
     return lines
-
-
-def _parameter_bytes(engine: Engine) -> int:
-    module = engine.module()
-    assert module is not None
-    with _private_torch.without_torch_function():
-        return sum(parameter.numel() * parameter.element_size() for parameter in module.parameters())
 
 
 def _state_tensors(engine: Engine) -> dict[int, int] | None:
