@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_zero.core.masters import EXTRA_KEY, EXTRA_VERSION
+from lightning_zero.core.masters import EXTRA_KEY, EXTRA_VERSION, MASTER
 from lightning_zero.core.placement import split_of
 from lightning_zero.core.shards import OptimizerShards
 from lightning_zero.core.state import Entry
@@ -26,7 +26,9 @@ class Loading:
         parameters, entries = parameters_by_index(self._shards.optimizer, state_dict), dict(state_dict["state"])
         for index, master in _saved_masters(state_dict).items():
             _check_shapes(index, {"master weight": master}, parameters[index])
-            self._masters.append((parameters[index], master))
+            if self._shards.has_master(parameters[index]):  # read now: once they are set, there is no way back
+                own = self._shards.own_part(parameters[index], {MASTER: master}) or {}
+                self._masters.append((parameters[index], own[MASTER]))
         for index in entries.keys() & parameters.keys():
             if self._shards.kind == "elementwise":
                 _check_shapes(index, entries[index], parameters[index])
@@ -71,11 +73,15 @@ def restored_on_error(optimizer: Optimizer) -> Iterator[None]:
         raise
 
 
+def check_version(saved: Mapping[str, Any]) -> None:
+    """Of what we have added to a checkpoint, or to an optimizer's state dict."""
+    if EXTRA_KEY in saved and (version := saved[EXTRA_KEY]["version"]) > EXTRA_VERSION:
+        raise SetupError(f"The saved state has format {version} of a newer lightning_zero. Upgrade it.")
+
+
 def _saved_masters(state_dict: Mapping[str, Any]) -> Mapping[int, Tensor]:
-    extra = state_dict.get(EXTRA_KEY, {"version": EXTRA_VERSION, "master_weights": {}})
-    if extra["version"] > EXTRA_VERSION:
-        raise SetupError(f"The saved state has format {extra['version']} of a newer lightning_zero. Upgrade it.")
-    return extra["master_weights"]
+    check_version(state_dict)
+    return state_dict.get(EXTRA_KEY, {}).get("master_weights", {})
 
 
 def _check_shapes(index: int, entry: Mapping[str, Any], parameter: Tensor) -> None:

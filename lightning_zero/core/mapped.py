@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lightning_zero import _private_torch
 from lightning_zero.core.heap import libc
+from lightning_zero.core.stored import StoredTensor
 
 _MADV_PAGEOUT = 21  # Linux: reclaim these pages now. Their contents stay valid.
 
@@ -22,7 +23,13 @@ def is_mapped(tensor: Tensor) -> bool:
 
 def unmapped(value: Any) -> Any:
     """For what outlives the load: the file may be overwritten."""
-    return _private_torch.map_tensors(lambda tensor: tensor.clone() if is_mapped(tensor) else tensor, value)
+    return _private_torch.map_tensors(_in_memory, value)
+
+
+def _in_memory(tensor: Tensor) -> Tensor:
+    if isinstance(tensor, StoredTensor):
+        return tensor.read()
+    return tensor.clone() if is_mapped(tensor) else tensor
 
 
 def drop_pages(tensor: Tensor) -> None:

@@ -103,7 +103,12 @@ def unshard(optimizer: Optimizer) -> None:
 def whole_state_dict(optimizer: Optimizer, keep: bool) -> dict[str, Any]:
     """DDP's `state_dict()`. Every rank calls it; those that don't `keep` it get the groups without the state."""
     assert isinstance(optimizer, ShardedOptimizer)
-    whole, masters = _without_masters(optimizer._shards.whole_state(keep, torch.device("cpu")))
+    return state_dict_with(optimizer, optimizer._shards.whole_state(keep, torch.device("cpu")))
+
+
+def state_dict_with(optimizer: ShardedOptimizer, state: Any) -> dict[str, Any]:
+    """The optimizer's own `state_dict()`, as if it had this state, which is keyed by the real parameters."""
+    whole, masters = _without_masters(state)
     pieces, optimizer.state = optimizer.state, whole
     try:
         state_dict = optimizer._plain_class.state_dict(optimizer)

@@ -15,6 +15,7 @@ from lightning_zero.comm.collectives import Collectives
 from lightning_zero.core.layout import Bucket, Piece
 from lightning_zero.core.mapped import drop_pages, unmapped
 from lightning_zero.core.placement import Split
+from lightning_zero.core.stored import StoredTensor
 from lightning_zero.core.wire import gather_whole
 
 Entry = dict[str, Any]  # what `optimizer.state` has for one parameter
@@ -80,7 +81,9 @@ def cut(entry: Mapping[str, Any], piece: Piece, split: Split | None = None) -> E
     """This rank's part of a whole entry, in memory of its own. Cutting twice changes nothing."""
     own = {}
     for key, value in entry.items():
-        if split is not None and _has_shape(value, split.whole_shape):
+        if isinstance(value, StoredTensor) and value.shape == (split.whole_shape if split else piece.geometry.shape):
+            own[key] = value.read_piece(piece, split)
+        elif split is not None and _has_shape(value, split.whole_shape):
             own[key] = piece.of_whole(split.cut(value)).clone()
             drop_pages(value)
         elif _has_shape(value, piece.geometry.shape):
@@ -138,9 +141,13 @@ def _matches(description: Any, kind: _PerElement) -> bool:
     return type(description) is _PerElement and description == kind
 
 
-def _describe(value: Any, piece: Piece) -> _PerElement | _Other:
+def is_per_element(value: Any, piece: Piece) -> bool:
     shape = piece.geometry.shape if piece.is_whole else (piece.stop - piece.start,)
-    if shape and _has_shape(value, shape):  # for a 0-d parameter, a step count has its shape too
+    return bool(shape) and _has_shape(value, shape)  # for a 0-d parameter, a step count has its shape too
+
+
+def _describe(value: Any, piece: Piece) -> _PerElement | _Other:
+    if is_per_element(value, piece):
         return _PerElement(value.dtype)
     on_cpu = all(leaf.is_cpu for leaf in _private_torch.flatten(value) if isinstance(leaf, Tensor))
     return _Other(_private_torch.map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), value), on_cpu)
