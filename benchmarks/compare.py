@@ -9,10 +9,11 @@ import statistics
 import sys
 from collections.abc import Iterable, Sequence
 
-from contenders import contenders
+from contenders import OPTIONAL_PEERS, contenders, optional_peer
 
 from lightning_zero.cli.command import Parser, exit_on_failure, positive_int
 from lightning_zero.cli.gpt import Shape
+from lightning_zero.cli.launch import RankFailedError
 from lightning_zero.cli.measure import Measurement, choose_device_type, describe, measure
 from lightning_zero.cli.meters import WARM_UP_STEPS, Costs
 from lightning_zero.cli.table import format_table, mebibytes, milliseconds, ratio
@@ -32,18 +33,28 @@ def main(argv: Sequence[str] | None = None) -> None:
     workload = Workload(python_reference(), arguments.shape, WARM_UP_STEPS + TIMED_STEPS, arguments.world, device_type)
     print(describe(workload), flush=True)
     rounds: Rounds = {name: [] for name in ["ddp", *arguments.contenders]}
+    failures: dict[str, str] = {}
     with exit_on_failure():
         for number in range(1, arguments.rounds + 1):
             for name, runs in rounds.items():
                 label = f"round {number}/{arguments.rounds} {name:{max(map(len, rounds))}}"
-                runs.append(measure(workload, contenders(arguments.world)[name], label))
+                if name not in OPTIONAL_PEERS:
+                    runs.append(measure(workload, contenders(arguments.world)[name], label))
+                elif name not in failures:
+                    try:
+                        runs.append(measure(workload, optional_peer(name), label))
+                    except (ImportError, RankFailedError) as error:
+                        failures[name] = str(error).splitlines()[-1]
+    rounds = {name: runs for name, runs in rounds.items() if name not in failures}
     print(f"\n{format_rounds(rounds)}")
+    for name, reason in failures.items():
+        print(f"{name} did not run: {reason}")
     if wrong := with_another_loss(rounds):
         sys.exit(f"The loss differs from DDP's by more than {LOSS_TOLERANCE} under: {', '.join(wrong)}")
 
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
-    names = list(contenders(world_size=1))
+    names = [*contenders(world_size=1), *OPTIONAL_PEERS]
     parser = Parser(description=__doc__)
     parser.add_argument(
         "contenders", nargs="*", default=names, help=f"any of {', '.join(names)} (default: all); ddp always runs"

@@ -1,11 +1,27 @@
 """Our strategies and their peers, all in the same Trainer with the same fused AdamW."""
 
+import pkgutil
+
 import torch
 from pytorch_lightning.strategies import DDPStrategy, ModelParallelStrategy
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from lightning_zero.cli.training import LEARNING_RATE, Contender, LanguageModel
+
+OPTIONAL_PEERS = {
+    "deepspeed1": "peer_deepspeed:Stage1",
+    "deepspeed2": "peer_deepspeed:Stage2",
+    "deepspeed3": "peer_deepspeed:Stage3",
+    "fairscale2": "peer_fairscale:Stage2",
+}
+
+
+class RanksOnly(DDPStrategy):
+    """For a module that brings its own data parallelism."""
+
+    def configure_ddp(self) -> None:
+        pass
 
 
 class TorchZeroModel(LanguageModel):
@@ -25,6 +41,11 @@ class FSDP2Model(LanguageModel):
 
 class FSDP2NoReshardModel(FSDP2Model):
     reshard_after_forward = False
+
+
+def optional_peer(name: str) -> Contender:
+    """It raises ImportError if its package is missing."""
+    return Contender(RanksOnly(), pkgutil.resolve_name(OPTIONAL_PEERS[name]))
 
 
 def contenders(world_size: int) -> dict[str, Contender]:

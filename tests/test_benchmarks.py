@@ -72,6 +72,15 @@ def test_figures_are_medians_over_interleaved_rounds(compare, monkeypatch, capsy
     assert row(capsys.readouterr().out, "zero2") == "50.0 ms 0.25x 50 MiB 0.25x n/a n/a 1.0000"
 
 
+def test_a_missing_peer_is_named_and_the_rest_still_run(compare, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "fairscale", None)
+    fake_runs(compare, monkeypatch, [(2.0, Costs(1, 1, 1))] * 2)
+    compare.main(["fairscale2", "zero2", "--rounds", "1"])
+    output = capsys.readouterr().out
+    assert row(output, "fairscale2").startswith("did not run: No module named 'fairscale")
+    assert "1.00x" in row(output, "zero2")
+
+
 @pytest.mark.parametrize("wrong_loss", [2.01, float("nan")])
 def test_another_loss_fails_the_run(compare, monkeypatch, wrong_loss):
     fake_runs(compare, monkeypatch, [(loss, Costs(1, 1, 1)) for loss in (2.0, wrong_loss, 2.0)])
