@@ -16,7 +16,7 @@ from lightning_zero.comm.channel import Channel
 from lightning_zero.comm.partition import Partition
 from lightning_zero.core import claims, state
 from lightning_zero.core.gradients import BucketGradients
-from lightning_zero.core.layout import Piece
+from lightning_zero.core.layout import Bucket, Piece
 from lightning_zero.core.mapped import unmapped
 from lightning_zero.core.masters import MASTER
 from lightning_zero.core.placement import Split, split_of
@@ -135,19 +135,33 @@ class OptimizerShards:
             return self._cut(parameter, entry)
         return None if id(parameter) in self._names else unmapped(entry)
 
-    def _gather(self, update: BucketUpdate, fetch: Callable[..., Any]) -> Iterator[tuple[Tensor, Entry]]:
+    def own_entries(self) -> Iterator[tuple[Tensor, Bucket, Piece, Split | None, Entry]]:
+        """Of each parameter that this rank has a piece of: where that lies, and its state and master."""
+        for update in self._updates:
+            update.reconcile()
+            for piece, entry in zip(update.bucket.pieces, self._entries(update, self.optimizer.state.get), strict=True):
+                parameter = update.parameters[piece.position]
+                yield parameter, update.bucket, piece, self._splits.get(id(parameter)), entry or {}
+
+    def unsharded_state(self) -> dict[Any, Any]:
+        pieces = {id(tensor) for _, tensor in self._own.values()}
+        return {key: entry for key, entry in self.optimizer.state.items() if id(key) not in pieces}
+
+    def _entries(self, update: BucketUpdate, fetch: Callable[..., Any]) -> list[Entry | None]:
         entries = [fetch(tensor, None) for tensor in update.pieces]
         if update.has_masters:
             entries = [{**(entry or {}), MASTER: m.detach()} for entry, m in zip(entries, update.pieces, strict=True)]
-        for position, entry in state.gather(update.bucket, entries, update.collectives):
+        return entries
+
+    def _gather(self, update: BucketUpdate, fetch: Callable[..., Any]) -> Iterator[tuple[Tensor, Entry]]:
+        for position, entry in state.gather(update.bucket, self._entries(update, fetch), update.collectives):
             yield update.parameters[position], entry
 
     @torch.inference_mode(False)
     @torch.no_grad()
     def whole_state(self, keep: bool = True, device: torch.device | None = None) -> defaultdict[Any, Any]:
         """`optimizer.state` as DDP has it, plus masters. Every rank calls it; only those that `keep` it get it."""
-        pieces = {id(tensor) for _, tensor in self._own.values()}
-        found = {key: entry for key, entry in self.optimizer.state.items() if id(key) not in pieces and keep}
+        found = self.unsharded_state() if keep else {}
         for update in self._updates:
             update.reconcile()
             for parameter, entry in self._gather(update, self.optimizer.state.get):

@@ -22,6 +22,7 @@ from lightning_zero.strategies.registry import register_with_aliases
 from lightning_zero.strategies.report import Memory, describe, memory_of
 from lightning_zero.strategies.tensor import TensorHooks
 
+CheckpointFormat = Literal["full", "sharded"]
 StartMethod = Literal["popen", "spawn", "fork", "forkserver"]
 
 
@@ -38,6 +39,7 @@ class ZeroHooks(TensorHooks):
         tensor_parallel_plan: dict[str, str] | None = None,
         shard_size: int | None = None,
         compression: Compression | None = None,
+        checkpoint_format: CheckpointFormat = "full",
         full_gradients: bool | None = None,
         optimizer_kind: OptimizerKind | None = None,
         bucket_size_mb: float | None = None,
@@ -68,6 +70,7 @@ class ZeroHooks(TensorHooks):
             tensor_parallel_plan: How to split them, such as {"blocks.*.up": "colwise"}, if the model doesn't say.
             shard_size: Shard within this many consecutive ranks, such as one host's, and replicate beyond them.
             compression: "int8" quantizes gradients and weight updates on their way. It changes the result.
+            checkpoint_format: "full" is DDP's file. "sharded" is a directory, in which each rank writes its own pieces.
             full_gradients: Whether `p.grad` is the whole averaged tensor, or a stand-in that gives its norm and can
                 be clipped. By default it is whole at stage 1 if your code can see it.
             optimizer_kind: How an unknown optimizer can be sharded. "global" leaves every optimizer unsharded.
@@ -107,6 +110,8 @@ class ZeroHooks(TensorHooks):
             )
             self._topology = Topology(tensor_parallel_size)
             _check_own_arguments(timeout, start_method, gather_after_run)
+            _check_checkpoint_format(checkpoint_format)
+        self._checkpoint_format = checkpoint_format
         self._gather_after_run = gather_after_run
         self._tensor_plan = tensor_parallel_plan
         super().__init__(
@@ -152,6 +157,11 @@ class ZeroHooks(TensorHooks):
             return {}
         plain = (p for p in self.lightning_module.parameters() if type(p) is torch.nn.Parameter and not p.is_meta)
         return {id(p): p.data for p in plain if p.dtype == torch.float32}
+
+
+def _check_checkpoint_format(name: object) -> None:
+    if name not in get_args(CheckpointFormat):
+        raise SetupError(f'`checkpoint_format` must be "full" or "sharded", not {name!r}.')
 
 
 def _check_own_arguments(timeout: object, start_method: object, gather_after_run: object) -> None:

@@ -13,6 +13,7 @@ from torch.utils.hooks import RemovableHandle
 from lightning_zero import _private_torch
 from lightning_zero.core.mapped import drop_pages
 from lightning_zero.core.placement import Split, split_of
+from lightning_zero.core.stored import part_of
 
 _deferring = ContextVar("deferring", default=False)
 
@@ -77,7 +78,7 @@ class _Cut(_Hook):
     def __call__(self, module: nn.Module, state: dict[str, Any], prefix: str, *reports: Any) -> None:
         for key, _, split in self._parts(module, state, prefix):
             if (whole := state[key]).shape == split.whole_shape:
-                state[key] = split.cut(whole)
+                state[key] = part_of(whole, split)
                 drop_pages(whole)
             else:
                 del state[key]

@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 from lightning_zero import _private_torch
 from lightning_zero.core.mapped import drop_pages
+from lightning_zero.core.stored import StoredTensor
 from lightning_zero.core.units.keeper import Keeper
 from lightning_zero.core.units.released import ReleasedParameter, released_among
 from lightning_zero.core.units.saved import CAST_OF, SavedWeights
@@ -67,7 +68,7 @@ class Access:
         if function in _CONVERSIONS and "memory_format" not in kwargs and not released_among(args[1:]):
             probe = parameter.new_empty(0)
             return (parameter,) if function(probe, *args[1:], **kwargs) is probe else None
-        is_load = function is Tensor.copy_ and type(args[1]) in (Tensor, torch.nn.Parameter)
+        is_load = function is Tensor.copy_ and type(args[1]) in (Tensor, torch.nn.Parameter, StoredTensor)
         is_at_rest = home.unit.copies is None and self.keeper.pacer.phase is None
         if is_load and is_at_rest and args[1].shape == parameter.shape and not torch.is_grad_enabled():
             self.keeper.pacer.has_loaded = True

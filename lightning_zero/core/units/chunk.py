@@ -14,6 +14,7 @@ from lightning_zero.comm.collectives import Collectives
 from lightning_zero.comm.transfer import Transfer
 from lightning_zero.core.heap import HeapTrimmer
 from lightning_zero.core.layout import LARGE_BYTES, Bucket
+from lightning_zero.core.stored import piece_of
 
 
 class Chunk:
@@ -35,7 +36,7 @@ class Chunk:
     def write(self, position: int, whole: Tensor | float) -> None:
         if (piece := self._pieces.get(position)) is not None:
             if isinstance(whole, Tensor):
-                piece.of_chunk(self.flat).copy_(piece.of_whole(whole))
+                piece.of_chunk(self.flat).copy_(piece_of(whole, piece))
             else:
                 piece.of_chunk(self.flat).fill_(whole)
 

@@ -46,16 +46,21 @@ def whole_inside(keeper: Keeper, parameters: Iterable[Tensor]) -> Iterator[None]
         raise RuntimeError(DIFFERENT_WRITES)
 
 
+def deferred_state_dict(model: nn.Module, accesses: Iterable[Access]) -> dict[str, Any]:
+    """`model.state_dict()` without communication: it lists sharded and split parameters themselves."""
+    with deferring_joins(), ExitStack() as deferrals:
+        for access in accesses:
+            deferrals.enter_context(access.deferring_detach())
+        return model.state_dict()
+
+
 def whole_state_dict(model: nn.Module, keep: bool, patient: bool, copy: bool = False) -> dict[str, Any]:
     """`model.state_dict()`, with sharded and split parameters gathered to the CPU a few at a time.
 
     Ranks that don't `keep` them get meta tensors. With `copy`, all other tensors are copied to the CPU too.
     """
     accesses = providers_of(model.parameters())
-    with deferring_joins(), ExitStack() as deferrals:
-        for access in accesses:
-            deferrals.enter_context(access.deferring_detach())
-        state = model.state_dict()
+    state = deferred_state_dict(model, accesses)
     wholes: dict[int, Tensor] = {}
     listed = {id(value) for value in state.values()}
 
