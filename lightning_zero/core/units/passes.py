@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 
+from lightning_zero import _private_torch
 from lightning_zero.comm.channel import Channel
 from lightning_zero.core.backward import BackwardPass, running_passes
 from lightning_zero.core.gradients import BucketGradients
@@ -58,7 +59,8 @@ class PacedReduction(Reduction):
         places = {bucket: count for count, bucket in script.due}
         end = NEVER if keeper.gated and not script.gathers else len(script.gathers) + 1
         ordered = sorted(buckets, key=lambda gradients: places.get(gradients.bucket.key, end))
-        super().__init__(ordered, slots, channel, mid_window, on_finish)
+        with _private_torch.without_torch_function():  # on a released parameter, even `.grad` goes through Python
+            super().__init__(ordered, slots, channel, mid_window, on_finish)
         self._keeper, self._allows_late = keeper, True
         self._places = [places.get(gradients.bucket.key, end) for gradients in ordered]
         self._frees_early = channel.collectives.blocks_host and not running_passes()
@@ -75,6 +77,10 @@ class PacedReduction(Reduction):
             if self._frees_early:
                 self._channel.window.drain()  # the last unit's gradients, before this one's pile up
         super().arrive(key)
+
+    def _send(self, gradients: BucketGradients) -> None:
+        with _private_torch.without_torch_function():
+            super()._send(gradients)
 
     def send_due(self, gathers: int) -> None:
         while self._sent < bisect_right(self._places, gathers):

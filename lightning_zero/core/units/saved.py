@@ -46,6 +46,8 @@ class SavedWeights(torch.autograd.graph.saved_tensors_hooks):
         outer_pack, outer_unpack = _private_torch.innermost_saved_tensor_hooks() or (_pack_plain, _unpack_plain)
         if isinstance(outer_pack, _ForCheckpoint) or _private_torch.is_checkpoint_hook(outer_pack):
             super().__init__(_ForCheckpoint(weights, outer_pack), outer_unpack)
+        elif getattr(outer_pack, "weights", None) is weights:  # a unit inside another
+            super().__init__(outer_pack, outer_unpack)
         else:
             super().__init__(_packer(weights, outer_pack), _unpacker(outer_unpack))
 
@@ -72,6 +74,7 @@ def _packer(weights: Weights, otherwise: Callable[[Tensor], Any]) -> Callable[[T
                 return _Recipe(weights, parameter, version, tensor.dtype, tensor.shape, stride, offset)
         return otherwise(tensor)
 
+    vars(pack)["weights"] = weights
     return pack
 
 
