@@ -47,7 +47,7 @@ class Collectives:
         """A hint: segments of these sizes will be reduced into `output`, which is free until then, under `tag`."""
 
     def reduce_scatter(
-        self, segments: Sequence[Tensor], bounds: Sequence[int], output: Tensor, divisor: int, tag: int = 0
+        self, segments: Sequence[Tensor], bounds: Sequence[int], output: Tensor, divisor: float, tag: int | None = None
     ) -> Transfer:
         """Put this rank's chunk, summed over all ranks and divided, into `output`. The segments may be overwritten."""
         (flat,), divisor = segments, _divide_early(segments, divisor)
@@ -73,7 +73,7 @@ class Collectives:
             ]
         return Transfer(works, [flat], self.device)
 
-    def all_reduce(self, segments: Sequence[Tensor], divisor: int) -> Transfer:
+    def all_reduce(self, segments: Sequence[Tensor], divisor: float) -> Transfer:
         """Sum over all ranks and divide, in place."""
         divisor = _divide_early(segments, divisor)
         works = [dist.all_reduce(segment, group=self.group, async_op=True) for segment in segments]
@@ -126,16 +126,17 @@ class GlooCollectives(Collectives):
         self.expected[tag] = [self._receive(part, self._peers()[0], self._FIRST_REDUCE_TAG + tag) for part in parts]
 
     def reduce_scatter(
-        self, segments: Sequence[Tensor], bounds: Sequence[int], output: Tensor, divisor: int, tag: int = 0
+        self, segments: Sequence[Tensor], bounds: Sequence[int], output: Tensor, divisor: float, tag: int | None = None
     ) -> Transfer:
-        own = self._cut(segments, bounds, self.rank)
+        own = parts_in_chunk(segments, bounds, self.rank)
         sizes, peers = [part.numel() for part in own], self._peers()
         inboxes = {peer: output if peer == peers[0] else torch.empty_like(output) for peer in peers}
         terms = {peer: inbox.split(sizes) for peer, inbox in inboxes.items()} | {self.rank: tuple(own)}
-        works, tag = [] if on_lane_thread() else self.expected.pop(tag, []), self._FIRST_REDUCE_TAG + tag
+        works = [] if tag is None else self.expected.pop(tag, [])
+        tag = self._EXCHANGE_TAG if tag is None else self._FIRST_REDUCE_TAG + tag
         works += [self._receive(part, peer, tag) for peer in (peers[1:] if works else peers) for part in terms[peer]]
         for peer in peers:
-            works += [self._send(part, peer, tag) for part in self._cut(segments, bounds, peer)]
+            works += [self._send(part, peer, tag) for part in parts_in_chunk(segments, bounds, peer)]
 
         def add_in_rank_order() -> None:  # so that a sum does not depend on who owns it
             totals, one = terms.pop(peers[0]), output.new_ones(1)
@@ -147,14 +148,16 @@ class GlooCollectives(Collectives):
         return Transfer(works, segments, self.device).then(add_in_rank_order)
 
     def all_gather(self, segments: Sequence[Tensor], bounds: Sequence[int]) -> Transfer:
-        own, peers = self._cut(segments, bounds, self.rank), self._peers()
+        own, peers = parts_in_chunk(segments, bounds, self.rank), self._peers()
         works = [
-            self._receive(part, peer, self._GATHER_TAG) for peer in peers for part in self._cut(segments, bounds, peer)
+            self._receive(part, peer, self._GATHER_TAG)
+            for peer in peers
+            for part in parts_in_chunk(segments, bounds, peer)
         ]
         works += [self._send(part, peer, self._GATHER_TAG) for peer in peers for part in own]
         return Transfer(works, segments, self.device)
 
-    def all_reduce(self, segments: Sequence[Tensor], divisor: int) -> Transfer:
+    def all_reduce(self, segments: Sequence[Tensor], divisor: float) -> Transfer:
         if not on_lane_thread():
             return super().all_reduce(segments, divisor)
         for segment in segments:  # gloo's own would pair up with whatever another rank's main thread has started
@@ -181,12 +184,6 @@ class GlooCollectives(Collectives):
     def _receive(self, tensor: Tensor, peer: int, tag: int) -> Any:
         return self.group.recv([_as_real(tensor)], peer, tag + self._FIRST_LANE_TAG * on_lane_thread())
 
-    @staticmethod
-    def _cut(segments: Sequence[Tensor], bounds: Sequence[int], rank: int) -> list[Tensor]:
-        """The parts of the segments that lie in a rank's chunk."""
-        sizes = [segment.numel() for segment in segments]
-        return [segments[index][start:stop] for index, start, stop in _overlaps(sizes, bounds, rank)]
-
 
 class SoloCollectives(Collectives):
     """For a group of one rank: nothing travels."""
@@ -194,7 +191,7 @@ class SoloCollectives(Collectives):
     takes_segments = True
 
     def reduce_scatter(
-        self, segments: Sequence[Tensor], bounds: Sequence[int], output: Tensor, divisor: int, tag: int = 0
+        self, segments: Sequence[Tensor], bounds: Sequence[int], output: Tensor, divisor: float, tag: int | None = None
     ) -> Transfer:
         for segment, part in zip(segments, output.split([segment.numel() for segment in segments]), strict=True):
             torch.div(segment, divisor, out=part)
@@ -203,7 +200,7 @@ class SoloCollectives(Collectives):
     def all_gather(self, segments: Sequence[Tensor], bounds: Sequence[int]) -> Transfer:
         return Transfer([], [], self.device)
 
-    def all_reduce(self, segments: Sequence[Tensor], divisor: int) -> Transfer:
+    def all_reduce(self, segments: Sequence[Tensor], divisor: float) -> Transfer:
         _divide(segments, divisor)
         return Transfer([], [], self.device)
 
@@ -212,6 +209,11 @@ def collectives_for(group: dist.ProcessGroup, device: torch.device) -> Collectiv
     # Gloo's sends take CPU tensors only.
     sends = device.type == "cpu" and group.size() > 1 and _private_torch.backend_name(group, device) == "gloo"
     return GlooCollectives(group, device) if sends else Collectives(group, device)
+
+
+def parts_in_chunk(segments: Sequence[Tensor], bounds: Sequence[int], rank: int) -> list[Tensor]:
+    sizes = [segment.numel() for segment in segments]
+    return [segments[index][start:stop] for index, start, stop in _overlaps(sizes, bounds, rank)]
 
 
 def even_bounds(numel: int, size: int) -> list[int]:
@@ -235,7 +237,7 @@ def _overlaps(sizes: Sequence[int], bounds: Sequence[int], rank: int) -> Iterato
         offset += size
 
 
-def _divide_early(segments: Sequence[Tensor], divisor: int) -> int:
+def _divide_early(segments: Sequence[Tensor], divisor: float) -> float:
     """Return what is left to divide by. In float16 a sum can overflow where the mean does not."""
     if segments[0].dtype != torch.float16:
         return divisor
@@ -243,8 +245,8 @@ def _divide_early(segments: Sequence[Tensor], divisor: int) -> int:
     return 1
 
 
-def _divide(tensors: Sequence[Tensor], divisor: int) -> None:
-    if divisor > 1:
+def _divide(tensors: Sequence[Tensor], divisor: float) -> None:
+    if divisor != 1:
         _private_torch.foreach_div_(list(tensors), divisor)
 
 

@@ -35,6 +35,7 @@ def encode(values: Tensor, errors: Tensor | None = None, out: Tensor | None = No
 
     Args:
         errors: What earlier messages left out, per value. It is added first, and replaced by what this one leaves out.
+            No more is added than the block's largest value: a larger error is left from a spike or another loss scale.
         out: A message to write into. Its spare rows get zeros.
     """
     blocks = blocks_in(values.numel())
@@ -44,8 +45,10 @@ def encode(values: Tensor, errors: Tensor | None = None, out: Tensor | None = No
     for rows, span, (tile, codes) in _tiles(values, buffers=2):
         loaded = _load(tile, values[span])
         if errors is not None:
-            loaded += _load(codes, errors[span])  # mixed dtypes would take a slow path
-        scales = torch.abs(tile, out=codes).amax(1, keepdim=True).div_(_LARGEST_CODE).clamp_min_(_SMALLEST_SCALE)
+            limits = _largest(tile, codes)
+            _load(codes, errors[span])
+            tile += codes.clamp_max_(limits).clamp_min_(-limits)
+        scales = _largest(tile, codes).div_(_LARGEST_CODE).clamp_min_(_SMALLEST_SCALE)
         _codes(message[rows]).copy_(torch.div(tile, scales, out=codes).round_())
         _scales(message[rows]).copy_(scales)
         if errors is not None:
@@ -55,7 +58,7 @@ def encode(values: Tensor, errors: Tensor | None = None, out: Tensor | None = No
 
 
 @torch.no_grad()
-def decode(message: Tensor, out: Tensor, divisor: int = 1) -> Tensor:
+def decode(message: Tensor, out: Tensor, divisor: float = 1) -> Tensor:
     """Fill the 1-D `out` with the first values of a message, or of the sum of a stack of them, over `divisor`."""
     stack = message if message.ndim == 3 else message[None]
     for rows, span, terms in _tiles(out, buffers=len(stack)):
@@ -82,6 +85,10 @@ def _load(tile: Tensor, values: Tensor) -> Tensor:
     if values.numel() < flat.numel():
         flat[values.numel() :].zero_()
     return flat[: values.numel()].copy_(values)
+
+
+def _largest(tile: Tensor, scratch: Tensor) -> Tensor:
+    return torch.abs(tile, out=scratch).amax(1, keepdim=True)
 
 
 def _codes(message: Tensor) -> Tensor:

@@ -33,7 +33,7 @@ class QuantizedCollectives(Collectives):
         self.bucket_bytes = exact.bucket_bytes
 
     def reduce_scatter(
-        self, segments: Sequence[Tensor], bounds: Sequence[int], output: Tensor, divisor: int, tag: int = 0
+        self, segments: Sequence[Tensor], bounds: Sequence[int], output: Tensor, divisor: float, tag: int | None = None
     ) -> Transfer:
         (flat,) = segments
         if self._stays_exact(flat):
@@ -52,7 +52,7 @@ class QuantizedCollectives(Collectives):
     def all_gather(self, segments: Sequence[Tensor], bounds: Sequence[int]) -> Transfer:
         return self.exact.all_gather(segments, bounds)
 
-    def all_reduce(self, segments: Sequence[Tensor], divisor: int) -> Transfer:
+    def all_reduce(self, segments: Sequence[Tensor], divisor: float) -> Transfer:
         """Owners encode their results again, and every rank takes what that decodes to, so all get the same bits."""
         (flat,) = segments
         if self._stays_exact(flat):

@@ -14,6 +14,7 @@ from lightning_zero import _private_torch
 from lightning_zero.comm.agreement import Tally
 from lightning_zero.comm.collectives import Collectives
 from lightning_zero.comm.transfer import Transfer
+from lightning_zero.core.feedback import ErrorFeedback
 from lightning_zero.core.layout import Bucket, Piece
 from lightning_zero.core.stand_in import GradientShard, ShardStatus, StandIn
 from lightning_zero.core.wire import Wire, gather_whole
@@ -41,9 +42,12 @@ class BucketGradients(ABC):
         self.collectives = collectives
         self._wire_dtype = wire_dtype if wire_dtype and bucket.dtype.is_floating_point else bucket.dtype
         self._divisor = bucket.members[0].divisor or dist.get_world_size()
+        self.feedback = ErrorFeedback.of(bucket, collectives, self._divisor)
 
     def open(self) -> None:
         self.present = [False] * len(self.parameters)
+        if self.feedback is not None:
+            self.feedback.begin_pass(any(self.kept()), self.mid_window)
 
     def note_present(self) -> None:
         """Count the gradients that came after `send`."""
@@ -56,6 +60,9 @@ class BucketGradients(ABC):
     @abstractmethod
     def close(self, used: Sequence[int], mid_window: bool) -> None:
         """Put the averages on the parameters, except on those that no rank has `used`."""
+
+    def settle(self) -> None:  # noqa: B027
+        """Before a step, finish what a pass under `no_sync` has put off. Every rank calls it."""
 
     def abandon(self) -> None:  # noqa: B027
         """Forget what was sent in a pass that failed."""

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_zero.core.masters import EXTRA_KEY, EXTRA_VERSION, MASTER
+from lightning_zero.core.masters import EXTRA_KEY, EXTRA_VERSION, EXTRAS
 from lightning_zero.core.placement import split_of
 from lightning_zero.core.shards import OptimizerShards
 from lightning_zero.core.state import Entry
@@ -20,15 +20,17 @@ class Loading:
     def __init__(self, shards: OptimizerShards) -> None:
         self._shards = shards
         self._entries: list[tuple[Tensor, Entry]] = []
-        self._masters: list[tuple[Tensor, Tensor]] = []
+        self._extras: dict[Tensor, Entry] = {}
 
     def own_part(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         parameters, entries = parameters_by_index(self._shards.optimizer, state_dict), dict(state_dict["state"])
-        for index, master in _saved_masters(state_dict).items():
-            _check_shapes(index, {"master weight": master}, parameters[index])
-            if self._shards.has_master(parameters[index]):  # read now: once they are set, there is no way back
-                own = self._shards.own_part(parameters[index], {MASTER: master}) or {}
-                self._masters.append((parameters[index], own[MASTER]))
+        check_version(state_dict)
+        for key, name in EXTRAS.items():
+            for index, value in state_dict.get(EXTRA_KEY, {}).get(name, {}).items():
+                _check_shapes(index, {name: value}, parameters[index])
+                if self._shards.uses_extra(parameters[index], key):  # read now: once they are set, there is no way back
+                    own = self._shards.own_part(parameters[index], {key: value}) or {}
+                    self._extras.setdefault(parameters[index], {}).update(own)
         for index in entries.keys() & parameters.keys():
             if self._shards.kind == "elementwise":
                 _check_shapes(index, entries[index], parameters[index])
@@ -37,11 +39,10 @@ class Loading:
                 self._entries.append((parameters[index], entries[index]))
         return {**state_dict, "state": {index: entry for index, entry in entries.items() if entry is not None}}
 
-    def restore_masters(self) -> None:
+    def restore_extras(self) -> None:
         for parameter, entry in self._entries:
             self._shards.restore_precision(parameter, entry)
-        for parameter, master in self._masters:
-            self._shards.set_master(parameter, master)
+        self._shards.restore_extras(self._extras)
 
 
 def parameters_by_index(optimizer: Optimizer, state_dict: Mapping[str, Any]) -> dict[int, Tensor]:
@@ -77,11 +78,6 @@ def check_version(saved: Mapping[str, Any]) -> None:
     """Of what we have added to a checkpoint, or to an optimizer's state dict."""
     if EXTRA_KEY in saved and (version := saved[EXTRA_KEY]["version"]) > EXTRA_VERSION:
         raise SetupError(f"The saved state has format {version} of a newer lightning_zero. Upgrade it.")
-
-
-def _saved_masters(state_dict: Mapping[str, Any]) -> Mapping[int, Tensor]:
-    check_version(state_dict)
-    return state_dict.get(EXTRA_KEY, {}).get("master_weights", {})
 
 
 def _check_shapes(index: int, entry: Mapping[str, Any], parameter: Tensor) -> None:

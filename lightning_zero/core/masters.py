@@ -17,8 +17,11 @@ from lightning_zero.core.slots import Slot
 from lightning_zero.errors import SetupError
 
 SIXTEEN_BITS = (torch.bfloat16, torch.float16)
-MASTER = "lightning_zero.master"  # its key in a parameter's state, while that state moves between layouts
 EXTRA_KEY, EXTRA_VERSION = "lightning_zero", 1  # of what we add to an optimizer's state dict
+
+# Keys of our own in a parameter's state, while that state moves between layouts, and their names under `EXTRA_KEY`.
+EXTRAS = {f"{EXTRA_KEY}.{name}": name for name in ("master_weights", "weight_errors", "gradient_errors")}
+MASTER, WEIGHT_ERROR, GRADIENT_ERROR = EXTRAS
 
 
 @torch.no_grad()

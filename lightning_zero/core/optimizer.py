@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from lightning_zero import _private_torch
 from lightning_zero.core.loading import Loading, parameters_by_index, restored_on_error
-from lightning_zero.core.masters import EXTRA_KEY, EXTRA_VERSION, MASTER
+from lightning_zero.core.masters import EXTRA_KEY, EXTRA_VERSION, EXTRAS
 from lightning_zero.core.shards import OptimizerShards
 
 _ON_EVERY_RANK = "Call it on every rank, after a barrier if some are slow, and then save the result on rank 0."
@@ -58,14 +58,14 @@ class ShardedOptimizer(Optimizer):
         with hook, restored_on_error(shards.optimizer):
             self._plain_class.load_state_dict(shards.optimizer, state_dict)
             shards.adopt_state()
-        loading.restore_masters()
+        loading.restore_extras()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A copy is a plain optimizer with the whole state."""
         shards = self._shards
         shards.channel.roll_call("Copying or pickling the optimizer", _ON_EVERY_RANK)
         attributes = dict(
-            self._plain_class.__getstate__(shards.optimizer), state=_without_masters(shards.whole_state())[0]
+            self._plain_class.__getstate__(shards.optimizer), state=_without_extras(shards.whole_state())[0]
         )
         attributes.pop("_shards", None)
         return object.__new__, (self._plain_class,), attributes
@@ -95,7 +95,7 @@ def unshard(optimizer: Optimizer) -> None:
         shards.channel.roll_call(
             "Using the optimizer after its training run", "Do so on every rank, or make a new one."
         )
-        optimizer.state = _without_masters(shards.whole_state())[0]
+        optimizer.state = _without_extras(shards.whole_state())[0]
         optimizer.__class__ = optimizer._plain_class  # type: ignore[assignment]
         del vars(optimizer)["_shards"]
 
@@ -108,21 +108,25 @@ def whole_state_dict(optimizer: Optimizer, keep: bool) -> dict[str, Any]:
 
 def state_dict_with(optimizer: ShardedOptimizer, state: Any) -> dict[str, Any]:
     """The optimizer's own `state_dict()`, as if it had this state, which is keyed by the real parameters."""
-    whole, masters = _without_masters(state)
+    whole, extras = _without_extras(state)
     pieces, optimizer.state = optimizer.state, whole
     try:
         state_dict = optimizer._plain_class.state_dict(optimizer)
     finally:
         optimizer.state = pieces
-    if masters:
-        indexed = {index: masters[p] for index, p in parameters_by_index(optimizer, state_dict).items() if p in masters}
-        state_dict[EXTRA_KEY] = {"version": EXTRA_VERSION, "master_weights": indexed}
+    for index, parameter in parameters_by_index(optimizer, state_dict).items() if extras else ():
+        for key, value in extras.get(parameter, {}).items():
+            state_dict.setdefault(EXTRA_KEY, {"version": EXTRA_VERSION}).setdefault(EXTRAS[key], {})[index] = value
     return state_dict
 
 
-def _without_masters(state: Any) -> tuple[Any, dict[Tensor, Tensor]]:
-    masters = {key: entry.pop(MASTER) for key, entry in state.items() if isinstance(entry, dict) and MASTER in entry}
-    for parameter in masters:
+def _without_extras(state: Any) -> tuple[Any, dict[Tensor, dict[str, Tensor]]]:
+    extras = {
+        parameter: {key: entry.pop(key) for key in EXTRAS if key in entry}
+        for parameter, entry in state.items()
+        if isinstance(entry, dict) and EXTRAS.keys() & entry
+    }
+    for parameter in extras:
         if not state[parameter]:
             del state[parameter]
-    return state, masters
+    return state, extras

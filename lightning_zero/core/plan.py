@@ -19,6 +19,7 @@ from lightning_zero.core.routes import Routes
 from lightning_zero.core.settings import OptimizerKind, Settings
 from lightning_zero.core.slots import NEVER, Slot
 from lightning_zero.core.stand_in import ShardStatus
+from lightning_zero.core.two_level_gradients import TwoLevelGradients
 from lightning_zero.errors import SetupError
 
 GradientsFor = Callable[[Bucket, list[Tensor], Collectives, torch.dtype | None], BucketGradients]
@@ -101,7 +102,9 @@ class Plan:
         if not bucket.is_sharded or (self.access.whole and not is_part):
             return self._gradients_for(*arguments)
         status = ShardStatus(self._collectives.group, self.access.norms, is_part)
-        return ShardedGradients(*arguments, [slot.name for slot in own], status)
+        return (TwoLevelGradients if arguments[2].copies > 1 else ShardedGradients)(
+            *arguments, [slot.name for slot in own], status
+        )
 
 
 def _member(slot: Slot, holders: Mapping[int, Sharding], any_optimizer: bool) -> Member:

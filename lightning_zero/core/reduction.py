@@ -61,6 +61,7 @@ class Reduction(BackwardPass):
         self._allows_late = self._learning or any(slot.arrivals > 1 for slot in self._expected)
 
     def _expect(self, position: int, gradients: BucketGradients) -> None:
+        gradients.mid_window = self._mid_window
         gradients.open()
         for member in gradients.bucket.members:
             slot = self._slots[member.key]

@@ -54,6 +54,11 @@ class Settings:
         is_count = type(self.shard_size) is int and self.shard_size > 0
         self._require("shard_size", self.shard_size is None or is_count, "a positive integer, or None for all ranks")
         self._require("compression", self.compression in (None, *get_args(Compression)), '"int8" or None')
+        if self.compression and self.stage == 3 and self.shard_size is None:
+            raise SetupError(
+                "At stage 3 `compression` needs `shard_size`. Without it the weights themselves cross the slow link in "
+                "every pass, and those must stay exact. Pass the number of ranks on a host, or use stage 2."
+            )
         if self.optimizer_kind is not None:
             check_optimizer_kind(self.optimizer_kind)
 

@@ -18,8 +18,9 @@ from lightning_zero.core import claims, state
 from lightning_zero.core.gradients import BucketGradients
 from lightning_zero.core.layout import Bucket, Piece
 from lightning_zero.core.mapped import unmapped
-from lightning_zero.core.masters import MASTER
+from lightning_zero.core.masters import EXTRAS, MASTER
 from lightning_zero.core.placement import Split, split_of
+from lightning_zero.core.quantized_update import update_for
 from lightning_zero.core.settings import Settings
 from lightning_zero.core.state import Entry, ShardedState
 from lightning_zero.core.update import BucketUpdate
@@ -47,6 +48,7 @@ class OptimizerShards:
         self._updates: list[BucketUpdate] = []
         self._names: dict[int, str] = {}  # of the sharded parameters, by id
         self._own: dict[int, tuple[Piece, Tensor]] = {}  # by the id of the parameter
+        self._homes: dict[int, tuple[BucketUpdate, int]] = {}  # likewise: where that piece is
         self._splits: dict[int, Split] = {}  # likewise; they outlast the model's own
         self._group_pieces: list[list[Tensor]] = []
 
@@ -63,10 +65,17 @@ class OptimizerShards:
             for update in self._updates
             for piece, tensor in zip(update.bucket.pieces, update.pieces, strict=True)
         }
+        self._homes = {
+            id(update.parameters[piece.position]): (update, index)
+            for update in self._updates
+            for index, piece in enumerate(update.bucket.pieces)
+        }
         self.adopt_state()
         for update in leaving.values():
-            for parameter, entry in self._gather(update, self.optimizer.state.pop):
-                self._store(parameter, entry if id(parameter) in self._names else state.copy_to(entry, None))
+            for parameter, entry in self._gather(update, self.optimizer.state.pop, with_errors=False):
+                if id(parameter) not in self._names:
+                    entry = state.copy_to({key: entry[key] for key in entry if key not in EXTRAS}, None)
+                self._store(parameter, entry)
         self._group_pieces = [self._pieces_of(group["params"]) for group in self.optimizer.param_groups]
 
     def _update_for(self, gradients: BucketGradients, existing: dict[tuple[int, int], BucketUpdate]) -> BucketUpdate:
@@ -74,7 +83,7 @@ class OptimizerShards:
         chunk = self.host.chunk_of(gradients.parameters[0])
         if (key := (id(gradients), id(chunk))) in existing:
             return existing.pop(key)
-        return BucketUpdate(gradients, chunk, self.host.settings.master_weights)
+        return update_for(gradients, chunk, self.host.settings.master_weights)
 
     def _pieces_of(self, parameters: Sequence[Tensor]) -> list[Tensor]:
         return [
@@ -105,8 +114,8 @@ class OptimizerShards:
     def _store(self, parameter: Any, entry: Entry) -> None:
         if id(parameter) in self._own:
             tensor, own = self._own[id(parameter)][1], self._cut(parameter, entry)
-            if (master := own.pop(MASTER, None)) is not None and self.has_master(parameter):
-                tensor.data.copy_(master)
+            update, index = self._homes[id(parameter)]
+            update.restore(index, {key: own.pop(key) for key in EXTRAS if key in own})
             if own:
                 self.optimizer.state[tensor] = own
         elif id(parameter) not in self._names:
@@ -122,6 +131,16 @@ class OptimizerShards:
         if self.has_master(parameter):
             self._store(parameter, {MASTER: whole})
 
+    def uses_extra(self, parameter: Tensor, key: str) -> bool:
+        return id(parameter) in self._homes and key in self._homes[id(parameter)][0].extra_keys
+
+    def restore_extras(self, extras: Mapping[Tensor, Entry]) -> None:
+        for update in self._updates:
+            if update.feedback is not None:
+                update.feedback.clear()
+        for parameter, entry in extras.items():
+            self._store(parameter, entry)
+
     def restore_precision(self, parameter: Tensor, entry: Entry) -> None:
         """torch casts a loaded entry to its parameter's dtype, and a master's must be float32."""
         if self.has_master(parameter):
@@ -136,35 +155,38 @@ class OptimizerShards:
         return None if id(parameter) in self._names else unmapped(entry)
 
     def own_entries(self) -> Iterator[tuple[Tensor, Bucket, Piece, Split | None, Entry]]:
-        """Of each parameter that this rank has a piece of: where that lies, and its state and master."""
+        """Of each parameter that this rank has a piece of: where that lies, and its state and extras.
+
+        Every rank runs it to its end.
+        """
         for update in self._updates:
-            update.reconcile()
-            for piece, entry in zip(update.bucket.pieces, self._entries(update, self.optimizer.state.get), strict=True):
+            entries = self._entries(update, self.optimizer.state.get, with_errors=True)
+            for piece, entry in zip(update.bucket.pieces, entries, strict=True):
                 parameter = update.parameters[piece.position]
-                yield parameter, update.bucket, piece, self._splits.get(id(parameter)), entry or {}
+                yield parameter, update.bucket, piece, self._splits.get(id(parameter)), entry
 
     def unsharded_state(self) -> dict[Any, Any]:
         pieces = {id(tensor) for _, tensor in self._own.values()}
         return {key: entry for key, entry in self.optimizer.state.items() if id(key) not in pieces}
 
-    def _entries(self, update: BucketUpdate, fetch: Callable[..., Any]) -> list[Entry | None]:
-        entries = [fetch(tensor, None) for tensor in update.pieces]
-        if update.has_masters:
-            entries = [{**(entry or {}), MASTER: m.detach()} for entry, m in zip(entries, update.pieces, strict=True)]
-        return entries
+    def _entries(self, update: BucketUpdate, fetch: Callable[..., Any], with_errors: bool) -> list[Entry]:
+        extras = update.extras(with_errors)
+        return [(fetch(tensor, None) or {}) | extra for tensor, extra in zip(update.pieces, extras, strict=True)]
 
-    def _gather(self, update: BucketUpdate, fetch: Callable[..., Any]) -> Iterator[tuple[Tensor, Entry]]:
-        for position, entry in state.gather(update.bucket, self._entries(update, fetch), update.collectives):
+    def _gather(
+        self, update: BucketUpdate, fetch: Callable[..., Any], with_errors: bool
+    ) -> Iterator[tuple[Tensor, Entry]]:
+        entries = self._entries(update, fetch, with_errors)
+        for position, entry in state.gather(update.bucket, entries, update.collectives):
             yield update.parameters[position], entry
 
     @torch.inference_mode(False)
     @torch.no_grad()
     def whole_state(self, keep: bool = True, device: torch.device | None = None) -> defaultdict[Any, Any]:
-        """`optimizer.state` as DDP has it, plus masters. Every rank calls it; only those that `keep` it get it."""
+        """`optimizer.state` as DDP has it, plus extras. Every rank calls it; only those that `keep` it get it."""
         found = self.unsharded_state() if keep else {}
         for update in self._updates:
-            update.reconcile()
-            for parameter, entry in self._gather(update, self.optimizer.state.get):
+            for parameter, entry in self._gather(update, self.optimizer.state.get, with_errors=True):
                 entry = state.join(entry, self._splits.get(id(parameter)))
                 if keep:
                     found[parameter] = state.copy_to(entry, device)
@@ -197,8 +219,16 @@ class OptimizerShards:
     @torch.no_grad()
     def _share(self) -> None:
         active = [update for update in self._updates if update.is_active()]
+        found_inf = getattr(self.optimizer, "found_inf", None)  # `GradScaler` leaves the skipping to a fused optimizer
+        skipped = (
+            found_inf.to(self.channel.device, non_blocking=True).bool().reshape(())
+            if isinstance(found_inf, Tensor)
+            else None
+        )
         for update in active:
-            update.share(self.channel.window)
+            update.share(self.channel.window, skipped)
+            if update.feedback is not None:
+                update.feedback.note_step(skipped)
         is_fused = any(group.get("fused") for group in self.optimizer.param_groups)
         for update in active:
             if update.chunk is not None or not is_fused:  # torch's fused kernels don't, but a unit saves no old cast

@@ -26,16 +26,28 @@ class BucketUpdate:
         self.gradients: BucketGradients | None = gradients
         self.has_masters = wants_masters and self.bucket.dtype in masters.SIXTEEN_BITS
         self.seen_reductions = 0
-        self.collectives = gradients.collectives
+        self.collectives, self.feedback = gradients.collectives, gradients.feedback
         self._wire = Wire(self.bucket, self.collectives) if chunk is None and self.collectives.size > 1 else None
         own = {piece.position: piece.is_whole for piece in self.bucket.pieces}
         staged = self._wire.staged if self._wire else []
         self._outgoing = [position for position in staged if position in own]
         self._incoming = [position for position in staged if not own.get(position)]
         self._find_weights()
-        self.pieces = [weight.float() if self.has_masters else weight.data for weight in self._weights]
+        self.pieces = self._new_pieces()
         for tensor, piece in zip(self.pieces, self.bucket.pieces, strict=True):
             vars(tensor.requires_grad_()).update(vars(self.parameters[piece.position]))  # some optimizers read marks
+
+    @property
+    def has_copies(self) -> bool:
+        """Whether the pieces have memory of their own."""
+        return self.has_masters
+
+    @property
+    def extra_keys(self) -> list[str]:
+        return [masters.MASTER] * self.has_masters + [masters.GRADIENT_ERROR] * (self.feedback is not None)
+
+    def _new_pieces(self) -> list[Tensor]:
+        return [weight.float() if self.has_masters else weight.data for weight in self._weights]
 
     def _find_weights(self) -> None:
         if self.chunk is None:
@@ -47,26 +59,46 @@ class BucketUpdate:
     def bind(self) -> None:
         """Follow the parameters to wherever their data now lies."""
         self._find_weights()
-        if not self.has_masters:
+        if not self.has_copies:
             for tensor, weight in zip(self.pieces, self._weights, strict=True):
                 tensor.data = weight
 
     def unbind(self) -> None:
-        """Keep only the layout and the masters, so that the module's memory can be freed."""
+        """Keep only the layout and the extras, so that the module's memory can be freed."""
         self.reconcile()
         self.gradients, self.chunk, self._data, self._weights = None, None, [], []
         for tensor in self.pieces:
-            tensor.grad, tensor.data = None, tensor.data.cpu() if self.has_masters else tensor.new_empty(0)
+            tensor.grad, tensor.data = None, tensor.data.cpu() if self.has_copies else tensor.new_empty(0)
+        if self.feedback is not None:
+            self.feedback.move_to_cpu()
 
     def reconcile(self) -> None:
         if self.has_masters and self.gradients is not None:
             masters.reconcile(self.pieces, self._weights)
+
+    def extras(self, with_errors: bool) -> list[dict[str, Tensor]]:
+        """Per piece, our state besides the optimizer's. `with_errors` it communicates."""
+        self.reconcile()
+        extras = [{masters.MASTER: piece.detach()} if self.has_masters else {} for piece in self.pieces]
+        if with_errors and self.feedback is not None:
+            unsent = self.feedback.unsent()
+            for extra, piece in zip(extras, self.bucket.pieces, strict=True):
+                extra[masters.GRADIENT_ERROR] = piece.of_chunk(unsent)
+        return extras
+
+    def restore(self, index: int, extras: dict[str, Tensor]) -> None:
+        """Take those extras of a piece that have a use here."""
+        if self.has_masters and masters.MASTER in extras:
+            self.pieces[index].data.copy_(extras[masters.MASTER])
+        if self.feedback is not None and masters.GRADIENT_ERROR in extras:
+            self.feedback.restore(self.bucket.pieces[index], extras[masters.GRADIENT_ERROR])
 
     def is_active(self) -> bool:
         return any(parameter.requires_grad or parameter.grad is not None for parameter in self.parameters)
 
     def lend_gradients(self) -> None:
         assert self.gradients is not None
+        self.gradients.settle()
         self.reconcile()
         for tensor, piece in zip(self.pieces, self.bucket.pieces, strict=True):
             gradient = self.gradients.piece(piece)
@@ -74,14 +106,18 @@ class BucketUpdate:
 
     @torch.no_grad()
     def take_back(self) -> None:
-        for tensor, weight in zip(self.pieces, self._weights, strict=True):
-            tensor.grad = None
-            if not self.has_masters and tensor.data_ptr() != weight.data_ptr():  # the optimizer assigned to `.data`
-                tensor.data = weight.copy_(tensor)
+        self._take_back_into(self.pieces if self.has_masters else self._weights)
         if self.has_masters:
             masters.publish(self.pieces, self._weights)
 
-    def share(self, window: Window) -> None:
+    def _take_back_into(self, homes: list[Tensor]) -> None:
+        for tensor, home in zip(self.pieces, homes, strict=True):
+            tensor.grad = None
+            if tensor.data_ptr() != home.data_ptr():  # the optimizer assigned to `.data`
+                tensor.data = home.copy_(tensor)
+
+    def share(self, window: Window, skipped: Tensor | None) -> None:
+        """`skipped` says, on the device, whether a fused optimizer found an overflow and changed nothing."""
         if (wire := self._wire) is not None:
             transfer = self.collectives.all_gather(wire.pack(self._data, self._outgoing), self.bucket.bounds)
             window.add(transfer.then(lambda: wire.unpack(self._data, self._incoming)), wire.is_heavy)

@@ -44,7 +44,7 @@ def _move(access: Access, unit: Unit, buckets: list[Bucket], slots: Sequence[Slo
         _make_plain(keeper, slots[key], torch.as_tensor(wholes[key]).to(plain_on, copy=True))
     wholes |= _take_in(keeper, [slots[key] for key in sorted(staying - wholes.keys())])
     chunks = [
-        Chunk(bucket, [slots[member.key].parameter for member in bucket.members], keeper.routes.of(bucket))
+        Chunk(bucket, [slots[member.key].parameter for member in bucket.members], keeper.routes.among_sharers(bucket))
         for bucket in buckets
     ]
     for number, chunk in enumerate(chunks):

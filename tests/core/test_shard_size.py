@@ -1,0 +1,96 @@
+"""`shard_size`: exact, and only a chunk crosses between hosts."""
+
+from contextlib import nullcontext
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from lightning_zero import full_state_dict, no_sync, shard
+from lightning_zero.comm.collectives import Collectives
+from lightning_zero.errors import SetupError
+from lightning_zero.testing import RunIf, mock_backend, spawn
+from tests.models import TINY_BUCKET_MB, Net, assert_same, batches, loss_of, momentum_sgd
+
+
+def build(device="cpu"):
+    torch.manual_seed(0)
+    model = Net().to(device)
+    return model, momentum_sgd(model.parameters())
+
+
+def reference(world_size, ends_in_sync):
+    model, optimizer = build()
+    for step in range(3):
+        optimizer.zero_grad()
+        for rank in range(world_size):
+            for batch in batches(2, rank, seed=step):
+                (loss_of(model, batch) / world_size).backward()
+        if ends_in_sync:
+            nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        optimizer.step()
+    return model.state_dict(), optimizer.state_dict()
+
+
+def train(ends_in_sync=True, device="cpu", **arguments):
+    model, optimizer = shard(*build(device), bucket_size_mb=TINY_BUCKET_MB, **arguments)
+    for step in range(3):
+        optimizer.zero_grad()
+        for index, (x, y) in enumerate(batches(2, seed=step)):
+            with nullcontext() if index and ends_in_sync else no_sync(model):
+                loss_of(model, (x.to(device), y)).backward()
+        if ends_in_sync:
+            nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        optimizer.step()
+    return full_state_dict(model), optimizer.state_dict()
+
+
+def matches_one_process(device="cpu"):
+    cases = [{"stage": stage, "shard_size": size} for stage in (1, 2, 3) for size in (1, 2)]
+    cases += [{"shard_size": 2, "optimizer_kind": kind} for kind in ("tensorwise", "global")]
+    cases += [{"shard_size": 2, "optimizer_kind": "tensorwise", "stage": 1}, {"shard_size": 4, "compression": "int8"}]
+    cases += [{"shard_size": 2, "reduce_dtype": "float64"}]
+    expected = reference(4, ends_in_sync=True)
+    for arguments in cases:
+        assert_same(train(device=device, **arguments), expected, path=str(arguments))
+    assert_same(train(False, device, shard_size=2), reference(4, ends_in_sync=False))
+
+
+def with_native_collectives():
+    """The calls that NCCL gets."""
+    with mock.patch("lightning_zero.comm.channel.collectives_for", Collectives):
+        for arguments in ({"stage": 1}, {"stage": 2}, {"optimizer_kind": "global"}):
+            assert_same(train(shard_size=2, **arguments), reference(dist.get_world_size(), ends_in_sync=True))
+
+
+@pytest.mark.parametrize("body", [matches_one_process, with_native_collectives])
+def test_four_ranks_match_one_process(body):
+    spawn(body, 4)
+
+
+@RunIf(min_gpus=4)
+def test_four_gpus_match_one_process():
+    spawn(matches_one_process, 4, args=("cuda",), backend="nccl")
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_chunk_crosses_once_per_step(stage):
+    with mock_backend(8) as record:
+        model = nn.Linear(64, 64, bias=False)
+        _, optimizer = shard(model, momentum_sgd(model.parameters()), stage, shard_size=4)
+        for _ in range(2):
+            record.clear()
+            for index in range(3):
+                with no_sync(model) if index < 2 else nullcontext():
+                    model(torch.ones(64)).sum().backward()
+            optimizer.step()
+    reductions = [each[:2] for each in record.collectives if each.dtype == torch.float32 and "reduce" in each.name]
+    assert reductions == [("reduce_scatter", 64 * 64)] * 3 + [("all_reduce", 64 * 64 // 4)]
+
+
+@pytest.mark.parametrize("shard_size", [3, 8])
+def test_it_must_divide_the_ranks(shard_size):
+    with mock_backend(4), pytest.raises(SetupError, match="These would: 1, 2, 4"):
+        shard(*build(), shard_size=shard_size)
