@@ -13,12 +13,15 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from lightning_zero.core.layout import Bucket, Member
+from lightning_zero.comm.quantization import BLOCK, ERROR_DTYPE, ROW_BYTES
+from lightning_zero.core.layout import Bucket, Member, sharers_among
 from lightning_zero.core.masters import SIXTEEN_BITS
 from lightning_zero.core.optimizer import plain_class
 from lightning_zero.core.placement import split_of
+from lightning_zero.core.routes import can_be_quantized
 
 ADAM_MOMENTS = 2
+_QUANTIZED_WIDTH = ROW_BYTES / BLOCK
 
 # How many tensors of a parameter's size torch's optimizers keep, given its group.
 _STATE_TENSORS: dict[str, Callable[[Mapping[str, Any]], int]] = {
@@ -42,14 +45,17 @@ class Footprint:
     """Bytes on the rank that holds most.
 
     Attributes:
-        optimizer_state: With the masters. None if an optimizer keeps state of unknown size.
+        gradients: With the errors that compression keeps.
+        optimizer_state: With the masters and exact copies. None if an optimizer keeps state of unknown size.
         traffic: What a rank sends per optimizer step.
+        link_traffic: How much of that goes to other hosts. None unless `shard_size` tells what a host is.
     """
 
     parameters: int
     gradients: int
     optimizer_state: int | None
     traffic: int
+    link_traffic: int | None = None
 
     @property
     def total(self) -> int | None:
@@ -91,9 +97,23 @@ class Regime:
     accumulation: int = 1
     whole_gradients: bool = False
     wire_dtype: torch.dtype | None = None
+    shard_size: int | None = None
+    compression: str | None = None
 
     def shards_gradients(self, bucket: Bucket) -> bool:
         return bucket.is_sharded and (not self.whole_gradients or bucket.members[0].replicas is not None)
+
+    def copies(self, bucket: Bucket) -> int:
+        """How many hosts have each chunk."""
+        replicas = bucket.members[0].replicas
+        return (replicas.size if replicas else self.world_size) // _sharers(bucket)
+
+    def quantizes(self, bucket: Bucket) -> bool:
+        senders = _sharers(bucket) if self.shard_size is None else self.copies(bucket)
+        return self.compression is not None and senders > 1 and can_be_quantized(bucket)
+
+    def quantizes_weights(self, bucket: Bucket) -> bool:
+        return self.quantizes(bucket) and self.shard_size is None and bucket.is_sharded
 
 
 def sharded_footprint(model: ModelState, regime: Regime) -> Footprint:
@@ -101,12 +121,12 @@ def sharded_footprint(model: ModelState, regime: Regime) -> Footprint:
     parameters += model.parameter_bytes
     for bucket in model.layout:
         if bucket.unit is not None:
-            parameters += _per_rank(_chunk_bytes(bucket) - _whole_bytes(bucket), regime)
+            parameters += _per_rank(_chunk_bytes(bucket) - _whole_bytes(bucket), bucket, regime)
     for bucket in model.training:
-        gradients += _per_rank(_gradient_bytes(bucket, regime), regime)
-        state += _per_rank(_state_bytes(bucket, model), regime)
+        gradients += _per_rank(_gradient_bytes(bucket, regime) + _error_bytes(bucket, regime), bucket, regime)
+        state += _per_rank(_state_bytes(bucket, model) + _copy_bytes(bucket, model, regime), bucket, regime)
     largest = held[:, held.sum(axis=0).argmax()].tolist()
-    return Footprint(largest[0], largest[1], _if_known(largest[2], model), _traffic(model, regime))
+    return Footprint(largest[0], largest[1], _if_known(largest[2], model), *_traffic(model, regime))
 
 
 def ddp_footprint(model: ModelState, world_size: int) -> Footprint:
@@ -159,8 +179,18 @@ def _if_known(state_bytes: int, model: ModelState) -> int | None:
     return None if model.state_tensors is None else state_bytes
 
 
-def _per_rank(per_chunk: np.ndarray | int, regime: Regime) -> np.ndarray:
-    return np.repeat(per_chunk, regime.world_size // np.size(per_chunk))
+def _per_rank(per_chunk: np.ndarray | int, bucket: Bucket, regime: Regime) -> np.ndarray | int:
+    if not isinstance(per_chunk, np.ndarray):
+        return per_chunk
+    if bucket.members[0].replicas is None:
+        return np.tile(per_chunk, regime.copies(bucket))
+    sharers = sharers_among(bucket.members[0].replicas, regime.world_size, regime.shard_size)
+    assert sharers is not None
+    return per_chunk[list(map(sharers.position_of, range(regime.world_size)))]
+
+
+def _sharers(bucket: Bucket) -> int:
+    return len(bucket.bounds) - 1
 
 
 def _whole_bytes(bucket: Bucket) -> int:
@@ -179,6 +209,20 @@ def _gradient_bytes(bucket: Bucket, regime: Regime) -> np.ndarray | int:
     return _chunk_bytes(bucket) + (_whole_bytes(bucket) if accumulates_whole else 0)
 
 
+def _error_bytes(bucket: Bucket, regime: Regime) -> np.ndarray | int:
+    if not (regime.quantizes(bucket) and bucket.is_sharded):
+        return 0
+    return (bucket.size if regime.shard_size is None else np.diff(bucket.bounds)) * ERROR_DTYPE.itemsize
+
+
+def _copy_bytes(bucket: Bucket, model: ModelState, regime: Regime) -> np.ndarray | int:
+    """A quantized update keeps its chunk as it was sent, and exactly, unless the masters are that."""
+    if not regime.quantizes_weights(bucket):
+        return 0
+    copies = 1 if model.master_weights and bucket.dtype in SIXTEEN_BITS else 2
+    return _chunk_bytes(bucket) * copies * len(bucket.members[0].family)
+
+
 def _state_bytes(bucket: Bucket, model: ModelState) -> np.ndarray | int:
     """State is kept per piece, so the padding has none."""
     below_offsets = np.cumsum([0, *(m.geometry.numel * model.state_per_element(m) for m in bucket.members)])
@@ -187,20 +231,35 @@ def _state_bytes(bucket: Bucket, model: ModelState) -> np.ndarray | int:
     return np.diff(np.interp(bucket.bounds, bucket.offsets, below_offsets).round().astype(np.int64))
 
 
-def _traffic(model: ModelState, regime: Regime) -> int:
+def _traffic(model: ModelState, regime: Regime) -> tuple[int, int | None]:
+    """In all, and between hosts."""
     reduces_every_backward = regime.stage > 1 and any(map(regime.shards_gradients, model.training))
     reductions = regime.accumulation if reduces_every_backward else 1
     by_size: Counter[int] = Counter()  # of the group
     for bucket in model.layout:
         reduced = reductions * _reduced_bytes(bucket, regime) if bucket.members[0].trains else 0
-        by_size[len(bucket.bounds) - 1] += reduced + _gathers(bucket, regime) * bucket.size * bucket.dtype.itemsize
-    return sum(_sent(nbytes, size) for size, nbytes in by_size.items())
+        width = _QUANTIZED_WIDTH if regime.quantizes_weights(bucket) else bucket.dtype.itemsize
+        by_size[_sharers(bucket)] += int(reduced + _gathers(bucket, regime) * bucket.size * width)
+    across = sum(_crossing_bytes(bucket, regime, reductions) for bucket in model.training)
+    within = sum(_sent(nbytes, size) for size, nbytes in by_size.items())
+    return within + across, None if regime.shard_size is None else across
 
 
-def _reduced_bytes(bucket: Bucket, regime: Regime) -> int:
+def _reduced_bytes(bucket: Bucket, regime: Regime) -> float:
     """An all-reduce counts twice: it is a reduce-scatter and an all-gather."""
+    width = _gradient_width(bucket, regime, quantized=regime.quantizes(bucket) and regime.shard_size is None)
+    return bucket.size * width * (1 if regime.shards_gradients(bucket) else 2)
+
+
+def _crossing_bytes(bucket: Bucket, regime: Regime, reductions: int) -> int:
+    """An all-reduce of a chunk, which for sharded gradients waits for the last micro-batch."""
+    chunk_bytes = bucket.size / _sharers(bucket) * _gradient_width(bucket, regime, regime.quantizes(bucket))
+    return _sent(int(2 * chunk_bytes), regime.copies(bucket)) * (1 if regime.shards_gradients(bucket) else reductions)
+
+
+def _gradient_width(bucket: Bucket, regime: Regime, quantized: bool) -> float:
     dtype = regime.wire_dtype if regime.wire_dtype and bucket.dtype.is_floating_point else bucket.dtype
-    return bucket.size * dtype.itemsize * (1 if regime.shards_gradients(bucket) else 2)
+    return _QUANTIZED_WIDTH if quantized else dtype.itemsize
 
 
 def _gathers(bucket: Bucket, regime: Regime) -> int:

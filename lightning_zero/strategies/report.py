@@ -33,7 +33,15 @@ def memory_of(engine: Engine, accumulation: int) -> Memory:
     assert module is not None
     own, others = parameter_bytes(module)
     model = ModelState(plan.layout, own, _state_tensors(engine), settings.master_weights, others)
-    regime = Regime(settings.stage, size, accumulation, plan.access.whole, settings.wire_dtype)
+    regime = Regime(
+        settings.stage,
+        size,
+        accumulation,
+        plan.access.whole,
+        settings.wire_dtype,
+        settings.shard_size,
+        settings.compression,
+    )
     return Memory(sharded_footprint(model, regime), ddp_footprint(model, size))
 
 
@@ -54,13 +62,31 @@ def describe(engine: Engine, reader: str | None, accumulation: int) -> list[str]
             f"Every rank keeps whole gradients, since {reader} can see them. If their norms are enough, "
             "`full_gradients=False` saves memory and a third of the traffic."
         )
-    if engine.reduces_every_backward and accumulation > 1:
-        factor = 1.5 * accumulation if stage == 3 else (accumulation + 1) / 2
+    memory = memory_of(engine, accumulation)
+    if engine.settings.shard_size is not None or engine.settings.compression is not None:
+        lines.append(_network_line(engine, memory))
+    if engine.reduces_every_backward and accumulation > 1 and not memory.sharded.link_traffic:
+        factor = memory.sharded.traffic / max(memory.ddp.traffic, 1)
         lines.append(
-            f"Stage {stage} reduces each of the {accumulation} micro-batches, which sends {factor:g} "
+            f"Stage {stage} reduces each of the {accumulation} micro-batches, which sends {round(factor, 1):g} "
             'times DDP\'s bytes. "zero1" reduces once per step, and holds whole gradients until then.'
         )
-    return lines + _memory_lines(engine, memory_of(engine, accumulation))
+    return lines + _memory_lines(engine, memory)
+
+
+def _network_line(engine: Engine, memory: Memory) -> str:
+    shard_size, compression, ours = engine.settings.shard_size, engine.settings.compression, memory.sharded
+    sent = f"Per step a rank sends {format_bytes(ours.traffic)} (DDP: {format_bytes(memory.ddp.traffic)})"
+    if shard_size is None:
+        return f"Gradients and weight updates travel as {compression}, which changes the result. {sent}."
+    if shard_size == engine.channel.size:
+        unused = ", so nothing is compressed" if compression else ""
+        return f"With `shard_size={shard_size}` all ranks count as one host{unused}."
+    form = f", as {compression}, which changes the result" if compression else ""
+    return (
+        f"Each of {engine.channel.size // shard_size} hosts shards over its {shard_size} ranks. {sent}, "
+        f"of which {format_bytes(ours.link_traffic)} go to other hosts{form}."
+    )
 
 
 def _memory_lines(engine: Engine, memory: Memory) -> list[str]:

@@ -38,14 +38,16 @@ def test_stages(stage, whole, accumulation, parameters, gradients, times_ddp):
     with mock_backend(RANKS):
         model, _ = sharded(stage, full_gradients=whole)
         memory = memory_of(engines[model], accumulation)
-    assert dataclasses.astuple(memory.ddp) == (WHOLE, WHOLE, 2 * WHOLE, 2 * (WHOLE - SHARE))
-    assert dataclasses.astuple(memory.sharded) == (parameters, gradients, 2 * SHARE, times_ddp * memory.ddp.traffic)
+    assert dataclasses.astuple(memory.ddp)[:4] == (WHOLE, WHOLE, 2 * WHOLE, 2 * (WHOLE - SHARE))
+    assert dataclasses.astuple(memory.sharded)[:4] == (parameters, gradients, 2 * SHARE, times_ddp * memory.ddp.traffic)
 
 
+@pytest.mark.parametrize("compression", [None, "int8"])
+@pytest.mark.parametrize("shard_size", [None, 2])
 @pytest.mark.parametrize(("stage", "whole"), [(1, False), (1, True), (2, False)])
-def test_traffic_is_what_the_collectives_carry(stage, whole):
+def test_traffic_is_what_the_collectives_carry(stage, whole, shard_size, compression):
     with mock_backend(RANKS) as record:
-        model, optimizer = sharded(stage, full_gradients=whole)
+        model, optimizer = sharded(stage, full_gradients=whole, shard_size=shard_size, compression=compression)
         for _ in range(2):  # the first step also lays the buckets out again
             record.clear()
             with no_sync(model):
@@ -56,7 +58,25 @@ def test_traffic_is_what_the_collectives_carry(stage, whole):
         predicted = memory_of(engines[model], 2).sharded.traffic
     large = [each for each in record.collectives if each.numel >= WIDTH * WIDTH]
     carried = sum(each.numel * each.dtype.itemsize * (2 if each.name == "all_reduce" else 1) for each in large)
-    assert predicted == carried * (RANKS - 1) // RANKS
+    size = shard_size or RANKS  # of every group
+    assert predicted == carried * (size - 1) // size
+
+
+@pytest.mark.parametrize(
+    ("arguments", "gradients", "state", "link_traffic", "line"),
+    [
+        ({"compression": "int8"}, SHARE + WHOLE // 2, 4 * SHARE, None, "a rank sends 49.9 kB (DDP: 98.3 kB)."),
+        ({"shard_size": 2}, WHOLE // 2, WHOLE, WHOLE // 2, "of which 32.8 kB go to other hosts."),
+        ({"shard_size": 2, "compression": "int8"}, 3 * SHARE, WHOLE, 8320, "8.3 kB go to other hosts, as int8"),
+        ({"shard_size": 4, "compression": "int8"}, SHARE, 2 * SHARE, 0, "nothing is compressed"),
+    ],
+)
+def test_slow_networks(arguments, gradients, state, link_traffic, line):
+    with mock_backend(RANKS):
+        model, _ = sharded(2, **arguments)
+        ours, lines = memory_of(engines[model], 3).sharded, describe(engines[model], None, 3)
+    assert (ours.gradients, ours.optimizer_state, ours.link_traffic) == (gradients, state, link_traffic)
+    assert line in lines[1]
 
 
 @pytest.mark.parametrize(("stage", "parameters"), [(2, WHOLE), (3, SHARE)])
