@@ -1,0 +1,183 @@
+"""Model averaging in the background, while each rank trains at its own pace."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from lightning_zero.algorithms.base import Algorithm, Cargo, check_choice, check_count
+from lightning_zero.algorithms.replica import Replica, outside_autograd
+from lightning_zero.algorithms.roster import LEAVING, Roster
+from lightning_zero.errors import RanksAbsentError, SetupError
+
+T = TypeVar("T")
+
+# What a rank signs: that it trains and wants an average, trains and doesn't, waits for the others, or has a signal.
+DUE, TRAINING, WAITING, SIGNALLED = "d", "t", "w", "s"
+
+SILENT_SECONDS = 1.0  # the longest between rounds, so that signals and failures get around
+GRACE_SECONDS = 3.0  # for which a rank trains on after another has left, so that a fault common to all is its own
+LEAVING_SECONDS = 10.0  # that a leaving rank gives the others to finish an all-reduce with it
+
+
+class AsyncModelAverage(Algorithm):
+    def __init__(self, peer_selection_mode: str = "all", sync_interval_ms: float = 500, warmup_steps: int = 0) -> None:
+        self.peer_selection_mode = check_choice("peer_selection_mode", peer_selection_mode, ("all",))
+        self.warmup_steps = check_count("warmup_steps", warmup_steps, least=0)
+        is_number = isinstance(sync_interval_ms, int | float) and not isinstance(sync_interval_ms, bool)
+        if not is_number or math.isnan(sync_interval_ms):
+            raise SetupError(f"`sync_interval_ms` must be a number (0 turns averaging off), not {sync_interval_ms!r}.")
+        self.sync_interval_ms = sync_interval_ms
+
+    def what_travels(self, step: int) -> Cargo | None:
+        return "gradients" if step < self.warmup_steps else None
+
+
+class AsyncReplica(Replica):
+    """Between steps it moves a *round* on as far as it can without waiting; there is no thread.
+
+    A rank signs the roster when the interval has passed. When all have signed, each starts an all-reduce of a copy of
+    its weights, and when that is done it adds the copy's change to them.
+
+    A rank that comes to a blocking collective signs every round as waiting, until all ranks do so in the same round.
+    So it serves those that still train, and nothing is in flight when the collective starts.
+
+    Attributes:
+        has_signal: Whether this rank has a signal that all should act on.
+        on_signal: Called on all ranks after a round in which one had.
+    """
+
+    algorithm: AsyncModelAverage
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.has_signal: Callable[[], bool] = lambda: False
+        self.on_signal: Callable[[], None] = lambda: None
+        self._roster = Roster(self.engine.channel)
+        self._works: list[Any] = []
+        self._interval = self.algorithm.sync_interval_ms / 1000 if self.algorithm.sync_interval_ms > 0 else math.inf
+        self._averaged_at = self._decided_at = time.monotonic()
+        self._gives_up_at = math.inf
+
+    @property
+    def keeps_step(self) -> bool:
+        return not self.is_alone
+
+    @outside_autograd()
+    def begin_step(self) -> None:
+        if self.is_alone and not self._begun:  # the micro-batches of a step see the same weights
+            self._advance()
+        super().begin_step()
+
+    def _advance(self) -> None:
+        if not self._has_arrived():
+            return
+        self._finish_average()
+        self._take_average()
+        now = time.monotonic()
+        is_due = now >= self._averaged_at + self._interval
+        if is_due or now >= self._decided_at + SILENT_SECONDS:
+            self._sign(DUE if is_due else TRAINING)
+        if not (self._roster.has_signed and (letters := self._roster.decision())):
+            return
+        if LEAVING not in letters:
+            self._act_on(letters)
+        elif now < self._gives_up_at:
+            self._gives_up_at = min(self._gives_up_at, now + GRACE_SECONDS)
+        else:
+            raise RanksAbsentError(self._roster.reason())
+
+    def _sign(self, letter: str) -> None:
+        if not self._roster.has_signed:
+            self._roster.sign(SIGNALLED if self.has_signal() else letter)
+
+    def _act_on(self, letters: str) -> None:
+        self._decided_at = time.monotonic()
+        if SIGNALLED in letters:
+            self.on_signal()
+        elif DUE in letters:
+            self._start_average()
+
+    def _start_average(self) -> None:
+        channel = self.engine.channel
+        for weights in self._weights:  # divided first, since in float16 a sum can overflow where the mean does not
+            self._works.append(dist.all_reduce(weights.lend().div_(channel.size), group=channel.group, async_op=True))
+
+    def _has_arrived(self) -> bool:
+        return all(work.is_completed() for work in self._works)
+
+    def _finish_average(self) -> None:
+        if self._works:
+            for work in self._works:
+                work.wait()
+            self._works, self._averaged_at = [], time.monotonic()
+
+    def _take_average(self) -> None:
+        for weights in self._weights:
+            weights.take_back()
+
+    # Coming together
+
+    @outside_autograd()
+    def meet(self) -> None:
+        """It may be called between forward and backward, so it leaves the weights as they are."""
+        while True:
+            self._finish_average()
+            self._sign(WAITING)
+            letters = self._await_decision()
+            if set(letters) == {WAITING}:
+                return
+            self._act_on(letters)
+
+    def _await_decision(self) -> str:
+        timeout = self.engine.channel.timeout.total_seconds()
+        if not (letters := _poll(self._roster.decision, timeout)):
+            raise RanksAbsentError(
+                f"This rank waited {timeout:g} s for the others, which have ended or are stuck. Under `async` every "
+                "rank must still come to the same validations, checkpoints and `sync_dist` logs."
+            )
+        if LEAVING in letters:
+            raise RanksAbsentError(self._roster.reason())
+        return letters
+
+    def _has_drifted(self) -> bool:
+        """A rank may have had no batch at all."""
+        self.meet()
+        return self._on_any_rank(self._drifted)
+
+    @outside_autograd()
+    def _settle(self) -> None:
+        self.meet()
+        self._take_average()
+
+    def abandon(self, exception: BaseException) -> None:
+        with contextlib.suppress(RuntimeError):  # the store may have gone with another rank
+            self._leave(f"Rank {self.engine.channel.rank} has stopped with {type(exception).__name__}: {exception}")
+        if self._works:
+            self._retire_channel()
+
+    @outside_autograd()
+    def _leave(self, reason: str) -> None:
+        """Do this rank's part of an all-reduce that the others may have started, and keep them from another."""
+        self._roster.give_reason(reason)
+        if self._roster.has_signed:
+            self._roster.sign(LEAVING)  # it counts only if the round is still open
+            letters = self._roster.decision()
+            if DUE in letters and not {LEAVING, SIGNALLED} & set(letters):
+                self._start_average()
+        self._roster.sign(LEAVING)
+        if _poll(self._has_arrived, LEAVING_SECONDS):
+            self._finish_average()
+
+
+def _poll(ask: Callable[[], T], seconds: float) -> T:
+    """The first answer that is true, or the last one."""
+    start = time.monotonic()
+    while not (answer := ask()) and (waited := time.monotonic() - start) < seconds:
+        time.sleep(min(0.0002 + waited / 10, 0.02))
+    return answer

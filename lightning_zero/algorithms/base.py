@@ -1,0 +1,68 @@
+"""What an algorithm decides: what travels in a step, and how one bucket of it does."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_zero.algorithms.peers import Peers, Pending
+from lightning_zero.errors import SetupError
+
+Cargo = Literal["gradients", "weights", "updated_weights"]
+
+
+class Algorithm:
+    """The base of every algorithm. As it stands it averages gradients exactly. Ranks must get the same answers from it.
+
+    Attributes:
+        hierarchical: Whether each host first averages exactly. `exchange` then runs between hosts, on a slice.
+        drifts: Set it if `exchange` leaves ranks with different gradients. Replicas are then averaged before
+            validation, checkpoints and the end of `fit`, as they are after any step in which gradients did not travel.
+    """
+
+    hierarchical: bool = False
+    drifts: bool = False
+
+    def prepare(self, optimizers: Sequence[Optimizer], peers: Peers) -> None:
+        """Called before training, and when the optimizers are replaced. Raise if they, or the peers, won't do."""
+
+    def what_travels(self, step: int) -> Cargo | None:
+        """In this optimizer step, counted from 0.
+
+        "gradients" travel during backward. "weights" travel during forward and backward, and the optimizer updates the
+        result. "updated_weights" travel after the update. With None, each rank steps alone.
+        """
+        return "gradients"
+
+    def new_state(self, values: Tensor) -> dict[str, Any]:
+        """For a bucket of "updated_weights", given its values whenever the replicas have been made equal."""
+        return {}
+
+    def exchange(self, values: Tensor, peers: Peers, step: int, state: dict[str, Any]) -> Pending | None:
+        """Replace one bucket's real, 1-D `values` in place. Return something to `wait()` for, or None if it is done.
+
+        `state` is the bucket's own, and is in no checkpoint. It starts anew when buckets are laid out again, and for
+        weights when the replicas are averaged. Whatever in it has a `wait()` is waited for before that.
+        """
+        return peers.average(values)
+
+
+def check_flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise SetupError(f"`{name}` must be True or False, not {value!r}.")
+    return value
+
+
+def check_count(name: str, value: object, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+        raise SetupError(f"`{name}` must be a whole number of at least {least}, not {value!r}.")
+    return value
+
+
+def check_choice(name: str, value: object, choices: Sequence[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise SetupError(f"`{name}` must be {' or '.join(map(repr, choices))}, not {value!r}.")
+    return value

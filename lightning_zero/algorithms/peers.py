@@ -1,0 +1,106 @@
+"""The ranks among which an algorithm runs, and the way from a bucket to them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_zero.comm.channel import Channel
+from lightning_zero.comm.collectives import Collectives, even_bounds
+from lightning_zero.comm.lanes import Lane
+from lightning_zero.comm.partition import Partition
+from lightning_zero.comm.quantized import QuantizedCollectives
+from lightning_zero.comm.transfer import Transfer
+
+
+class Pending(Protocol):
+    """A `torch.distributed` work, or what `Peers` returns."""
+
+    def wait(self) -> object: ...
+
+
+class Peers:
+    """All ranks; for a hierarchical algorithm on several hosts, those that have this rank's place on theirs.
+
+    Attributes:
+        rank: This rank's number among them.
+        size: How many they are.
+        group: Their process group, for `torch.distributed`'s collectives.
+    """
+
+    def __init__(self, collectives: Collectives, lane: Lane) -> None:
+        self.rank, self.size, self.group = collectives.rank, collectives.size, collectives.group
+        self._exact, self._quantized = collectives, QuantizedCollectives(collectives, lane=lane)
+
+    def average(self, values: Tensor, int8: bool = False) -> Transfer:
+        """In place, with the same result on every peer. With `int8`, values travel as a byte each."""
+        return (self._quantized if int8 else self._exact).all_reduce([values], self.size)
+
+    def swap(self, values: Tensor, partners: Sequence[int]) -> tuple[Tensor, Transfer]:
+        """Send `values` to the partners, which must name this rank in turn. Theirs arrive stacked, by rank."""
+        chosen = set(partners)
+        sizes = [values.numel() * (peer in chosen) for peer in range(self.size)]
+        outbox = values.expand(len(chosen), *values.shape).contiguous()
+        inbox = torch.empty_like(outbox)
+        # Not sends and receives, which gloo lacks for GPU tensors.
+        work = dist.all_to_all_single(inbox.view(-1), outbox.view(-1), sizes, sizes, self.group, async_op=True)
+        return inbox, Transfer([work], [outbox, inbox], values.device)
+
+
+class Network:
+    """Hands buckets to an algorithm: whole, or averaged within the host and cut into a slice for each of its ranks.
+
+    Args:
+        host_size: The ranks per host, or None to ignore hosts. One host has no slow link, so it is ignored too.
+    """
+
+    def __init__(self, channel: Channel, host_size: int | None) -> None:
+        self._device, self._lane = channel.device, channel.collectives.lane
+        self._host: Collectives | None = None
+        between = channel.collectives
+        if host_size and 1 < host_size < channel.size:
+            hosts = Partition.by(channel.size, lambda rank: rank // host_size)
+            self._host, between = channel.collectives_among(hosts), channel.collectives_among(hosts.across)
+        self.peers = Peers(between, self._lane)
+
+    @property
+    def is_flat(self) -> bool:
+        return self._host is None
+
+    def own_slice(self, flat: Tensor) -> Tensor:
+        """The part of a bucket that this rank exchanges, in real numbers."""
+        values = as_real(flat)
+        if self._host is None:
+            return values
+        bounds = even_bounds(len(values), self._host.size)
+        return values[bounds[self._host.rank] : bounds[self._host.rank + 1]]
+
+    @torch.no_grad()
+    def send(self, flat: Tensor, exchange: Callable[[Tensor], Pending | None]) -> Transfer:
+        values, host = as_real(flat), self._host
+        if host is None:
+            pending = exchange(values)
+            return Transfer([] if pending is None else [pending], [values], self._device)
+        bounds, own = even_bounds(len(values), host.size), self.own_slice(flat)
+        mean = torch.empty_like(own)
+
+        def cross_and_gather() -> None:
+            if len(mean) and (pending := exchange(mean)) is not None:
+                pending.wait()
+            own.copy_(mean)
+            host.all_gather([values], bounds).wait()
+
+        return self._lane.run(
+            lambda: host.reduce_scatter([values], bounds, mean, host.size),
+            cross_and_gather,
+            [values, mean],
+            self._device,
+        )
+
+
+def as_real(flat: Tensor) -> Tensor:
+    return torch.view_as_real(flat).flatten() if flat.is_complex() else flat
