@@ -152,6 +152,10 @@ def reshape_parameter(parameter: Tensor, data: Tensor) -> None:
     parameter.data = data
 
 
+def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
 def hook_state_dict(module: nn.Module, hook: Callable[..., None]) -> Any:
     return module._register_state_dict_hook(hook)
 
