@@ -4,12 +4,15 @@ import contextlib as _contextlib
 import importlib as _importlib
 
 from lightning_zero._version import __version__
+from lightning_zero.algorithms.qadam import QAdamOptimizer
 from lightning_zero.api import full_state_dict, gathered, no_sync, parallelize, shard
 from lightning_zero.comm.topology import Topology
 from lightning_zero.core.placement import placement
-from lightning_zero.strategies.for_pytorch_lightning import ZeroStrategy
+from lightning_zero.strategies.for_pytorch_lightning import BaguaStrategy, ZeroStrategy
 
 __all__ = [
+    "BaguaStrategy",
+    "QAdamOptimizer",
     "Topology",
     "ZeroStrategy",
     "__version__",

@@ -24,6 +24,10 @@ check_and_unscale_ = torch._amp_foreach_non_finite_check_and_unscale_
 disabled_torch_function = torch._C._disabled_torch_function_impl
 
 
+def foreach(operation: str) -> Callable[..., Any]:
+    return getattr(torch, f"_foreach_{operation}")
+
+
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     return _pytree.tree_map_only(Tensor, function, value)
 
@@ -74,6 +78,11 @@ def with_step_hooks(step: Callable[..., Any]) -> Callable[..., Any]:
     wrapped = Optimizer.profile_hook_step(step)
     vars(wrapped).update(hooked=True, _wrapped_by_lr_sched=True)
     return wrapped
+
+
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    """One that wraps another may never have called `Optimizer.__init__`."""
+    return hasattr(optimizer, "_optimizer_step_pre_hooks")
 
 
 def tell_schedulers_of_step(optimizer: Optimizer) -> None:

@@ -4,10 +4,12 @@ from lightning.pytorch import Callback
 from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
+from lightning_zero.strategies.bagua import BaguaHooks
+from lightning_zero.strategies.bagua_steps import AverageFirst
 from lightning_zero.strategies.stage3 import MeetAfterEvaluation
 from lightning_zero.strategies.zero import ZeroHooks
 
-__all__ = ["ZeroStrategy"]
+__all__ = ["BaguaStrategy", "ZeroStrategy"]
 
 
 class _MeetAfterEvaluation(MeetAfterEvaluation, Callback):
@@ -22,4 +24,17 @@ class ZeroStrategy(ZeroHooks, DDPStrategy):  # type: ignore[misc]
     _trainer_package = "lightning.pytorch"
 
 
+class _AverageFirst(AverageFirst, Callback):
+    pass
+
+
+class BaguaStrategy(BaguaHooks, DDPStrategy):  # type: ignore[misc]
+    """Bagua's algorithms for slow networks, for `lightning.pytorch.Trainer`."""
+
+    _misconfiguration = MisconfigurationException
+    _callback_class = _AverageFirst
+    _trainer_package = "lightning.pytorch"
+
+
+BaguaStrategy.register_strategies(StrategyRegistry)
 ZeroStrategy.register_strategies(StrategyRegistry)

@@ -13,6 +13,7 @@ ABOVE_CORE = ("lightning_zero.api", "lightning_zero.strategies", "lightning_zero
 FORBIDDEN = {
     "comm": (*LIGHTNING, *ABOVE_CORE, "lightning_zero.core", "transformers"),
     "core": (*LIGHTNING, *ABOVE_CORE, "transformers"),
+    "algorithms": (*LIGHTNING, *ABOVE_CORE, "transformers"),
     "strategies": ("lightning_zero.cli", "lightning_zero.testing", "transformers"),
 }
 

@@ -27,6 +27,7 @@ KNOWN_OPTIMIZERS: dict[tuple[str, str], str] = {
     ("deepspeed", "DeepSpeedCPUAdam"): "global",  # other methods step and roll back its state
     ("deepspeed", "FusedAdam"): "global",  # only the last parameter of a group counts the steps
     ("deepspeed", "FusedLamb"): "global",  # `step` takes lists that follow the parameters' order
+    ("lightning_zero", "QAdamOptimizer"): "elementwise",
     ("lion_pytorch", "Lion"): "global",  # of three such classes, one takes a mean and one fails on an empty group
     ("prodigyopt", "Prodigy"): "global",
     ("pytorch_optimizer", "AdaBelief"): "tensorwise",  # this package's `adanorm` and `cautious` see whole tensors

@@ -1,12 +1,16 @@
-"""A clear error for an argument that a strategy does not have."""
+"""Clear errors for arguments that a strategy does not have, and for those that all strategies share."""
 
 from __future__ import annotations
 
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from datetime import timedelta
+from typing import Any, Literal, TypeVar, cast, get_args
 
+from lightning_zero.errors import SetupError
+
+StartMethod = Literal["popen", "spawn", "fork", "forkserver"]
 Constructor = TypeVar("Constructor", bound=Callable[..., None])
 
 _HINTS = {
@@ -28,3 +32,10 @@ def explains_unknown_arguments(constructor: Constructor) -> Constructor:
         constructor(self, *args, **kwargs)
 
     return cast(Constructor, checked)
+
+
+def check_launch_arguments(timeout: object, start_method: object) -> None:
+    if timeout is not None and not isinstance(timeout, timedelta):
+        raise SetupError(f"`timeout` must be a `datetime.timedelta`, not {timeout!r}.")
+    if start_method not in get_args(StartMethod):
+        raise SetupError(f"`start_method` must be one of {', '.join(get_args(StartMethod))}, not {start_method!r}.")

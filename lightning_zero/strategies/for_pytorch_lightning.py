@@ -4,6 +4,8 @@ from pytorch_lightning import Callback
 from pytorch_lightning.strategies import DDPStrategy, StrategyRegistry
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
+from lightning_zero.strategies.bagua import BaguaHooks
+from lightning_zero.strategies.bagua_steps import AverageFirst
 from lightning_zero.strategies.stage3 import MeetAfterEvaluation
 from lightning_zero.strategies.zero import ZeroHooks
 
@@ -20,4 +22,17 @@ class ZeroStrategy(ZeroHooks, DDPStrategy):
     _trainer_package = "pytorch_lightning"
 
 
+class _AverageFirst(AverageFirst, Callback):
+    pass
+
+
+class BaguaStrategy(BaguaHooks, DDPStrategy):
+    """Bagua's algorithms for slow networks, for `pytorch_lightning.Trainer`."""
+
+    _misconfiguration = MisconfigurationException
+    _callback_class = _AverageFirst
+    _trainer_package = "pytorch_lightning"
+
+
+BaguaStrategy.register_strategies(StrategyRegistry)
 ZeroStrategy.register_strategies(StrategyRegistry)

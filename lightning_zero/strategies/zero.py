@@ -16,14 +16,13 @@ from lightning_zero.core.settings import (
     Settings,
 )
 from lightning_zero.errors import SetupError
-from lightning_zero.strategies.arguments import explains_unknown_arguments
+from lightning_zero.strategies.arguments import StartMethod, check_launch_arguments, explains_unknown_arguments
 from lightning_zero.strategies.gradient_access import find_gradient_reader
 from lightning_zero.strategies.registry import register_with_aliases
 from lightning_zero.strategies.report import Memory, describe, memory_of
 from lightning_zero.strategies.tensor import TensorHooks
 
 CheckpointFormat = Literal["full", "sharded"]
-StartMethod = Literal["popen", "spawn", "fork", "forkserver"]
 
 
 class ZeroHooks(TensorHooks):
@@ -167,7 +166,4 @@ def _check_checkpoint_format(name: object) -> None:
 def _check_own_arguments(timeout: object, start_method: object, gather_after_run: object) -> None:
     if not isinstance(gather_after_run, bool | None):
         raise SetupError(f"`gather_after_run` must be True, False or None, not {gather_after_run!r}.")
-    if timeout is not None and not isinstance(timeout, timedelta):
-        raise SetupError(f"`timeout` must be a `datetime.timedelta`, not {timeout!r}.")
-    if start_method not in get_args(StartMethod):
-        raise SetupError(f"`start_method` must be one of {', '.join(get_args(StartMethod))}, not {start_method!r}.")
+    check_launch_arguments(timeout, start_method)
