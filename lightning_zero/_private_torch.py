@@ -132,6 +132,18 @@ def backend_name(group: dist.ProcessGroup, device: torch.device) -> str:
     return backends.get(device.type, config)
 
 
+def process_groups() -> list[dist.ProcessGroup]:
+    """Those that this rank belongs to."""
+    return list(dist.distributed_c10d._world.pg_map)
+
+
+def nccl_collectives(group: dist.ProcessGroup, device: torch.device) -> int:
+    """How many collectives NCCL has started on the group; 0 for any other backend."""
+    if backend_name(group, device) != "nccl":
+        return 0
+    return group._get_backend(device)._get_sequence_number_for_group()  # type: ignore[attr-defined]
+
+
 def group_timeout(group: dist.ProcessGroup, device: torch.device) -> timedelta:
     options = getattr(group._get_backend(device), "options", None)
     return getattr(options, "_timeout", dist.constants.default_pg_timeout)

@@ -45,6 +45,7 @@ class OptimizerShards:
     def __init__(self, optimizer: Optimizer, kind: str, host: Host) -> None:
         self.optimizer, self.kind, self.channel = optimizer, kind, host.channel
         self.host: Host | None = host  # None once training has let go of this optimizer
+        self.is_half_stepped = False  # an exception has cut a step short, so some weights may be new and others old
         self._updates: list[BucketUpdate] = []
         self._names: dict[int, str] = {}  # of the sharded parameters, by id
         self._own: dict[int, tuple[Piece, Tensor]] = {}  # by the id of the parameter
@@ -207,6 +208,7 @@ class OptimizerShards:
             update.lend_gradients()
         for group, pieces in zip(groups, self._group_pieces, strict=True):
             group["params"] = pieces
+        self.is_half_stepped = True
         try:
             yield
         finally:
@@ -215,6 +217,7 @@ class OptimizerShards:
             for update in self._updates:
                 update.take_back()
         self._share()
+        self.is_half_stepped = False
 
     @torch.no_grad()
     def _share(self) -> None:
