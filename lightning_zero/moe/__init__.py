@@ -1,1 +1,6 @@
-"""Mixtures of experts."""
+"""Mixtures of experts: a layer of our own, and what spreads any model's experts over the ranks."""
+
+from lightning_zero.moe.balance import collect_losses, routing_metrics, update_biases
+from lightning_zero.moe.layer import MoE
+
+__all__ = ["MoE", "collect_losses", "routing_metrics", "update_biases"]

@@ -1,0 +1,26 @@
+"""The private torch APIs that only this package needs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def in_reentrant_checkpoint() -> bool:
+    """Its first pass runs in an autograd function, which unlike `no_grad` also turns forward-mode gradients off."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+class KeepsBufferDtypes(nn.Module):
+    """`.to(dtype)` casts its parameters, and leaves its buffers' precision alone."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        before = dict(self.named_buffers(recurse=False))
+        super()._apply(fn, recurse)
+        for name, buffer in before.items():
+            if (after := getattr(self, name)).dtype != buffer.dtype:
+                setattr(self, name, buffer.to(after.device))
+        return self

@@ -1,0 +1,156 @@
+"""A mixture-of-experts layer."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, get_args
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from lightning_zero.errors import SetupError
+from lightning_zero.moe.experts import Activation, Experts, SharedExperts
+from lightning_zero.moe.grouped import autocast_dtype
+from lightning_zero.moe.ledger import Ledger, Statistics
+from lightning_zero.moe.router import Choice, Router, Scoring, capacity_for, within_capacity
+
+
+class MoE(nn.Module):
+    """A feed-forward layer that sends each token through `top_k` of its `num_experts` networks.
+
+    It is a plain module. `"moe_ep"` and `parallelize` spread its `experts` over the ranks.
+
+    Args:
+        hidden_size: The width of its input and output.
+        expert_size: The inner width of one expert.
+        num_experts: How many experts the router chooses among.
+        top_k: How many it chooses for a token. By default two, if there are that many.
+        gated: Whether an expert is `down(activation(gate(x)) * up(x))`, or `down(activation(up(x)))`.
+        activation: A function, or a module without parameters.
+        shared_experts: How many more experts see every token.
+        scoring: What turns the router's logits into scores.
+        normalize: Whether a token's weights are scaled to add up to one. By default they are, unless `top_k` is 1,
+            where the router would get no gradient.
+        capacity_factor: In training an expert takes at most this multiple of an even share of a call's tokens.
+            With None, no token is dropped.
+        min_capacity: It always takes this many.
+        aux_loss_weight: Of the load-balancing loss; see `collect_losses`.
+        z_loss_weight: Of the loss that keeps the logits small.
+        bias_update_rate: The step of loss-free balancing; see `update_biases`.
+        device: As for `nn.Linear`.
+        dtype: As for `nn.Linear`.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        expert_size: int,
+        num_experts: int,
+        top_k: int | None = None,
+        *,
+        gated: bool = True,
+        activation: Activation = F.silu,
+        shared_experts: int = 0,
+        scoring: Scoring = "softmax",
+        normalize: bool | None = None,
+        capacity_factor: float | None = None,
+        min_capacity: int = 4,
+        aux_loss_weight: float = 0.0,
+        z_loss_weight: float = 0.0,
+        bias_update_rate: float = 0.0,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        _require_integers(1, hidden_size=hidden_size, expert_size=expert_size, num_experts=num_experts)
+        _require_integers(0, shared_experts=shared_experts, min_capacity=min_capacity)
+        _require_rates(aux_loss_weight=aux_loss_weight, z_loss_weight=z_loss_weight, bias_update_rate=bias_update_rate)
+        top_k = min(2, num_experts) if top_k is None else top_k
+        _require("top_k", top_k, type(top_k) is int and 1 <= top_k <= num_experts, f"from 1 to {num_experts}")
+        _require("gated", gated, isinstance(gated, bool), "True or False")
+        _require("normalize", normalize, isinstance(normalize, bool | None), "True, False or None")
+        _require("scoring", scoring, scoring in get_args(Scoring), '"softmax" or "sigmoid"')
+        _require("activation", activation, _is_activation(activation), "a function without parameters, like `F.gelu`")
+        limits = capacity_factor is None or (_is_rate(capacity_factor) and capacity_factor > 0)
+        _require("capacity_factor", capacity_factor, limits, "a positive number, or None")
+
+        self.hidden_size, self.num_experts = hidden_size, num_experts
+        self.capacity_factor, self.min_capacity = capacity_factor, min_capacity
+        self.aux_loss_weight, self.z_loss_weight = aux_loss_weight, z_loss_weight
+        self.bias_update_rate = bias_update_rate
+        factory: dict[str, Any] = {"device": device, "dtype": dtype}
+        normalize = top_k > 1 if normalize is None else normalize
+        self.router = Router(hidden_size, num_experts, top_k, scoring, normalize, bias_update_rate > 0, **factory)
+        self.experts: nn.Module = Experts(hidden_size, expert_size, num_experts, gated, activation, **factory)
+        shared_size = shared_experts * expert_size
+        self.shared = SharedExperts(hidden_size, shared_size, gated, activation, **factory) if shared_size else None
+        self._ledger = Ledger()
+
+    @property
+    def load(self) -> Tensor | None:
+        """How many of this rank's tokens chose each expert in the latest call, dropped ones included."""
+        return self._ledger.latest and self._ledger.latest.load
+
+    @property
+    def dropped(self) -> Tensor | None:
+        """How many of those choices found their expert full."""
+        return self._ledger.latest and self._ledger.latest.dropped
+
+    def forward(self, hidden: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Map (..., hidden_size) to the same shape. Where `mask`, of shape (...), is zero, so is the output."""
+        self._check_shapes(hidden, mask)
+        tokens = hidden.reshape(-1, self.hidden_size)
+        is_padding = None if mask is None else mask.reshape(-1, 1) == 0
+        if is_padding is not None:
+            tokens = tokens.masked_fill(is_padding, 0)  # it may hold NaN
+        index, weights = self._route(self.router(tokens, is_padding))
+        tokens = tokens.to(autocast_dtype(tokens) or tokens.dtype)  # before they travel
+        output = self.experts(tokens, index, weights)
+        if self.shared is not None:
+            shared = self.shared(tokens)
+            output = output + (shared if is_padding is None else shared.masked_fill(is_padding, 0))
+        return output.reshape(hidden.shape)
+
+    def _route(self, choice: Choice) -> tuple[Tensor, Tensor]:
+        index, weights, load, aux_loss, z_loss = choice
+        dropped = load.new_zeros(())
+        if self.training and self.capacity_factor is not None:
+            capacity = capacity_for(load, self.capacity_factor, self.min_capacity)
+            index, dropped = within_capacity(index, self.num_experts, capacity), (load - capacity).clamp(min=0).sum()
+        statistics = Statistics(load, dropped, aux_loss.detach(), z_loss.detach())
+        self._ledger.note(statistics, counts_toward_bias=self.training and self.bias_update_rate > 0)
+        if self.aux_loss_weight or self.z_loss_weight:
+            loss = self.aux_loss_weight * aux_loss + self.z_loss_weight * z_loss
+            weights = self._ledger.hand_in(loss, weights, self.training)
+        return index, weights
+
+    def _check_shapes(self, hidden: Tensor, mask: Tensor | None) -> None:
+        if hidden.shape[-1:] != (self.hidden_size,):
+            raise ValueError(f"MoE takes an input of shape (..., {self.hidden_size}), not {tuple(hidden.shape)}.")
+        if mask is not None and mask.shape != hidden.shape[:-1]:
+            raise ValueError(f"`mask` needs one entry a token, {tuple(hidden.shape[:-1])}, not {tuple(mask.shape)}.")
+
+
+def _require(name: str, value: object, holds: bool, expected: str) -> None:
+    if not holds:
+        raise SetupError(f"MoE's `{name}` must be {expected}, not {value!r}.")
+
+
+def _require_integers(least: int, **values: int) -> None:
+    for name, value in values.items():
+        _require(name, value, type(value) is int and value >= least, f"an integer, {least} or more")
+
+
+def _require_rates(**values: float) -> None:
+    for name, value in values.items():
+        _require(name, value, _is_rate(value), "a number, 0 or more")
+
+
+def _is_rate(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < math.inf
+
+
+def _is_activation(value: object) -> bool:
+    has_parameters = isinstance(value, nn.Module) and bool(list(value.parameters()))
+    return callable(value) and not isinstance(value, type) and not has_parameters

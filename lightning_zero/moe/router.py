@@ -1,0 +1,104 @@
+"""Chooses each token's experts."""
+
+from __future__ import annotations
+
+from fractions import Fraction
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from lightning_zero.moe._private_torch import KeepsBufferDtypes
+from lightning_zero.moe.pairs import Pairs
+
+Scoring = Literal["softmax", "sigmoid"]
+
+_TINY = 1e-20  # sigmoid scores can all be zero
+
+
+class Choice(NamedTuple):
+    index: Tensor  # (tokens, top_k); see Note [Pairs]
+    weights: Tensor
+    load: Tensor  # how many tokens chose each expert
+    aux_loss: Tensor
+    z_loss: Tensor
+
+
+class Router(KeepsBufferDtypes):
+    """It computes in float32 at least. Its `selection_bias` stays in float32, since 16 bits would lose each update."""
+
+    selection_bias: Tensor | None
+
+    def __init__(
+        self,
+        hidden_size: int,
+        num_experts: int,
+        top_k: int,
+        scoring: Scoring,
+        normalize: bool,
+        has_bias: bool,
+        **factory: Any,
+    ) -> None:
+        super().__init__()
+        self.top_k, self.scoring, self.normalize = top_k, scoring, normalize
+        self.weight = nn.Parameter(torch.empty(num_experts, hidden_size, **factory))
+        bias = torch.empty(num_experts, dtype=torch.float32, device=self.weight.device) if has_bias else None
+        self.register_buffer("selection_bias", bias)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        bound = self.weight.shape[1] ** -0.5
+        nn.init.uniform_(self.weight, -bound, bound)
+        if self.selection_bias is not None:
+            self.selection_bias.zero_()
+
+    def forward(self, tokens: Tensor, is_padding: Tensor | None) -> Choice:
+        dtype = torch.promote_types(tokens.dtype, torch.float32)
+        with torch.autocast(tokens.device.type, enabled=False):
+            logits = F.linear(tokens.to(dtype), self.weight.to(dtype))
+        scores = logits.softmax(-1) if self.scoring == "softmax" else logits.sigmoid()
+        preferences = scores.detach() if self.selection_bias is None else scores.detach() + self.selection_bias
+        index = preferences.topk(self.top_k).indices
+        weights = _shares(scores.gather(1, index)) if self.normalize else scores.gather(1, index)
+        if is_padding is not None:
+            index = index.masked_fill(is_padding, logits.shape[1])
+        load = count_by_expert(index, logits.shape[1])
+        probabilities = scores if self.scoring == "softmax" else _shares(scores)
+        fractions = load.to(dtype) / load.sum().clamp(min=1)
+        aux_loss = len(load) * (fractions * _token_mean(probabilities, is_padding)).sum()
+        z_loss = _token_mean(logits.logsumexp(-1, keepdim=True).square(), is_padding).sum()
+        return Choice(index, weights, load, aux_loss, z_loss)
+
+    def extra_repr(self) -> str:
+        return f"top_k={self.top_k}, scoring={self.scoring!r}, normalize={self.normalize}"
+
+
+def count_by_expert(index: Tensor, num_experts: int) -> Tensor:
+    """`bincount` would make the host wait for the device."""
+    pairs = index.flatten()
+    return pairs.new_zeros(num_experts + 1).index_add_(0, pairs, torch.ones_like(pairs))[:-1]
+
+
+def capacity_for(load: Tensor, factor: float, least: int) -> Tensor:
+    """`factor` times an even load, rounded up. In integers, since 1.1 * 10 would round up to 12."""
+    numerator, denominator = (Fraction(factor).limit_denominator(1000) / len(load)).as_integer_ratio()
+    return ((load.sum() * numerator + denominator - 1) // denominator).clamp(min=least)
+
+
+def within_capacity(index: Tensor, num_experts: int, capacity: Tensor) -> Tensor:
+    """Drop the pairs that find their expert full. First choices go before second ones, and then earlier tokens."""
+    queues = Pairs(index.T, num_experts)
+    places = queues.row_numbers.T - queues.bounds[index]
+    return index.masked_fill(places >= capacity, num_experts)
+
+
+def _shares(scores: Tensor) -> Tensor:
+    return scores / (scores.sum(-1, keepdim=True) + _TINY)
+
+
+def _token_mean(values: Tensor, is_padding: Tensor | None) -> Tensor:
+    """Zero if there are no tokens."""
+    if is_padding is None:
+        return values.sum(0) / max(len(values), 1)
+    return values.masked_fill(is_padding, 0).sum(0) / (~is_padding).sum().clamp(min=1)
