@@ -1,0 +1,120 @@
+"""Peers meet before each step or outermost forward pass, to compare batches and to share random numbers."""
+
+from __future__ import annotations
+
+import zlib
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_zero.comm.host_link import exchange_between_hosts
+from lightning_zero.comm.topology import Grid
+from lightning_zero.errors import RanksAbsentError, SetupError
+from lightning_zero.tensor import fingerprint
+from lightning_zero.tensor.randomness import Level, end_fork, fork, generator_of, is_forked
+
+_have_met = ContextVar("have_met", default=False)
+
+_ALL_CALL = "Call it on every rank, or on one inside `with lightning_zero.gathered(model):`, which all enter."
+
+
+class Meeting:
+    """`sampler_hint` tells how to give peers the same batch."""
+
+    def __init__(self, grid: Grid, sampler_hint: str) -> None:
+        self._grid, self._sampler_hint = grid, sampler_hint
+        self._counts: Counter[Hashable] = Counter()
+
+    def __deepcopy__(self, memo: Any) -> Meeting:
+        return self
+
+    @contextmanager
+    def around(
+        self, what: str, batch: Any, trains: bool, series: Hashable, limit: timedelta | None = None
+    ) -> Iterator[None]:
+        """The values of batches number 1, 2, 4, 8... of a series are compared, since that blocks the host."""
+        grid = self._grid
+        generator = generator_of(grid.tensor.device)
+        inside_region = is_forked(generator, Level.REGION)
+        if not (_have_met.get() or inside_region):
+            count = self._counts[series] = self._counts[series] + 1
+            self._meet(what, batch, count.bit_count() == 1, limit)
+        has_forked = trains and grid.data_size > 1 and fork(generator, Level.REPLICA, grid.data_rank)
+        token = _have_met.set(True)
+        try:
+            yield
+        finally:
+            _have_met.reset(token)
+            if not inside_region:
+                end_fork(generator, Level.REGION)  # after an exception
+            if has_forked:
+                end_fork(generator, Level.REPLICA)
+
+    @torch.compiler.disable
+    def _meet(self, what: str, batch: Any, compares_values: bool, limit: timedelta | None) -> None:
+        team = self._grid.tensor
+        generators = list(dict.fromkeys([torch.default_generator, generator_of(team.device)]))
+        call = zlib.crc32(repr((what, torch.is_grad_enabled(), compares_values)).encode())
+        values = fingerprint.of_values(batch) if compares_values else 0
+        header = torch.tensor([call, fingerprint.of_shapes(batch), values], device="cpu").view(torch.uint8)
+        fields = [header, *(generator.get_state() for generator in generators)]
+        messages = [each.split(list(map(len, fields))) for each in self._exchange(torch.cat(fields), what, limit)]
+        self._compare(what, [message[0].view(torch.int64).tolist() for message in messages])
+        for generator, state in zip(generators, messages[0][1:], strict=True):
+            generator.set_state(state.clone())  # it would not heed a view's offset
+
+    def _exchange(self, message: Tensor, what: str, limit: timedelta | None) -> list[Tensor]:
+        try:
+            return exchange_between_hosts(message, self._grid.tensor, limit)
+        except RuntimeError as error:
+            reason = "has ended or timed out"
+            if limit is not None:
+                reason = f"has ended, or did not come within {limit.total_seconds():g} s (see `rank_timeout`)"
+            raise RanksAbsentError(f"{self._needs_all(what)}, but one of them {reason}. {_ALL_CALL}") from error
+
+    def _compare(self, what: str, headers: list[list[int]]) -> None:
+        if len({header[0] for header in headers}) > 1:
+            raise RanksAbsentError(f"{self._needs_all(what)}, but one of them is in another call. {_ALL_CALL}")
+        if any(header != headers[0] for header in headers):
+            raise SetupError(
+                f"{self._needs_all(what)}, with the same batch, but they got different batches. {self._sampler_hint} "
+                "Seed any shuffling or augmentation of your own by that same rank, and not by the global one."
+            )
+
+    def _needs_all(self, what: str) -> str:
+        ranks = ", ".join(map(str, self._grid.tensor.partition.group_of(self._grid.rank)))
+        return f"{what} needs ranks {ranks}, which each hold a part of the layers"
+
+
+class MeetingForward:
+    """The `forward` of a whole model. Inside a step, or another such model, the peers have met already."""
+
+    def __init__(
+        self, model: nn.Module, forward: Callable[..., Any], meeting: Meeting, rank_timeout: timedelta | None
+    ) -> None:
+        self._model, self._meeting, self._rank_timeout = model, meeting, rank_timeout
+        self.__wrapped__ = forward  # `generate` reads its signature
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        model, limit = self._model, self._rank_timeout
+        _refuse_attention_weights(model, kwargs)
+        if limit is not None and torch.is_grad_enabled():
+            limit *= 3  # the others are more likely to be loading data
+        what = f"A forward pass of {type(model).__name__}"
+        with self._meeting.around(what, (args, kwargs), model.training, (what, model.training), limit):
+            return self.__wrapped__(*args, **kwargs)
+
+
+def _refuse_attention_weights(model: nn.Module, kwargs: dict[str, Any]) -> None:
+    wanted = kwargs.get("output_attentions")
+    if wanted or (wanted is None and getattr(vars(model).get("config"), "output_attentions", False) is True):
+        raise SetupError(
+            "`output_attentions` would give only this rank's heads. Ask for it inside "
+            "`with lightning_zero.gathered(model):`."
+        )

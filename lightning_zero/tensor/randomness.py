@@ -1,0 +1,78 @@
+"""Gives a replica, and a rank inside a region, random numbers of its own.
+
+Note [Forks]: a *fork* seeds the device's default generator from that generator's state and an index. Its end puts the
+state back, moved on only if numbers were drawn. Activation checkpointing saves and restores just the default
+generators, and may do so in the middle of a fork, so all that says which fork is running is in the seed.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from enum import IntEnum
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_zero import _private_torch
+
+_HASH_BYTES = 5  # a seed's low bytes; its level is in the others
+_REMEMBERED = 1024
+
+
+class Level(IntEnum):
+    REPLICA = 0x5A17C0
+    REGION = 0x5A17C1
+
+
+class _Fork(NamedTuple):
+    outer_state: Tensor
+    first_state: Tensor
+
+
+_forks: dict[int, _Fork] = {}  # the latest ones, by seed
+
+
+def generator_of(device: torch.device) -> torch.Generator:
+    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+
+
+def is_forked(generator: torch.Generator, level: Level) -> bool:
+    return generator.initial_seed() >> 8 * _HASH_BYTES == level
+
+
+def fork(generator: torch.Generator, level: Level, index: int) -> bool:
+    """Return False if such a fork, or one inside it, is running already."""
+    if is_forked(generator, Level.REGION) or is_forked(generator, level):
+        return False
+    outer_state = generator.get_state()
+    hashed = hashlib.blake2b(outer_state.numpy().data, digest_size=_HASH_BYTES, salt=b"%d,%d" % (level, index))
+    seed = level << 8 * _HASH_BYTES | int.from_bytes(hashed.digest())
+    _forks.pop(seed, None)
+    _forks[seed] = _Fork(outer_state, generator.manual_seed(seed).get_state())
+    if len(_forks) > _REMEMBERED:
+        del _forks[next(iter(_forks))]
+    return True
+
+
+def end_fork(generator: torch.Generator, level: Level) -> None:
+    if not is_forked(generator, level):
+        return
+    if (found := _forks.get(generator.initial_seed())) is None:
+        if _private_torch.in_backward():
+            raise RuntimeError(
+                "Activation checkpointing cannot draw the same random numbers again, since it starts between a "
+                "colwise and a rowwise layer, and too many such layers have run since. Checkpoint both together."
+            )
+        return
+    has_drawn = not torch.equal(generator.get_state(), found.first_state)
+    generator.set_state(found.outer_state)
+    if has_drawn:
+        _move_on(generator)
+
+
+def _move_on(generator: torch.Generator) -> None:
+    if generator.device.type == "cuda":
+        generator.set_offset(generator.get_offset() + 4)  # the smallest step, and no kernel
+    else:
+        torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator)

@@ -1,0 +1,140 @@
+"""Tiny models, each with batches and a loss, and training on one process to compare with."""
+
+import copy
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn import functional as F
+
+from lightning_zero import Topology, parallelize, shard
+
+VOCABULARY, TOKENS, WIDTH, HEADS, PER_REPLICA = 37, 6, 16, 4, 2  # no size divides the vocabulary
+PLAN = {
+    "embedding": "embedding_rowwise",
+    "blocks.*.qkv": "packed_colwise:3",
+    "blocks.*.norm": "replicated_with_grad_allreduce",
+    "blocks.*.out": "rowwise",
+    "blocks.*.up": "colwise",
+    "blocks.*.down": "rowwise",
+}
+
+
+class Block(nn.Module):
+    def __init__(self, dropout):
+        super().__init__()
+        self.n_heads = HEADS
+        self.qkv, self.out = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.norm = nn.LayerNorm(WIDTH // HEADS)
+        self.up, self.down = nn.Linear(WIDTH, 24), nn.Linear(24, WIDTH)
+        self.split_dropout, self.whole_dropout = nn.Dropout(dropout), nn.Dropout(dropout)
+
+    def forward(self, x):
+        query, key, value = (
+            part.unflatten(-1, (self.n_heads, -1)).transpose(1, 2) for part in self.qkv(x).chunk(3, -1)
+        )
+        x = x + self.out(F.scaled_dot_product_attention(self.norm(query), key, value).transpose(1, 2).flatten(2))
+        return x + self.whole_dropout(self.down(self.split_dropout(self.up(x).sigmoid())))
+
+
+class Net(nn.Module):
+    def __init__(self, dropout=0.0):
+        super().__init__()
+        self.embedding = nn.Embedding(VOCABULARY, WIDTH, padding_idx=VOCABULARY - 2)
+        self.blocks = nn.ModuleList(Block(dropout) for _ in range(2))
+        self.head = nn.Linear(WIDTH, VOCABULARY)
+        self.head.weight = self.embedding.weight
+        nn.init.normal_(self.head.weight, std=0.3)
+
+    def forward(self, tokens):
+        x = self.embedding(tokens)
+        for block in self.blocks:
+            x = block(x)
+        return self.head(x)
+
+
+def hugging_face(name, **changes):
+    import transformers as hf
+
+    sizes = {"hidden_size": WIDTH, "num_hidden_layers": 2, "num_attention_heads": HEADS, "initializer_range": 0.2}
+    text = sizes | {"vocab_size": VOCABULARY, "pad_token_id": 1, "bos_token_id": 2, "eos_token_id": 3}
+    encoder = {"intermediate_size": 24, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    decoder = text | {"intermediate_size": 24, "num_key_value_heads": 2, "head_dim": 4}
+    class_name, settings = {
+        "bert": ("BertForMaskedLM", text | encoder),
+        "roberta": ("RobertaForMaskedLM", text | encoder),
+        "gpt2": ("GPT2LMHeadModel", text | {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}),
+        "vit": ("ViTForImageClassification", sizes | encoder | {"image_size": 4, "patch_size": 2, "num_labels": 3}),
+        "llama": ("LlamaForCausalLM", decoder),
+        "qwen3": ("Qwen3ForCausalLM", decoder | {"tie_word_embeddings": True}),
+        "phi3": ("Phi3ForCausalLM", decoder),
+        "gemma": ("GemmaForCausalLM", decoder),
+        "mixtral": ("MixtralForCausalLM", decoder | {"num_local_experts": 4}),
+    }[name]
+    model_class = getattr(hf, class_name)
+    return model_class(model_class.config_class(**settings | changes))
+
+
+def build(name, **changes):
+    torch.manual_seed(0)
+    return Net(**changes) if name == "net" else hugging_face(name, **changes)
+
+
+def plan_of(model):
+    return PLAN if isinstance(model, Net) else None
+
+
+def tokens(count, seed=0):
+    return torch.randint(VOCABULARY, (count, TOKENS), generator=torch.Generator().manual_seed(seed))
+
+
+def loss_of(model, batch):
+    if isinstance(model, Net):
+        return F.cross_entropy(model(batch).flatten(0, 1), batch.roll(1, 1).flatten())
+    if model.main_input_name == "pixel_values":
+        pixels = batch.repeat(1, 8).view(-1, 3, 4, 4) / VOCABULARY
+        return model(pixel_values=pixels.to(model.dtype), labels=batch[:, 0] % 3).loss
+    return model(input_ids=batch, labels=batch).loss
+
+
+def sgd(parameters):
+    return torch.optim.SGD(parameters, lr=0.1, momentum=0.9, weight_decay=0.01)
+
+
+def train(model, optimizer, replicas, rank=None, steps=3, clip=0.3, loss=loss_of):
+    """On one replica's share of each batch, or with no rank, on all of it. Return the norms before clipping."""
+    norms = []
+    for step in range(steps):
+        batch = tokens(replicas * PER_REPLICA, step)
+        optimizer.zero_grad()
+        loss(model, batch if rank is None else batch.chunk(replicas)[rank]).backward()
+        norms.append(float(nn.utils.clip_grad_norm_(model.parameters(), clip)))
+        optimizer.step()
+    assert min(norms) > clip
+    return norms
+
+
+def split(model, stage=2, topology=None, plan=None, optimizer=sgd, **arguments):
+    topology = topology or Topology(2)
+    parallelize(model, topology, tensor_parallel_plan=plan or plan_of(model))
+    return shard(model, optimizer(model.parameters()), stage, topology=topology, **arguments)
+
+
+def assert_trains_like_one_process(model, stage, topology=None, plan=None, optimizer=sgd, loss=loss_of, tolerance=1e-5):
+    topology, reference = topology or Topology(2), copy.deepcopy(model)
+    replicas = topology.data_parallel_size
+    expected = train(reference, optimizer(reference.parameters()), replicas, loss=loss)
+    norms = train(*split(model, stage, topology, plan, optimizer), replicas, topology.data_parallel_rank, loss=loss)
+
+    def where(text):
+        return f"{type(model).__name__}, stage {stage}: {text}"
+
+    torch.testing.assert_close(norms, expected, rtol=10 * tolerance, atol=0, msg=where)
+    torch.testing.assert_close(model.state_dict(), reference.state_dict(), rtol=0, atol=tolerance, msg=where)
+    return reference
+
+
+def from_all_ranks(value):
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
