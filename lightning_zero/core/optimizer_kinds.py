@@ -24,7 +24,7 @@ def classify(optimizer: Optimizer, stated: OptimizerKind | None) -> OptimizerKin
             f"The `step` of this {cls.__name__} was replaced on the instance",
             "To shard it, override `step` in a subclass and pass `optimizer_kind`.",
         )
-    definer = next((base for base in cls.__mro__ if "step" in vars(base)), cls)
+    definer = _definer_of_step(cls)
     known = KNOWN_OPTIMIZERS.get((definer.__module__.partition(".")[0], definer.__name__))
     if known is not None or stated is not None:
         return cast(OptimizerKind, known or stated)
@@ -33,6 +33,13 @@ def classify(optimizer: Optimizer, stated: OptimizerKind | None) -> OptimizerKin
         'To shard it, pass `optimizer_kind="elementwise"` if it treats each element alone, or "tensorwise" if it '
         'treats each tensor alone; "global" silences this warning.',
     )
+
+
+def _definer_of_step(cls: type[Optimizer]) -> type:
+    """torch puts a wrapped copy of an inherited `step` on a subclass, unless the parent has had an instance."""
+    own = _private_torch.without_step_hooks(cls.step)
+    bases = (base for base in reversed(cls.__mro__) if "step" in vars(base))
+    return next((base for base in bases if _private_torch.without_step_hooks(vars(base)["step"]) is own), cls)
 
 
 def _leave_unsharded(cause: str, way_out: str) -> OptimizerKind:

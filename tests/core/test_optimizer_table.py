@@ -6,6 +6,8 @@ import inspect
 import pytest
 import torch
 
+from lightning_zero._private_torch import without_step_hooks
+from lightning_zero.core.optimizer_kinds import classify
 from lightning_zero.core.optimizer_table import KNOWN_OPTIMIZERS
 
 # Where importing the package alone does not define all of its optimizers.
@@ -135,3 +137,11 @@ def test_the_check_rejects_a_false_claim(optimizer_class, kind):
 
 def test_kinds_are_spelled_right():
     assert set(KNOWN_OPTIMIZERS.values()) == {"elementwise", "tensorwise", "global"}
+
+
+def test_a_subclass_that_keeps_step_is_known_before_its_parent_has_an_instance(monkeypatch):
+    """torch then gives the subclass a `step` of its own."""
+    monkeypatch.setattr(torch.optim.SGD, "step", without_step_hooks(torch.optim.SGD.step))
+    subclass = type("Subclass", (torch.optim.SGD,), {})
+    assert classify(subclass([torch.zeros(1)]), None) == "elementwise"
+    assert classify(GloballyClippedSGD([torch.zeros(1)]), "tensorwise") == "tensorwise"
