@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
+from lightning_zero.comm import progress
 from lightning_zero.comm.agreement import Tally
 
 
@@ -38,6 +39,7 @@ class Lockstep:
     def announce(self, *claims: Claim) -> None:
         self.verify()
         digests = [zlib.crc32(claim.value) for claim in claims] + [0] * (self.SIZE - len(claims))
+        progress.count(self._group)
         tally = Tally([*digests, *(-digest for digest in digests)], self._device, self._group)
         tally.prefetch()
         self._pending = tally, claims

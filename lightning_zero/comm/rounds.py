@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 
 from lightning_zero import _private_torch
+from lightning_zero.comm import progress
+from lightning_zero.comm.board import BRIEF_SECONDS, Board
 from lightning_zero.errors import RanksAbsentError
 
 _SIGN_IN_AFTER = timedelta(seconds=0.5)
@@ -37,6 +39,7 @@ class Rounds:
         if self._group.size() == 1:
             return list(values)
         self._count += 1
+        progress.count(self._group)
         limit = min(limit or self._timeout, self._timeout)
         with torch.cuda.stream(self._stream) if self._stream is not None else contextlib.nullcontext():
             tensor = torch.tensor(values, dtype=torch.int64, device=self._device)
@@ -52,7 +55,8 @@ class Rounds:
 
     def _wait(self, work: Any, limit: timedelta) -> None:
         if not self._completes(work, _SIGN_IN_AFTER):
-            _private_torch.default_store().append(self._key, f"{self._group.rank()},")  # type: ignore[attr-defined]
+            with contextlib.suppress(RuntimeError):  # it only serves the error message
+                Board(self._name, BRIEF_SECONDS).append(self._key, f"{self._group.rank()},")
             if not self._completes(work, limit):
                 raise RuntimeError("The round timed out.")
         work.wait()
@@ -70,13 +74,12 @@ class Rounds:
 
     @property
     def _key(self) -> str:
-        return f"{self._name}/round/{self._count}"
+        return f"round/{self._count}"
 
     def _attendance(self, limit: timedelta) -> str:
         present = {self._group.rank()}
         with contextlib.suppress(RuntimeError):  # the store may have gone with another rank
-            if (store := _private_torch.default_store()).check([self._key]):
-                present |= {int(rank) for rank in store.get(self._key).decode().split(",") if rank}
+            present |= {int(rank) for rank in Board(self._name, BRIEF_SECONDS).read(self._key).split(",") if rank}
         absent = sorted(set(range(self._group.size())) - present)
         return (
             f"ranks {sorted(present)} came to it, and ranks {absent} had ended or did not come "

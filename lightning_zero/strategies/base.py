@@ -6,11 +6,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_zero.comm import progress
+from lightning_zero.comm.agreement import Tally
+from lightning_zero.comm.restarts import fresh_store, store_outlives_ranks
 from lightning_zero.comm.support import check_backend, check_device, check_distributed
 from lightning_zero.core.engine import Engine
 from lightning_zero.core.settings import Settings
 from lightning_zero.errors import SetupError
-from lightning_zero.strategies import _private_lightning
+from lightning_zero.strategies import _private_lightning, _private_trainer
+from lightning_zero.strategies.run import Run
 
 if TYPE_CHECKING:
     from pytorch_lightning.strategies import DDPStrategy
@@ -24,6 +31,7 @@ class StrategyBase(DDPStrategy):
     _callback_class: ClassVar[type[Any]]
     _settings: Settings
     _engine: Engine | None = None
+    _run: Run | None = None
 
     def __repr__(self) -> str:
         # Lightning prints this when it refuses a strategy that was made for its other namespace.
@@ -43,7 +51,8 @@ class StrategyBase(DDPStrategy):
     @property
     def _interrupted(self) -> bool:
         """If so, the other ranks may be anywhere."""
-        return self._trainer is not None and self._trainer.interrupted
+        trainer = self._trainer
+        return trainer is not None and trainer.interrupted and not getattr(trainer.save_checkpoint, "all_came", False)
 
     @property
     def _running(self) -> bool:
@@ -68,4 +77,61 @@ class StrategyBase(DDPStrategy):
         with self._setup_errors():
             check_distributed()
             check_backend(_private_lightning.backend_of(self))
+        if store_outlives_ranks() and not dist.is_initialized():
+            self.set_world_ranks()
+            store = fresh_store(self.global_rank, self.world_size, _private_trainer.timeout_of(self))
+            _private_trainer.start_process_group(self, store)
         super().setup_distributed()
+
+    # Signals and failures
+
+    def setup_environment(self) -> None:
+        self._close_run()
+        super().setup_environment()
+        if self._trainer is not None and dist.is_initialized():
+            self._run = Run(self._trainer)
+
+    def _share_signals(self, news: list[int], is_last: bool) -> list[int]:
+        """The largest of the ranks' values, before each training batch and after the last. Zeros put signals off.
+
+        The host waits for the device here, exactly as it does for the broadcast of Lightning's that this replaces.
+        """
+        if dist.get_world_size() == 1:
+            return news
+        progress.count()
+        return Tally(news, self.root_device).read()
+
+    def on_exception(self, exception: BaseException) -> None:
+        super().on_exception(exception)
+        if self._run is not None:
+            self._run.report(exception)
+
+    def teardown(self) -> None:
+        self._close_run()
+        super().teardown()
+
+    def _close_run(self) -> None:
+        run, self._run = self._run, None
+        if run is not None:
+            run.close()
+
+    # Lightning's collectives, counted so that a rank that saves alone learns when the others have gone on
+
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        if args == (_private_trainer.RUN_BARRIER,) and self._run is not None:
+            self._run.begin_loops()
+        progress.count()
+        super().barrier(*args, **kwargs)
+
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        progress.count()
+        return super().broadcast(obj, src)
+
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        if isinstance(tensor, Tensor):
+            progress.count(group)
+        return super().reduce(tensor, group, reduce_op)
+
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        progress.count(group)
+        return super().all_gather(tensor, group, sync_grads)

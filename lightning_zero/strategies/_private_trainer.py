@@ -1,0 +1,104 @@
+"""The private parts of Lightning's Trainer that failures and signals need, for which a strategy has no hooks."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+RUN_BARRIER = "run-stage"  # the name of the barrier between Lightning's signal handlers and its loops
+
+
+@contextmanager
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """Set an attribute of one object for a while."""
+    own = {key: old for key, old in vars(owner).items() if key == name}
+    vars(owner)[name] = value
+    try:
+        yield
+    finally:
+        vars(owner).pop(name, None)
+        vars(owner).update(own)
+
+
+def timeout_of(strategy: Any) -> Any:
+    return strategy._timeout
+
+
+def start_process_group(strategy: Any, store: object) -> None:
+    """As `DDPStrategy.setup_distributed` does, which takes no store."""
+    connect = importlib.import_module(f"{strategy._trainer_package}.strategies.ddp")._init_dist_connection
+    device = strategy.root_device if strategy.root_device.type != "cpu" else None
+    backend = strategy._get_process_group_backend()
+    connect(strategy.cluster_environment, backend, timeout=strategy._timeout, device_id=device, store=store)
+
+
+def _after(first: Callable[[], None], method: Callable[..., Any]) -> Callable[..., Any]:
+    def both(*args: Any, **kwargs: Any) -> Any:
+        first()
+        return method(*args, **kwargs)
+
+    return both
+
+
+@contextmanager
+def between_batches(trainer: Any, before_each: Callable[[], None], after_last: Callable[[], None]) -> Iterator[None]:
+    """These calls take the place of Lightning's broadcast of rank 0's SIGTERM flag."""
+    fit, epoch = trainer.fit_loop, trainer.fit_loop.epoch_loop
+    with ExitStack() as undo:
+        undo.enter_context(replaced(epoch, "_broadcast_sigterm_tensor", do_nothing))
+        undo.enter_context(replaced(epoch, "advance", _after(before_each, epoch.advance)))
+        undo.enter_context(replaced(fit, "on_run_end", _after(after_last, fit.on_run_end)))
+        yield
+
+
+@contextmanager
+def signal_handlers(trainer: Any, sigterm: Callable[..., None], requeue: Callable[..., None]) -> Iterator[None]:
+    """Have Lightning register these in place of its own. It still calls a SIGTERM handler of the user's."""
+    connector = trainer._signal_connector
+    with replaced(connector, "_sigterm_notifier_fn", sigterm), replaced(connector, "_slurm_sigusr_handler_fn", requeue):
+        yield
+
+
+def save_and_requeue(trainer: Any, signal_number: int) -> None:
+    connector = trainer._signal_connector
+    type(connector)._slurm_sigusr_handler_fn(connector, signal_number, None)
+
+
+def set_received_sigterm(trainer: Any) -> None:
+    trainer._signal_connector.received_sigterm = True
+
+
+def is_accumulating(trainer: Any) -> bool:
+    """Between batches: whether there are gradients that no step has used."""
+    return bool(trainer.fit_loop.epoch_loop.batch_progress.current.ready % trainer.accumulate_grad_batches)
+
+
+@contextmanager
+def around_reading(trainer: Any, wrapper: Callable[..., None]) -> Iterator[None]:
+    """Every run calls `read(path, ...)` with what `ckpt_path` came to, or None. Call `wrapper(read, path, ...)`."""
+    connector = trainer._checkpoint_connector
+    with replaced(connector, "resume_start", functools.partial(wrapper, connector.resume_start)):
+        yield
+
+
+def set_checkpoint_path(trainer: Any, path: object) -> None:
+    trainer._checkpoint_connector._ckpt_path = path
+
+
+def loaded_step(trainer: Any) -> object:
+    return trainer._checkpoint_connector._loaded_checkpoint.get("global_step")
+
+
+def hyperparameters_of(module: Any) -> dict[str, Any]:
+    """As a checkpoint has them."""
+    if not module.hparams:
+        return {}
+    name = getattr(module, "_hparams_name", None)
+    return {module.CHECKPOINT_HYPER_PARAMS_NAME: name, module.CHECKPOINT_HYPER_PARAMS_KEY: dict(module.hparams)}
+
+
+def do_nothing(*args: Any, **kwargs: Any) -> None:
+    pass

@@ -1,0 +1,105 @@
+"""Signals are noted when they come, and acted on between two batches, by all ranks at once.
+
+A handler runs between any two bytecodes, with collectives in flight, and at another place on each rank. Lightning's
+handlers communicate from there, and Python's own for Ctrl-C raises from there.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from lightning_zero.strategies import _private_trainer
+
+
+class Signals:
+    """For one run of a Trainer.
+
+    Args:
+        terminated: Lightning's `SIGTERMException`.
+        on_stop: Called before all ranks raise.
+
+    Attributes:
+        in_training: Whether the ranks are sure to meet here again.
+    """
+
+    def __init__(self, trainer: Any, terminated: type[BaseException], on_stop: Callable[[], None]) -> None:
+        self.in_training = False
+        self._trainer, self._terminated, self._on_stop = trainer, terminated, on_stop
+        self._is_fit, self._process = trainer.state.fn == "fit", os.getpid()
+        self._has_sigterm = self._has_interrupt = False
+        self._requeues_asked = self._requeues_done = 0  # counts, since one signal may reach the ranks steps apart
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        trainer = self._trainer
+        with (
+            _private_trainer.signal_handlers(trainer, self._on_sigterm, self._on_requeue),
+            _private_trainer.between_batches(trainer, self._before_batch, self._after_training),
+        ):
+            yield
+
+    def defer_interrupts(self) -> None:
+        """Call it after Lightning has noted the handlers that it will put back."""
+        if self._is_fit and _is_main_thread() and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            signal.signal(signal.SIGINT, self._on_interrupt)
+
+    # Handlers
+
+    def _on_sigterm(self, number: int, frame: object) -> None:
+        if not self._has_sigterm and (launcher := self._trainer.strategy.launcher) is not None:
+            launcher.kill(number)
+        self._has_sigterm = True
+        if not self._is_fit:  # there is nothing to save, and ranks may have different numbers of batches
+            _private_trainer.set_received_sigterm(self._trainer)
+        elif hasattr(signal, "SIGCHLD"):  # the loader's workers may die of it too, and torch's handler would raise
+            signal.signal(signal.SIGCHLD, _private_trainer.do_nothing)
+
+    def _on_interrupt(self, number: int, frame: object) -> None:
+        if self._has_interrupt:
+            raise KeyboardInterrupt
+        self._has_interrupt = True
+        if self._trainer.is_global_zero and os.getpid() == self._process:  # forked loader workers come here too
+            os.write(2, b"\nStopping before the next training batch. Press Ctrl-C again to stop at once.\n")
+
+    def _on_requeue(self, number: int, frame: object) -> None:
+        if self._is_fit:
+            self._requeues_asked += 1
+            return
+        with _private_trainer.replaced(self._trainer, "save_checkpoint", _private_trainer.do_nothing):
+            _private_trainer.save_and_requeue(self._trainer, number)
+
+    # Between batches
+
+    def _before_batch(self) -> None:
+        self._act_together(is_last=False)
+
+    def _after_training(self) -> None:
+        self._act_together(is_last=True)
+
+    def _act_together(self, is_last: bool) -> None:
+        news = [self._has_sigterm, self._has_interrupt, self._requeues_asked, is_last, not is_last]
+        sigterm, interrupt, requeues, some_end, some_go_on = self._trainer.strategy._share_signals(news, is_last)
+        self.in_training = not is_last
+        if some_end and some_go_on:
+            raise RuntimeError(
+                "Some ranks have finished training, and others have not. Give every rank the same number of "
+                "batches, and set `trainer.should_stop` on all of them at once."
+            )
+        stops = is_last or sigterm or interrupt
+        if requeues > self._requeues_done and (stops or not _private_trainer.is_accumulating(self._trainer)):
+            self._requeues_done = requeues
+            _private_trainer.save_and_requeue(self._trainer, self._trainer.strategy.cluster_environment.requeue_signal)
+        if sigterm:
+            _private_trainer.set_received_sigterm(self._trainer)
+        if sigterm or interrupt:
+            self._on_stop()
+            raise self._terminated() if sigterm else KeyboardInterrupt()
+
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
