@@ -6,10 +6,11 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from lightning_zero.strategies.bagua import BaguaHooks
 from lightning_zero.strategies.bagua_steps import AverageFirst
+from lightning_zero.strategies.moe import MoEHooks
 from lightning_zero.strategies.stage3 import MeetAfterEvaluation
 from lightning_zero.strategies.zero import ZeroHooks
 
-__all__ = ["BaguaStrategy", "ZeroStrategy"]
+__all__ = ["BaguaStrategy", "MoEStrategy", "ZeroStrategy"]
 
 
 class _MeetAfterEvaluation(MeetAfterEvaluation, Callback):
@@ -22,6 +23,10 @@ class ZeroStrategy(ZeroHooks, DDPStrategy):  # type: ignore[misc]
     _misconfiguration = MisconfigurationException
     _callback_class = _MeetAfterEvaluation
     _trainer_package = "lightning.pytorch"
+
+
+class MoEStrategy(MoEHooks, ZeroStrategy):  # type: ignore[misc]
+    """Expert parallelism with ZeRO for `lightning.pytorch.Trainer`: DDP's weights and checkpoints."""
 
 
 class _AverageFirst(AverageFirst, Callback):
@@ -37,4 +42,5 @@ class BaguaStrategy(BaguaHooks, DDPStrategy):  # type: ignore[misc]
 
 
 BaguaStrategy.register_strategies(StrategyRegistry)
+MoEStrategy.register_strategies(StrategyRegistry)
 ZeroStrategy.register_strategies(StrategyRegistry)

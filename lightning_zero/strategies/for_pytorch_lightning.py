@@ -6,6 +6,7 @@ from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from lightning_zero.strategies.bagua import BaguaHooks
 from lightning_zero.strategies.bagua_steps import AverageFirst
+from lightning_zero.strategies.moe import MoEHooks
 from lightning_zero.strategies.stage3 import MeetAfterEvaluation
 from lightning_zero.strategies.zero import ZeroHooks
 
@@ -22,6 +23,10 @@ class ZeroStrategy(ZeroHooks, DDPStrategy):
     _trainer_package = "pytorch_lightning"
 
 
+class MoEStrategy(MoEHooks, ZeroStrategy):
+    """Expert parallelism with ZeRO for `pytorch_lightning.Trainer`: DDP's weights and checkpoints."""
+
+
 class _AverageFirst(AverageFirst, Callback):
     pass
 
@@ -35,4 +40,5 @@ class BaguaStrategy(BaguaHooks, DDPStrategy):
 
 
 BaguaStrategy.register_strategies(StrategyRegistry)
+MoEStrategy.register_strategies(StrategyRegistry)
 ZeroStrategy.register_strategies(StrategyRegistry)
