@@ -21,6 +21,7 @@ from lightning_zero.strategies.gradient_access import find_gradient_reader
 from lightning_zero.strategies.registry import register_with_aliases
 from lightning_zero.strategies.report import Memory, describe, memory_of
 from lightning_zero.strategies.tensor import TensorHooks
+from lightning_zero.tensor.styles import check_plan
 
 CheckpointFormat = Literal["full", "sharded"]
 
@@ -108,6 +109,7 @@ class ZeroHooks(TensorHooks):
                 compression,
             )
             self._topology = Topology(tensor_parallel_size)
+            check_plan(tensor_parallel_plan)
             _check_own_arguments(timeout, start_method, gather_after_run)
             _check_checkpoint_format(checkpoint_format)
         self._checkpoint_format = checkpoint_format
