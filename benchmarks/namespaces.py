@@ -4,6 +4,8 @@ It needs root, iproute2 and util-linux. The machine's own network is never touch
 only as long as the processes in it, so nothing is left behind, even if this process is killed.
 """
 
+import ctypes
+import os
 import shutil
 import subprocess
 from collections.abc import Iterator, Sequence
@@ -29,6 +31,12 @@ class Host:
         """A command line that runs `arguments` on this host, in the very process that is started."""
         return ["nsenter", f"--net=/proc/{self.keeper}/ns/net", *arguments]
 
+    def enter(self) -> None:
+        """Move this thread, and those that it starts from now on, to this host."""
+        with open(f"/proc/{self.keeper}/ns/net") as namespace:
+            if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), 0):
+                raise NoNamespacesError(f"Cannot enter the namespace: {os.strerror(ctypes.get_errno())}")
+
     def run(self, line: str) -> None:
         result = subprocess.run(self.command(line.split()), capture_output=True, text=True)
         if result.returncode:
@@ -50,16 +58,18 @@ class Link:
         interfaces = {"GLOO_SOCKET_IFNAME": INTERFACE, "NCCL_SOCKET_IFNAME": INTERFACE}
         return {**interfaces, "MASTER_ADDR": self.hosts[0].address, "MASTER_PORT": "29500"}
 
-    def limit(self, megabits: float) -> None:
+    def limit(self, megabits: float | None) -> None:
         """Per second, in each direction. After a pause, 64 KiB or a millisecond's worth may pass at once."""
-        burst = max(2**16, int(megabits * 125))
-        for host in self.hosts:
-            host.run(f"tc qdisc replace dev {INTERFACE} root tbf rate {megabits}mbit burst {burst} latency 200ms")
+        burst = max(2**16, int((megabits or 0) * 125))
+        self._queue("pfifo limit 10000" if megabits is None else f"tbf rate {megabits}mbit burst {burst} latency 200ms")
 
     def cut(self) -> None:
         """Drop every packet from now on. Neither side is told, as when a switch fails."""
+        self._queue("pfifo limit 0")
+
+    def _queue(self, discipline: str) -> None:
         for host in self.hosts:
-            host.run(f"tc qdisc replace dev {INTERFACE} root pfifo limit 0")
+            host.run(f"tc qdisc replace dev {INTERFACE} root {discipline}")
 
 
 @contextmanager
