@@ -7,6 +7,7 @@ scale. Zeros stay exact. A block with an inf or a NaN has such a scale, so all o
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 
 import torch
@@ -18,7 +19,7 @@ ERROR_DTYPE = torch.bfloat16  # an error is under 1/254 of its block's largest v
 
 _LARGEST_CODE = 127
 _SMALLEST_SCALE = torch.finfo(torch.float32).tiny
-_CPU_TILE_BLOCKS = 256  # so that every pass but the first finds its data in the cache, and no fresh pages are touched
+_CPU_TILE_BLOCKS = 512  # so that every pass but the first finds its data in the cache, and no fresh pages are touched
 
 
 def blocks_in(numel: int) -> int:
@@ -64,9 +65,13 @@ def decode(message: Tensor, out: Tensor, divisor: float = 1) -> Tensor:
     for rows, span, terms in _tiles(out, buffers=len(stack)):
         scales = _scales(stack[:, rows])
         terms.copy_(_codes(stack[:, rows])).mul_(scales if divisor == 1 else scales / divisor)
-        total = terms if len(stack) == 1 else terms.sum(0)
-        out[span] = total.view(-1)[: span.stop - span.start]
+        out[span] = _add_up(terms).view(-1)[: span.stop - span.start]
     return out
+
+
+def _add_up(terms: Tensor) -> Tensor:
+    """A GPU wants one kernel. On a CPU, adding in place is several times faster."""
+    return functools.reduce(Tensor.add_, terms.unbind()) if terms.is_cpu or len(terms) == 1 else terms.sum(0)
 
 
 def _tiles(values: Tensor, buffers: int) -> Iterator[tuple[slice, slice, Tensor]]:
