@@ -8,6 +8,15 @@ from pytorch_lightning.utilities import rank_zero_only
 pytest_plugins = ["lightning_zero.testing.plugin", "pytester"]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--only-gpu-tests", action="store_true", help="run only the tests behind RunIf(min_gpus=...)")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("only_gpu_tests"):
+        items[:] = [item for item in items if any(mark.kwargs.get("min_gpus") for mark in item.iter_markers("skipif"))]
+
+
 @pytest.fixture(autouse=True)
 def restore_process_state():
     """A Trainer leaves its seed, rank and process group behind, where the next test would find them."""

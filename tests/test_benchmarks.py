@@ -120,3 +120,17 @@ def test_only_rank_0_may_hold_the_checkpoint_and_only_while_saving(large_model, 
     peaks["save"][1] = peaks["resume and train"][0] = limit + 1
     with pytest.raises(SystemExit, match=r"^Over budget: 32-true, save, rank 1; 32-true, resume and train, rank 0$"):
         large_model.main(["--precision", "32-true"])
+
+
+def test_the_gpu_report_runs_the_gated_tests_and_the_benchmark_and_shows_a_failure(compare, monkeypatch, capsys):
+    gpu_report = importlib.import_module("gpu_report")
+    monkeypatch.setattr(sys, "argv", ["gpu_report.py", "--shape", "not a shape"])
+    monkeypatch.setattr(gpu_report, "TESTS", (*gpu_report.TESTS, "--collect-only", "tests/core/test_overlap.py"))
+    monkeypatch.setattr(gpu_report, "describe_machine", lambda: "two GPUs")
+    monkeypatch.setattr(gpu_report.torch.cuda, "device_count", lambda: 2)
+    with pytest.raises(SystemExit, match="True"):
+        gpu_report.main()
+    output = capsys.readouterr().out
+    assert "## Tests: passed" in output
+    assert "tests/core/test_overlap.py: 2" in output or output.count("test_overlap.py::") >= 2
+    assert "## Benchmark: FAILED with exit code 2" in output

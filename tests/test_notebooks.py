@@ -6,7 +6,7 @@ from jupyter_client import AsyncKernelManager
 from jupyter_client.kernelspec import KernelSpecManager
 from nbclient import NotebookClient
 
-NOTEBOOK = Path(__file__).parents[1] / "notebooks" / "first_five_minutes.ipynb"
+NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
 
 
 def execute(notebook, folder):
@@ -17,10 +17,27 @@ def execute(notebook, folder):
     return [output for cell in notebook.cells for output in cell.get("outputs", [])]
 
 
-def test_first_five_minutes_shows_the_same_weights_in_less_memory(tmp_path):
-    outputs = execute(nbformat.read(NOTEBOOK, as_version=4), tmp_path)
-    printed = "".join(output.get("text", "") for output in outputs)
-    assert float(re.search(r"largest weight difference: (\S+)", printed)[1]) < 1e-4
-    assert float(re.search(r"peak memory: (\S+)", printed)[1]) < 1
+def run(name, folder):
+    """What a notebook prints. It must also draw a plot, and leave no file behind."""
+    outputs = execute(nbformat.read(NOTEBOOKS / f"{name}.ipynb", as_version=4), folder)
     assert any("image/png" in output.get("data", {}) for output in outputs)
-    assert list(tmp_path.iterdir()) == []
+    assert list(folder.iterdir()) == []
+    return "".join(output.get("text", "") for output in outputs)
+
+
+def test_first_five_minutes_shows_the_same_weights_in_less_memory(tmp_path):
+    rows = re.findall(
+        r"(zero\d): largest weight difference (\S+), peak memory (\S+)", run("first_five_minutes", tmp_path)
+    )
+    assert [name for name, difference, memory in rows if float(difference) < 1e-4 and float(memory) < 1] == [
+        "zero2",
+        "zero3",
+    ]
+
+
+def test_choosing_a_strategy_measures_what_it_planned(tmp_path):
+    assert "planned: 4000000\nmeasured: 4000000" in run("choosing_a_strategy", tmp_path)
+
+
+def test_your_own_strategy_is_right_and_a_wrong_one_is_caught(tmp_path):
+    assert re.search(r"mine: the same as DDP\nelementwise: .*differ", run("your_own_strategy", tmp_path))

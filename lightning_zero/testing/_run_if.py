@@ -42,6 +42,7 @@ def RunIf(
     import pytest
 
     skipif: pytest.MarkDecorator = pytest.mark.skipif  # takes any keyword, which its own type hides
+    skipif = skipif(min_gpus=min_gpus)
     if missing := list(_missing_requirements(min_gpus, min_torch, packages, skip_windows)):
         return skipif(True, reason=f"Requires {', '.join(missing)}", standalone=standalone)
     if standalone:
