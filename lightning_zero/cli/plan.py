@@ -1,6 +1,7 @@
 """``python -m lightning_zero plan``: will a model fit, and with which strategy?"""
 
 import argparse
+import json
 import re
 from collections.abc import Mapping
 from decimal import Decimal
@@ -11,6 +12,7 @@ from lightning_zero.cli.plan_estimate import WEIGHT_DTYPES, Question, estimate
 from lightning_zero.cli.plan_models import UnusableModelError, build_model, model_of_size
 from lightning_zero.cli.plan_output import as_json, as_text
 from lightning_zero.errors import SetupError
+from lightning_zero.tensor.styles import check_plan
 
 SUMMARY = "work out each strategy's memory and traffic per rank for a model, without a GPU"
 
@@ -46,8 +48,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--memory", type=_size, metavar="SIZE", help="of one device: 80GB, 24GiB, ...")
     parser.add_argument("--master-weights", action="store_true", help="keep float32 masters of 16-bit weights")
+    _add_layout_options(parser)
     parser.add_argument("--json", action="store_true", help="print JSON, with sizes in bytes")
     parser.set_defaults(run=partial(run, parser))
+
+
+def _add_layout_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("the strategies' arguments").add_argument
+    add("--tensor-parallel-size", type=positive_int, default=1, metavar="N", help="ranks that split each layer")
+    add("--tensor-parallel-plan", type=_tensor_plan, metavar="JSON", help="for a model that has no plan of its own")
+    add("--expert-parallel-size", type=positive_int, metavar="N", help="(default: the largest within one host)")
+    add("--shard-size", type=positive_int, metavar="N", help="shard within hosts of this many devices")
+    add("--compression", choices=["int8"], help="quantize what the ZeRO strategies send")
+    add("--bagua", action="store_true", help="also list Bagua's algorithms")
 
 
 def run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:
@@ -58,7 +71,15 @@ def run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:
         arguments.accumulate,
         arguments.master_weights,
         arguments.memory,
+        arguments.tensor_parallel_size,
+        arguments.tensor_parallel_plan,
+        arguments.expert_parallel_size,
+        arguments.shard_size,
+        arguments.compression,
+        arguments.bagua,
     )
+    if arguments.model is None and (question.tensor_parallel_size > 1 or question.expert_parallel_size):
+        parser.error("splitting needs a model's layers: name one in place of --parameters")
     try:
         model = model_of_size(arguments.parameters) if arguments.model is None else build_model(arguments.model)
         answer = estimate(model, question)
@@ -73,6 +94,15 @@ def _model_name(value: str) -> str:
     if _quantity(value, _COUNT_SUFFIXES):
         raise argparse.ArgumentTypeError(f"for a parameter count, write --parameters {value}")
     return value
+
+
+def _tensor_plan(value: str) -> dict[str, str]:
+    try:
+        check_plan(plan := json.loads(value))
+    except ValueError as error:
+        example = '{"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}'
+        raise argparse.ArgumentTypeError(f"expected JSON such as {example}: {error}") from None
+    return plan
 
 
 def _count(value: str) -> int:

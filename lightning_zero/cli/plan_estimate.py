@@ -1,25 +1,37 @@
 """Lays a model out for each strategy, as training would, and chooses among them."""
 
+import copy
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
 
+from lightning_zero.algorithms.catalog import ALGORITHMS, cost_of
 from lightning_zero.comm.collectives import Collectives
+from lightning_zero.comm.topology import Grid, Topology, require_divisor
 from lightning_zero.core.footprint import (
     ADAM_MOMENTS,
     Footprint,
     ModelState,
     Regime,
     ddp_footprint,
+    parameter_bytes,
     sharded_footprint,
     unit_bytes,
 )
 from lightning_zero.core.layout import Member, plan_buckets
 from lightning_zero.core.masters import SIXTEEN_BITS, check_masters
-from lightning_zero.core.settings import STAGES, Settings
+from lightning_zero.core.settings import STAGES, Compression, Settings
 from lightning_zero.core.slots import Slot, find_new_slots
 from lightning_zero.core.units.model import assign_units
+from lightning_zero.errors import SetupError
+from lightning_zero.moe.find import find_experts
+from lightning_zero.moe.parallel import default_expert_parallel_size
+from lightning_zero.parallel import plan_splitting
+
+USUAL_HOST = 8  # devices
 
 # What each precision casts the weights to. The others leave them as they were built.
 WEIGHT_DTYPES: dict[str, torch.dtype | None] = {
@@ -40,6 +52,12 @@ class Question:
     accumulate: int
     master_weights: bool
     memory: int | None
+    tensor_parallel_size: int = 1
+    tensor_parallel_plan: dict[str, str] | None = None
+    expert_parallel_size: int | None = None  # None for the strategy's default
+    shard_size: int | None = None
+    compression: Compression | None = None
+    bagua: bool = False
 
 
 @dataclass(frozen=True)
@@ -50,6 +68,7 @@ class Answer:
     has_masters: bool
     strategies: dict[str, Footprint]
     gathered_bytes: int | None  # stage 3's two largest units; a bare count has none
+    expert_parallel_size: int
 
     def fits(self, strategy: str) -> bool | None:
         total, memory = self.strategies[strategy].total, self.question.memory
@@ -57,30 +76,89 @@ class Answer:
 
     @property
     def fastest_that_fits(self) -> str | None:
-        """The one that sends least, and among equals the one that shards least."""
-        return min(filter(self.fits, self.strategies), key=lambda name: self.strategies[name].traffic, default=None)
+        """The one that sends least, first over the slow link if there is one. Among equals, it shards least."""
+
+        def cost(name: str) -> tuple[int, int]:
+            each = self.strategies[name]
+            return each.traffic if each.link_traffic is None else each.link_traffic, each.traffic
+
+        return min(filter(self.fits, self.strategies), key=cost, default=None)
 
 
 def estimate(model: nn.Module, question: Question) -> Answer:
     if (dtype := WEIGHT_DTYPES[question.precision]) is not None:
         model.to(dtype)
-    states = {stage: _lay_out(model, stage, question) for stage in STAGES}
-    strategies = {"ddp": ddp_footprint(states[1], question.devices)}
-    for stage, state in states.items():
-        regime = Regime(stage, question.devices, question.accumulate, whole_gradients=question.devices == 1)
-        strategies[f"zero{stage}"] = sharded_footprint(state, regime)
-    # Whether stage 1 keeps whole gradients depends on code that we don't see, so plan for it.
-    upper_figure = max(strategies["zero1"].gradients, strategies["ddp"].gradients)
-    strategies["zero1"] = replace(strategies["zero1"], gradients=upper_figure)
+    require_divisor("shard_size", question.shard_size or 1, question.devices, "devices")
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    strategies = {"ddp": ddp_footprint(_lay_out(model, 1, question), question.devices)}
+    expert_size = _expert_parallel_size(model, question)
+    layouts = {"zero{}": _split(model, question, 1)}
+    if expert_size > 1:
+        layouts["moe_ep, stage {}"] = _split(model, question, expert_size)
+    for name, own in layouts.items():
+        strategies |= {name.format(stage): _footprint(own, stage, question) for stage in _stages(question)}
+    if question.bagua:
+        strategies |= _bagua_footprints(strategies["ddp"], trainable, question.devices)
+    gathered = sum(unit_bytes(_lay_out(layouts["zero{}"], 3, question).layout)[:2])
     return Answer(
         question,
         parameters=sum(parameter.numel() for parameter in model.parameters()),
         trainable_parameters=sum(parameter.numel() for parameter in trainable),
         has_masters=question.master_weights and any(parameter.dtype in SIXTEEN_BITS for parameter in trainable),
         strategies=strategies,
-        gathered_bytes=None if question.model is None else sum(unit_bytes(states[3].layout)[:2]),
+        gathered_bytes=None if question.model is None else gathered,
+        expert_parallel_size=expert_size,
     )
+
+
+def _stages(question: Question) -> Iterator[int]:
+    """Those that take these arguments."""
+    for stage in STAGES:
+        with suppress(SetupError):
+            yield Settings(stage, shard_size=question.shard_size, compression=question.compression).stage
+
+
+def _expert_parallel_size(model: nn.Module, question: Question) -> int:
+    if question.expert_parallel_size is not None:
+        return question.expert_parallel_size
+    try:
+        find_experts(model)
+    except SetupError:
+        return 1
+    data_size = Grid(Topology(question.tensor_parallel_size), question.devices, rank=0).data_size
+    host = question.shard_size or min(USUAL_HOST, question.devices)
+    return default_expert_parallel_size(model, data_size, host // question.tensor_parallel_size)
+
+
+def _split(model: nn.Module, question: Question, expert_size: int) -> nn.Module:
+    """Rank 0's."""
+    topology = Topology(question.tensor_parallel_size, expert_size)
+    if topology == Topology():
+        return model
+    own = copy.deepcopy(model)
+    plan_splitting(own, Grid(topology, question.devices, rank=0), question.tensor_parallel_plan).apply(None)
+    return own
+
+
+def _footprint(model: nn.Module, stage: int, question: Question) -> Footprint:
+    state = _lay_out(model, stage, question)
+    regime = Regime(stage, question.devices, question.accumulate, whole_gradients=question.devices == 1)
+    regime = replace(regime, shard_size=question.shard_size, compression=question.compression)
+    footprint = sharded_footprint(state, regime)
+    if stage > 1:
+        return footprint
+    # Whether stage 1 keeps whole gradients depends on code that we don't see, so plan for it.
+    whole = sharded_footprint(state, replace(regime, whole_gradients=True))
+    return replace(footprint, gradients=max(footprint.gradients, whole.gradients))
+
+
+def _bagua_footprints(ddp: Footprint, trainable: list[nn.Parameter], devices: int) -> dict[str, Footprint]:
+    numel, itemsize = sum(parameter.numel() for parameter in trainable), trainable[0].element_size()
+    costs = {name: cost_of(algorithm(), numel, itemsize, devices) for name, algorithm in ALGORITHMS.items()}
+    return {
+        f"bagua, {name}": replace(ddp, parameters=ddp.parameters + cost.extra_memory, traffic=cost.traffic)
+        for name, cost in costs.items()
+    }
 
 
 def _lay_out(model: nn.Module, stage: int, question: Question) -> ModelState:
@@ -89,11 +167,13 @@ def _lay_out(model: nn.Module, stage: int, question: Question) -> ModelState:
         assign_units(model, slots, settings)
     members = [_member(slot) for slot in reversed(slots) if slot.parameter.requires_grad or slot.unit is not None]
     check_masters(members, slots, settings)
+    own, others = parameter_bytes(model)
     return ModelState(
-        plan_buckets(members, Collectives.bucket_bytes, rank=0, world_size=question.devices),
-        sum(parameter.numel() * parameter.element_size() for parameter in model.parameters()),
+        plan_buckets(members, Collectives.bucket_bytes, 0, question.devices, question.shard_size),
+        own,
         {member.key: ADAM_MOMENTS for member in members},
         question.master_weights,
+        others,
     )
 
 

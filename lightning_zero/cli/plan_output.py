@@ -1,6 +1,7 @@
 """`plan`'s answer, for people and for programs."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import asdict
 
 from lightning_zero.cli.plan_estimate import Answer
@@ -19,6 +20,7 @@ def as_json(answer: Answer) -> str:
     }
     document = {
         **asdict(answer.question),
+        "expert_parallel_size": answer.expert_parallel_size,
         "optimizer": "Adam",
         "parameters": answer.parameters,
         "trainable_parameters": answer.trainable_parameters,
@@ -41,11 +43,13 @@ def _heading(answer: Answer) -> str:
 
 
 def _table(answer: Answer) -> str:
-    has_limit = answer.question.memory is not None
-    rows = [["per rank", "parameters", "gradients", "optimizer", "total", "sent per step", "fits" if has_limit else ""]]
+    has_limit, has_hosts = answer.question.memory is not None, answer.question.shard_size is not None
+    titles = ["parameters", "gradients", "optimizer", "total", "sent per step", *["to other hosts"] * has_hosts]
+    rows = [["per rank", *titles, "fits" if has_limit else ""]]
     for name, each in answer.strategies.items():
-        sizes = each.parameters, each.gradients, each.optimizer_state, each.total, each.traffic
-        rows.append([name, *map(format_bytes, sizes), {True: "yes", False: "no", None: ""}[answer.fits(name)]])
+        sizes = each.parameters, each.gradients, each.optimizer_state, each.total, each.traffic, each.link_traffic
+        cells = [format_bytes(size) if size is not None else "" for size in sizes[: len(titles)]]
+        rows.append([name, *cells, {True: "yes", False: "no", None: ""}[answer.fits(name)]])
     return format_table(rows)
 
 
@@ -66,8 +70,25 @@ def _notes(answer: Answer) -> list[str]:
         f"Activations are not counted, nor are the two units that zero3 holds gathered{size}.",
         "zero1 is shown with whole gradients, its upper figure. It sends half as much again if your code reads them.",
     ]
+    notes += _layout_notes(answer)
     if answer.has_masters:
         notes.append("Masters count as optimizer state. The ddp row has them too, though DDP itself keeps none.")
     elif answer.question.master_weights:
         notes.append("--master-weights changes nothing here, since no 16-bit weights train.")
     return notes
+
+
+def _layout_notes(answer: Answer) -> Iterator[str]:
+    question = answer.question
+    if question.tensor_parallel_size > 1:
+        yield f"The zero and moe_ep rows split layers over {question.tensor_parallel_size} ranks."
+    if answer.expert_parallel_size > 1:
+        yield f"moe_ep spreads the experts over {answer.expert_parallel_size} ranks."
+    if question.tensor_parallel_size > 1 or answer.expert_parallel_size > 1:
+        yield "Split layers also send activations, which grow with the batch and are not counted."
+    if "zero3" not in answer.strategies:
+        yield "Stage 3 takes --compression only together with --shard-size."
+    if question.compression or question.bagua:
+        yield "Compression and Bagua's algorithms, except gradient_allreduce, change the result."
+    if question.bagua:
+        yield "Bagua's rows count each rank as a host, and weights in transit as parameters; async sends per average."

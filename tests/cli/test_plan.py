@@ -6,10 +6,11 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_zero import shard
+from lightning_zero import Topology, parallelize, shard
 from lightning_zero.cli.main import main
 from lightning_zero.core.engine import engines
 from lightning_zero.core.stand_in import StandIn
+from lightning_zero.moe import MoE
 from lightning_zero.strategies.report import memory_of
 from lightning_zero.testing import mock_backend, spawn
 
@@ -91,6 +92,38 @@ def test_mixed_precision_keeps_float32_weights(plan):
     assert "changes nothing" in answer["notes"][-1]
 
 
+def mixture():
+    return nn.Sequential(nn.Linear(16, 32), nn.Linear(32, 16), MoE(16, 64, num_experts=4))
+
+
+TENSOR_PLAN = {"0": "colwise", "1": "rowwise"}
+
+
+@pytest.mark.parametrize(("tensor_size", "expert_size"), [(1, 4), (2, 1), (2, 2)])
+def test_split_models_are_planned_as_they_are_laid_out(plan, tensor_size, expert_size):
+    options = f"--tensor-parallel-size {tensor_size} --tensor-parallel-plan {json.dumps(TENSOR_PLAN, separators=',:')}"
+    rows = plan(f"{__name__}:mixture --devices 4 {options} --json")["strategies"]
+    topology = Topology(tensor_size, expert_size)
+    with mock_backend(world_size=4, rank=0):
+        model = parallelize(mixture(), topology, tensor_parallel_plan=TENSOR_PLAN if tensor_size > 1 else None)
+        shard(model, torch.optim.Adam(model.parameters()), stage=2)
+        real = memory_of(engines[model], accumulation=1)
+    planned = rows["moe_ep, stage 2" if expert_size > 1 else "zero2"]
+    assert planned["parameters"] == sum(parameter.nbytes for parameter in model.parameters())
+    assert (planned["total"], planned["traffic"]) == (real.sharded.total, real.sharded.traffic)
+    assert rows["ddp"]["total"] == real.ddp.total == 4 * sum(parameter.nbytes for parameter in mixture().parameters())
+
+
+def test_slow_network_options(plan):
+    exact = plan("--parameters 1B --devices 16 --shard-size 8 --json")["strategies"]["zero2"]
+    assert (exact["optimizer_state"], exact["link_traffic"]) == (8e9 / 8, 4e9 / 8)
+    assert "to other hosts" in plan("--parameters 1B --devices 16 --shard-size 8")
+    rows = plan("--parameters 1B --compression int8 --bagua --json")["strategies"]
+    for name in ("zero2", "bagua, bytegrad", "bagua, qadam"):
+        assert rows[name]["traffic"] / rows["ddp"]["traffic"] == pytest.approx(0.254, abs=0.002)
+    assert "zero3" not in rows
+
+
 def test_a_hugging_face_folder(plan, tmp_path):
     transformers = pytest.importorskip("transformers")
     config = transformers.GPT2Config(architectures=["GPT2LMHeadModel"], dtype="bfloat16")
@@ -105,6 +138,10 @@ def test_a_hugging_face_folder(plan, tmp_path):
     [
         ("", "is required"),
         ("a:b --parameters 1B", "not allowed with"),
+        ("--parameters 1B --tensor-parallel-size 2", "name one"),
+        ("--parameters 1B --shard-size 3", "These would: 1, 2, 4, 8"),
+        ("a:b --tensor-parallel-plan [", "expected JSON"),
+        (f"{__name__}:mixture --expert-parallel-size 3", "These would: 1, 2, 4"),
         ("7.5B", "write --parameters 7.5B"),
         *((f"--parameters {count}", "expected a count") for count in ("0", "7.5", "7X", "nan", "1e30")),
         ("--parameters 1B --memory lots", "expected a size"),
