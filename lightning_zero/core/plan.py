@@ -57,7 +57,7 @@ class Plan:
                 for parameter in group["params"]:
                     holders.setdefault(id(parameter), {})[number] = _SHARDINGS[kind]
         listed = [*(slots[key] for key in self._order), *(s for s in slots if s.unit is not None and not s.planned)]
-        members = [_member(slot, holders.get(id(slot.parameter), {}), bool(optimizers)) for slot in listed]
+        members = [_member(slot, holders.get(id(slot.parameter), {}), list(optimizers)) for slot in listed]
         return [member for member in members if member.trains or member.unit is not None]
 
     def learn(self, slots: Sequence[Slot], observations: Mapping[int, Observation]) -> None:
@@ -107,15 +107,16 @@ class Plan:
         )
 
 
-def _member(slot: Slot, holders: Mapping[int, Sharding], any_optimizer: bool) -> Member:
+def _member(slot: Slot, holders: Mapping[int, Sharding], optimizers: Sequence[Optimizer]) -> Member:
     """One that trains outside every optimizer stays whole, with its gradient: the user may update it by hand."""
     is_part = split_of(slot.parameter) is not None
-    is_loose = is_part or (slot.unit is not None and not (slot.planned and any_optimizer))
+    is_loose = is_part or (slot.unit is not None and not (slot.planned and bool(optimizers)))
     loose = Sharding.SLICED if is_loose else Sharding.REPLICATED
     sharding = max(slot.finest_sharding, max(holders.values(), default=loose))
     if is_part and slot.planned and sharding is not Sharding.SLICED:
+        name = type(optimizers[max(holders, key=holders.__getitem__)]).__name__ if holders else "its optimizer"
         raise SetupError(
-            f"`{slot.name}` is split over ranks, and its optimizer needs it whole: the optimizer's kind is tensorwise, "
+            f"`{slot.name}` is split over ranks, and {name} needs it whole: the optimizer's kind is tensorwise, "
             "global or unknown, or the tensor is sparse or shares memory. Give it to an elementwise optimizer such as "
             'AdamW, pass `optimizer_kind="elementwise"` if yours is one, or leave its layer whole.'
         )
