@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from lightning_zero.cli import demo, plan
+from lightning_zero.cli import demo, merge, plan
 from lightning_zero.cli.command import Parser, exit_on_failure
 
 
@@ -11,6 +11,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     demo.configure(commands.add_parser("demo", help=demo.SUMMARY, description=demo.SUMMARY))
     plan.configure(commands.add_parser("plan", help=plan.SUMMARY, description=plan.SUMMARY))
+    merge.configure(commands.add_parser("merge", help=merge.SUMMARY, description=merge.SUMMARY))
     arguments = parser.parse_args(argv)
     with exit_on_failure():
         arguments.run(arguments)

@@ -43,9 +43,12 @@ class StoredTensor(Tensor):
     def read(self) -> Tensor:
         if self._values is not None:
             return self._values
-        values = torch.empty_strided(self.shape, self.stride(), dtype=self.dtype, device="cpu")
-        self._fill([Block.whole(values)])
-        return values
+        return self.read_into(torch.empty_strided(self.shape, self.stride(), dtype=self.dtype, device="cpu"))
+
+    def read_into(self, whole: Tensor) -> Tensor:
+        """What was saved, whatever has been written to this tensor since."""
+        self._fill([Block.whole(whole)])
+        return whole
 
     def read_piece(self, piece: Piece, split: Split | None = None) -> Tensor:
         """What `piece.of_whole` would give, of this tensor or of this rank's part of it, in memory of its own."""

@@ -1,9 +1,7 @@
-"""Checkpoints that are DDP's, and that fail on every rank or on none."""
+"""Loads of either format, which fail on every rank or on none, and then leave the state as it was."""
 
 from __future__ import annotations
 
-import os
-import warnings
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -11,98 +9,48 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
-from torch.optim import Optimizer
 
+from lightning_zero.checkpoint.places import Place
+from lightning_zero.checkpoint.reading import ShardedCheckpoint
 from lightning_zero.comm.agreement import first_failure
-from lightning_zero.core.loading import restored_on_error
+from lightning_zero.core.loading import check_version, restored_on_error
 from lightning_zero.core.mapped import unmapped
-from lightning_zero.core.optimizer import ShardedOptimizer, whole_state_dict
+from lightning_zero.core.optimizer import ShardedOptimizer
 from lightning_zero.core.units import whole
 from lightning_zero.core.units.initialize import check_weights, has_meta_tensors
-from lightning_zero.errors import RanksAbsentError, SetupError
-from lightning_zero.strategies import _private_lightning
-from lightning_zero.strategies.base import StrategyBase
-
-_ON_EVERY_RANK = "Call it on every rank, as DDP needs too: only rank 0 writes."
+from lightning_zero.errors import SetupError
+from lightning_zero.strategies.checkpoint_saving import SaveHooks
 
 
-class CheckpointHooks(StrategyBase):
+class CheckpointHooks(SaveHooks):
     _restoring = False  # the Trainer is loading, so every rank is
     _weights_before_load: list[tuple[Tensor, Tensor]] | None = None
 
     _weights_to_load: Mapping[str, Any] | None = None
 
-    # Saving
-
-    def lightning_module_state_dict(self) -> dict[str, Any]:
-        assert self.lightning_module is not None
-        return whole.whole_state_dict(self.lightning_module, keep=self.is_global_zero, patient=self._running)
-
-    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        optimizer = _private_lightning.real_optimizer(optimizer)
-        if not isinstance(optimizer, ShardedOptimizer):
-            return super().optimizer_state(optimizer)
-        try:
-            optimizer._shards.channel.roll_call("`trainer.save_checkpoint()`", _ON_EVERY_RANK, patient=self._running)
-        except RanksAbsentError:
-            if not self._interrupted:
-                raise
-            warnings.warn("Only some ranks raised, so this checkpoint has no optimizer state.", stacklevel=1)
-            return {}
-        return whole_state_dict(optimizer, keep=self.is_global_zero)
-
-    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
-        try:
-            with self._replaced_when_whole(filepath) as path:
-                if path is not filepath and self._settings.stage == 3 and storage_options is None:
-                    Path(path).parent.mkdir(parents=True, exist_ok=True)
-                    torch.save(checkpoint, path)  # Lightning would first build the whole file in memory
-                else:
-                    super().save_checkpoint(checkpoint, path, storage_options)
-        except Exception as error:
-            if self._can_agree:  # the others are at the barrier
-                first_failure(f"{filepath} could not be saved: {error!r}", self.root_device)
-            raise
-
-    def barrier(self, *args: Any, **kwargs: Any) -> None:
-        if args != (_private_lightning.SAVE_BARRIER,) or not self._can_agree:
-            super().barrier(*args, **kwargs)
-        elif failure := first_failure(None, self.root_device):
-            raise self._misconfiguration(f"{failure}. An earlier file of that name is unchanged.")
-
-    @contextmanager
-    def _replaced_when_whole(self, filepath: str | Path) -> Iterator[str | Path]:
-        """Lightning writes a local file in the temporary folder and moves it, which may be a copy that fails midway."""
-        if not (self.is_global_zero and self._is_plain_file(filepath)):
-            yield filepath
-            return
-        target = Path(filepath).expanduser()
-        partial = target.with_name(f".{target.name}.{os.getpid()}.part")
-        try:
-            yield partial
-            partial.replace(target)
-        finally:
-            if partial.exists():
-                partial.unlink()
-
-    def _is_plain_file(self, path: str | Path) -> bool:
-        return type(self.checkpoint_io).__name__ == "TorchCheckpointIO" and "://" not in str(path)
-
-    # Loading
-
     def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> dict[str, Any]:
         self._restoring = self._trainer is not None and self._trainer.ckpt_path == checkpoint_path
+        if self._restoring:
+            self._finish_saves()
         with self._failing_together(f"{checkpoint_path} could not be read", "Give every rank a whole checkpoint."):
-            if self._restoring and self._is_plain_file(checkpoint_path) and zipfile.is_zipfile(checkpoint_path):
-                checkpoint = torch.load(checkpoint_path, "cpu", weights_only=weights_only, mmap=True)
-            else:
-                checkpoint = super().load_checkpoint(checkpoint_path, weights_only)
-            if self._restoring and not (isinstance(checkpoint, Mapping) and "state_dict" in checkpoint):
-                raise SetupError("it is not a Lightning checkpoint, since it has no `state_dict`.")
+            checkpoint = self._read(checkpoint_path, weights_only)
+            if self._restoring:
+                _check_contents(checkpoint)
         return checkpoint
+
+    def _read(self, path: str | Path, weights_only: bool | None) -> dict[str, Any]:
+        """For the Trainer, tensors stay on the disk until it is known which pieces this rank keeps."""
+        if self._has_lightnings_io and not str(path).startswith(("http://", "https://")):
+            place = Place(path)
+            if place.is_directory():
+                keeps_all_weights = self._settings.stage < 3 and not self._may_split()
+                lazy = ["optimizer_states"] if keeps_all_weights else ["optimizer_states", "state_dict"]
+                return ShardedCheckpoint(place).load(weights_only, lazy if self._restoring else ())
+            if self._restoring and place.is_local and zipfile.is_zipfile(place.path):
+                return torch.load(place.path, "cpu", weights_only=weights_only, mmap=True)
+        return super().load_checkpoint(path, weights_only)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         module = self.lightning_module
@@ -159,10 +107,12 @@ class CheckpointHooks(StrategyBase):
     def _end_load(self) -> None:
         self._restoring, self._weights_before_load = False, None
 
-    @property
-    def _can_agree(self) -> bool:
-        """After an exception the other ranks may be anywhere."""
-        return dist.is_initialized() and not self._interrupted
+
+def _check_contents(checkpoint: object) -> None:
+    if not (isinstance(checkpoint, Mapping) and "state_dict" in checkpoint):
+        raise SetupError("it is not a Lightning checkpoint, since it has no `state_dict`.")
+    for saved in (checkpoint, *checkpoint.get("optimizer_states", ())):
+        check_version(saved)
 
 
 def _values_of(module: nn.Module) -> Iterator[Tensor]:

@@ -1,19 +1,18 @@
 import copy
-import errno
-from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from pytorch_lightning.callbacks import OnExceptionCheckpoint
-from pytorch_lightning.plugins import AsyncCheckpointIO, TorchCheckpointIO
+from pytorch_lightning.plugins import AsyncCheckpointIO
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from torch import nn
 
 from lightning_zero import ZeroStrategy
 from lightning_zero.comm import roll_call
 from lightning_zero.testing import spawn
+from tests.checkpoint.tools import files_of_at_most
 from tests.models import TINY_BUCKET_MB, Module, Net, assert_same, blunt_adam, momentum_sgd, quiet_trainer
 
 
@@ -93,15 +92,10 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(name, tmp_path):
 def test_a_failed_save_raises_everywhere_and_keeps_the_earlier_file(tmp_path):
     path = tmp_path / "model.ckpt"
 
-    def fill_the_disk(checkpoint, target, **_):
-        Path(target).write_bytes(b"half")
-        raise OSError(errno.ENOSPC, "No space left on device")
-
     def body(rank):
         trainer = train(2, path)
         earlier = path.read_bytes()
-        full = mock.patch.object(TorchCheckpointIO, "save_checkpoint", side_effect=fill_the_disk)
-        with full, pytest.raises(MisconfigurationException if rank else OSError, match="No space left"):
+        with files_of_at_most(5000), pytest.raises(MisconfigurationException if rank else OSError, match="too large"):
             trainer.save_checkpoint(path)
         assert path.read_bytes() == earlier
         assert list(tmp_path.iterdir()) == [path]

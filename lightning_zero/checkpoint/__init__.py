@@ -1,0 +1,1 @@
+"""Checkpoints on storage: atomic files, and the sharded format."""

@@ -1,0 +1,119 @@
+"""Saves that go on while training does. Their threads use no collective, which could pair up with training's."""
+
+from __future__ import annotations
+
+import copy
+import math
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from lightning_zero.checkpoint.trees import Path, rebuilt
+from lightning_zero.checkpoint.writing import Draft, Share
+from lightning_zero.comm.board import Board
+from lightning_zero.errors import SetupError
+
+MOST_SAVES = 2  # each holds a copy, and `ModelCheckpoint` saves a best one and a last one in a row
+LAST_SECONDS = 20.0  # once the run has failed, the least that rank 0 waits for the others
+
+
+class _Job(NamedTuple):
+    thread: threading.Thread
+    path: str
+    is_save: bool
+
+
+class Background:
+    """Runs saves and removals in their order.
+
+    Attributes:
+        failure: The first. Removals stop with it, since they count on the save before them.
+    """
+
+    def __init__(self) -> None:
+        self.failure: str | None = None
+        self._jobs: list[_Job] = []
+        self._run_has_failed = False
+
+    def submit(self, path: str, work: Callable[[], None], is_save: bool) -> None:
+        earlier = [job.thread for job in self._jobs[-1:]]
+
+        def run() -> None:
+            while earlier:
+                earlier.pop().join()
+            try:
+                if is_save or self.failure is None:
+                    work()
+            except Exception as error:
+                verb = "saved" if is_save else "removed"
+                self.failure = self.failure or f"{path} could not be {verb} in the background: {in_words(error)}"
+
+        self._jobs.append(_Job(threading.Thread(target=run, name="lightning_zero-checkpoint"), path, is_save))
+        self._jobs[-1].thread.start()
+
+    def make_room(self, path: str) -> None:
+        """For one more save, to this path."""
+        saves = [job for job in self._jobs if job.is_save]
+        for job in (*saves[: 1 - MOST_SAVES], *(job for job in self._jobs if job.path == path)):
+            job.thread.join()
+        self._jobs = [job for job in self._jobs if job.thread.is_alive()]
+
+    def finish(self, run_has_failed: bool = False) -> str | None:
+        """Wait for everything, and hand over the failure."""
+        self._run_has_failed = run_has_failed
+        for job in self._jobs:
+            job.thread.join()
+        failure, self.failure, self._jobs = self.failure, None, []
+        return failure
+
+    def write_and_commit(self, share: Share, draft: Draft | None, stamp: str, size: int, seconds: float) -> None:
+        """A sharded save's work. Every rank posts how it fared, and rank 0 waits `seconds` for that."""
+        try:
+            self._write_and_commit(share, draft, Board(f"lightning_zero/save/{stamp}", LAST_SECONDS), size, seconds)
+        except Exception:
+            if draft is not None:
+                draft.abandon()
+            raise
+
+    def _write_and_commit(self, share: Share, draft: Draft | None, board: Board, size: int, seconds: float) -> None:
+        start = time.monotonic()
+        try:
+            share.write()
+        except Exception as error:
+            board.claim("failure", f"on rank {share.rank}: {in_words(error)}")
+        board.add("done", 1)
+        if draft is not None:
+            self._wait_for_all(board, size, seconds, time.monotonic() - start)
+            if failure := board.read("failure"):
+                raise SetupError(failure)
+            draft.commit(size)
+
+    def _wait_for_all(self, board: Board, size: int, seconds: float, own_seconds: float) -> None:
+        start, last_call = time.monotonic(), math.inf
+        while (done := board.add("done", 0)) < size:
+            now = time.monotonic()
+            if self._run_has_failed or not threading.main_thread().is_alive():
+                last_call = min(last_call, now + max(LAST_SECONDS, own_seconds))
+            if now > min(start + seconds, last_call):
+                raise SetupError(f"only {done} of {size} ranks had written their pieces after {now - start:.0f} s")
+            time.sleep(min(0.005 + (now - start) / 10, 0.5))
+
+
+def snapshot(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """A copy that training does not change, with its tensors on the CPU."""
+    copies: dict[int, Any] = {}
+
+    def note(node: Any, _: Path) -> Any:
+        if isinstance(node, Tensor) and id(node) not in copies and not (node.is_cpu and node.is_leaf):
+            copies[id(node)] = node.detach().to("cpu", copy=True)
+        return node
+
+    rebuilt(checkpoint, note)
+    return copy.deepcopy(checkpoint, copies)
+
+
+def in_words(error: BaseException) -> str:
+    return str(error).rstrip(".") if isinstance(error, SetupError) else f"{type(error).__name__}: {error}"

@@ -1,0 +1,108 @@
+"""One file from a sharded checkpoint, in one process that may have less memory than the checkpoint is large."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_zero.checkpoint import places
+from lightning_zero.checkpoint.places import Place
+from lightning_zero.checkpoint.reading import ShardedCheckpoint
+from lightning_zero.checkpoint.trees import Path, rebuilt
+from lightning_zero.core.stored import StoredTensor
+from lightning_zero.errors import SetupError
+
+MEMORY_BYTES = 2**31  # a container's limit may lie far below the machine's memory
+
+_LARGE = ("state_dict", "optimizer_states")
+_ALIGNMENT = 64
+_SAFETENSORS_DTYPES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.complex64: "C64",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint64: "U64",
+    torch.uint32: "U32",
+    torch.uint16: "U16",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+
+
+def merge_checkpoint(source: ShardedCheckpoint, target: Place, weights_only: bool) -> None:
+    """Write DDP's file. `torch.save` needs all tensors at once, so those of a large one wait in a mapped file."""
+    checkpoint = source.load(weights_only, lazy=_LARGE)
+    saved = source.index.tensors.values()
+    nbytes = sum(_aligned(math.prod(tensor.shape) * tensor.dtype.itemsize) for tensor in saved)
+    with _room(nbytes, target) as room:
+        wholes: dict[int, Tensor] = {}
+        used = 0
+
+        def read(node: Any, _: Path) -> Any:
+            nonlocal used
+            if isinstance(node, StoredTensor) and id(node) not in wholes:
+                whole = torch.empty(0, dtype=node.dtype).set_(
+                    room[used : used + node.nbytes], 0, node.shape, node.stride()
+                )
+                wholes[id(node)], used = node.read_into(whole), used + _aligned(node.nbytes)
+            return wholes.get(id(node), node)
+
+        places.save_file(rebuilt(checkpoint, read), target)
+
+
+def merge_weights(source: ShardedCheckpoint, target: Place, weights_only: bool) -> None:
+    """Write `state_dict` as safetensors, one tensor at a time. A tied tensor stands under each of its names."""
+    weights = source.load(weights_only, lazy=_LARGE)["state_dict"]
+    for name, value in weights.items():
+        if not isinstance(value, Tensor) or value.is_sparse or value.dtype not in _SAFETENSORS_DTYPES:
+            raise SetupError(f"safetensors cannot hold `{name}`. Merge to a .ckpt file instead.")
+    in_order = dict(sorted(weights.items(), key=lambda item: -item[1].itemsize))  # so that each one is aligned
+    with places.replacing(target) as file:
+        file.write(_safetensors_header(in_order))
+        for value in in_order.values():
+            whole = value.read() if isinstance(value, StoredTensor) else value.detach()
+            if whole.numel():
+                file.write(whole.contiguous().view(-1).view(torch.uint8).numpy().data)
+
+
+def _safetensors_header(weights: Mapping[str, Tensor]) -> bytes:
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}  # transformers asks for this
+    offset = 0
+    for name, value in weights.items():
+        dtype, span = _SAFETENSORS_DTYPES[value.dtype], [offset, offset + value.nbytes]
+        header[name], offset = {"dtype": dtype, "shape": list(value.shape), "data_offsets": span}, span[1]
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+@contextmanager
+def _room(nbytes: int, target: Place) -> Iterator[torch.UntypedStorage]:
+    if nbytes <= MEMORY_BYTES or os.name != "posix":
+        yield torch.UntypedStorage(nbytes)
+        return
+    folder = os.path.dirname(target.path) if target.is_local else tempfile.gettempdir()
+    os.makedirs(folder, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=folder, prefix=".", suffix=".part") as file:
+        if hasattr(os, "posix_fallocate"):  # on a full disk, writing to a mapping kills the process
+            os.posix_fallocate(file.fileno(), 0, nbytes)
+        yield torch.UntypedStorage.from_file(file.name, True, nbytes)
+
+
+def _aligned(nbytes: int) -> int:
+    return -(-nbytes // _ALIGNMENT) * _ALIGNMENT

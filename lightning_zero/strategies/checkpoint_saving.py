@@ -1,0 +1,231 @@
+"""Saves in either format, which succeed on every rank or fail on every rank."""
+
+from __future__ import annotations
+
+import logging
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from torch.optim import Optimizer
+
+from lightning_zero import _private_torch
+from lightning_zero.checkpoint import places
+from lightning_zero.checkpoint.background import Background, in_words, snapshot
+from lightning_zero.checkpoint.pieces import Pieces
+from lightning_zero.checkpoint.places import Place
+from lightning_zero.checkpoint.writing import Draft, Order, Share
+from lightning_zero.comm.agreement import first_failure, is_fake
+from lightning_zero.core.optimizer import ShardedOptimizer, whole_state_dict
+from lightning_zero.core.units import whole
+from lightning_zero.errors import SetupError
+from lightning_zero.strategies import _private_lightning
+from lightning_zero.strategies.base import StrategyBase
+
+_ON_EVERY_RANK = "Call it on every rank, as DDP needs too: only rank 0 writes."
+_UNCHANGED = "An earlier checkpoint of that name is unchanged."
+
+
+class SaveHooks(StrategyBase):
+    _checkpoint_format = "full"
+    _pieces: Pieces | None = None  # from the start of a sharded save
+    _background: Background | None = None  # on every rank or on none
+
+    def setup_environment(self) -> None:
+        if self._checkpoint_format == "sharded" and not self._has_lightnings_io:
+            raise self._misconfiguration(
+                f'`checkpoint_format="sharded"` writes its own files, and would bypass the plugin '
+                f'{type(self._innermost_io).__name__}. Remove that, or use `checkpoint_format="full"`.'
+            )
+        super().setup_environment()
+
+    # The checkpoint's dict
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        assert self.lightning_module is not None
+        if not self._saves_sharded:
+            return whole.whole_state_dict(self.lightning_module, keep=self.is_global_zero, patient=self._running)
+        self._pieces = Pieces()
+        return self._pieces.state_dict(self.lightning_module, is_synchronized=self._engine is not None)
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        optimizer = _private_lightning.real_optimizer(optimizer)
+        if not isinstance(optimizer, ShardedOptimizer):
+            return super().optimizer_state(optimizer)
+        optimizer._shards.channel.roll_call("`trainer.save_checkpoint()`", _ON_EVERY_RANK, patient=self._running)
+        if self._pieces is not None:
+            return self._pieces.optimizer_state(optimizer)
+        return whole_state_dict(optimizer, keep=self.is_global_zero)
+
+    # Writing
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
+        pieces, self._pieces = self._pieces, None
+        if self._saves_sharded:
+            if storage_options is not None:
+                raise TypeError("A sharded checkpoint takes no `storage_options`. Configure fsspec instead.")
+            self._save_sharded(checkpoint, pieces or Pieces(), filepath)
+            return
+        try:
+            self._save_full(checkpoint, filepath, storage_options)
+        except Exception as error:
+            failure = f"{filepath} could not be saved: {in_words(error)}"
+            if self._can_agree:  # the others are at the barrier
+                first_failure(failure, self.root_device)
+            if isinstance(error, SetupError):
+                raise self._misconfiguration(f"{failure}.") from error
+            raise
+
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        if args != (_private_lightning.SAVE_BARRIER,) or not self._can_agree:
+            super().barrier(*args, **kwargs)
+        elif failure := first_failure(None, self.root_device):
+            raise self._misconfiguration(f"{failure}. {_UNCHANGED}")
+
+    def _save_full(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any) -> None:
+        if storage_options is not None or not self._has_lightnings_io:
+            super().save_checkpoint(checkpoint, filepath, storage_options)
+            return
+        background = self._background_for(filepath)
+        if not self.is_global_zero:
+            return
+        self._make_room(background, target := Place(filepath))
+        # Lightning writes a local file in the temporary folder and moves it, which may be a copy that fails midway.
+        write, path = (places.save_file, target) if target.is_local else (self._innermost_io.save_checkpoint, filepath)
+        if background is None:
+            write(checkpoint, path)  # type: ignore[arg-type]
+        else:
+            background.submit(target.url, partial(write, snapshot(checkpoint), path), is_save=True)  # type: ignore[arg-type]
+
+    def _save_sharded(self, checkpoint: dict[str, Any], pieces: Pieces, filepath: str | Path) -> None:
+        draft: Draft | None = None
+        path = self._from_rank_0(os.fspath(filepath))  # a name with a metric in it may differ between ranks
+        background = self._background_for(path)
+        try:
+            with self._saving_together(path):
+                self._make_room(background, target := Place(path))
+                draft = Draft(checkpoint, pieces, target) if self.is_global_zero else None
+            order: Order = self._from_rank_0(draft and draft.order)
+            with self._saving_together(path):
+                share = Share(order, pieces, self.global_rank, draft and draft.outline, copies=background is not None)
+            if background is not None:
+                self._write_in_background(background, target, order, share, draft)
+                return
+            with self._saving_together(path):
+                share.write()
+            with self._saving_together(path):
+                if draft is not None:
+                    draft.commit(dist.get_world_size())
+        except Exception:
+            if draft is not None:
+                draft.abandon()
+            raise
+
+    @contextmanager
+    def _saving_together(self, path: str) -> Iterator[None]:
+        cause: Exception | None = None
+        try:
+            yield
+        except Exception as error:
+            cause = error
+        if failure := first_failure(cause and f"{path} could not be saved: {in_words(cause)}", self.root_device):
+            raise self._misconfiguration(f"{failure}. {_UNCHANGED}") from cause
+
+    def _from_rank_0(self, value: Any) -> Any:
+        values = [value]
+        dist.broadcast_object_list(values, 0, device=self.root_device)
+        return values[0]
+
+    def remove_checkpoint(self, filepath: str | Path) -> None:
+        if not (self.is_global_zero and self._has_lightnings_io):
+            super().remove_checkpoint(filepath)
+        elif self._background is None:
+            places.remove(Place(filepath))
+        else:  # not before what replaces it is whole
+            self._background.submit((place := Place(filepath)).url, partial(places.remove, place), is_save=False)
+
+    # In the background
+
+    def _background_for(self, filepath: str | Path) -> Background | None:
+        """None if the save must be whole when the call returns."""
+        is_asked_for = self._innermost_io is not self.checkpoint_io
+        is_requeue = Path(filepath).name.startswith("hpc_ckpt_")  # SLURM ends the job next
+        if not (is_asked_for and self._running and self._engine is not None) or is_requeue:
+            return None
+        if any(getattr(callback, "save_last", None) == "link" for callback in self._trainer.checkpoint_callbacks):
+            warnings.warn(
+                '`save_last="link"` would point at a checkpoint before it exists, so saves do not go to the '
+                "background. Use `save_last=True`.",
+                stacklevel=1,
+            )
+            return None
+        self._background = self._background or Background()
+        return self._background
+
+    def _make_room(self, background: Background | None, target: Place) -> None:
+        """Wait for the earlier saves that this one must follow, and raise if one has failed."""
+        if background is not None:
+            background.make_room(target.url)
+        if self._background is None or (background is not None and background.failure is None):
+            return
+        if failure := self._background.finish():
+            if self._running:
+                raise SetupError(f"before it, {failure}")
+            logging.getLogger(__name__).error(failure)  # after an exception, this save is the last chance
+
+    def _write_in_background(
+        self, background: Background, target: Place, order: Order, share: Share, draft: Draft | None
+    ) -> None:
+        assert dist.group.WORLD is not None
+        seconds = _private_torch.group_timeout(dist.group.WORLD, self.root_device).total_seconds()
+        work = partial(background.write_and_commit, share, draft, order.stamp, dist.get_world_size(), seconds)
+        background.submit(target.url, work, is_save=True)
+
+    def _finish_saves(self) -> None:
+        """Every rank calls it. After an exception it does not communicate, and does not raise."""
+        background, self._background = self._background, None
+        if background is None:
+            return
+        failure = background.finish(run_has_failed=self._interrupted)
+        if not self._can_agree:
+            if failure:
+                logging.getLogger(__name__).error(failure)
+        elif failure := first_failure(failure, self.root_device):
+            raise self._misconfiguration(f"{failure}. {_UNCHANGED}")
+
+    def teardown(self) -> None:
+        self._pieces = None
+        try:
+            self._finish_saves()
+        finally:
+            super().teardown()
+
+    @property
+    def _saves_sharded(self) -> bool:
+        """A spawning launcher's own process has a whole module and no ranks."""
+        return self._checkpoint_format == "sharded" and dist.is_initialized() and not is_fake()
+
+    @property
+    def _innermost_io(self) -> Any:
+        plugin: Any = self.checkpoint_io
+        return plugin.checkpoint_io if _is_lightnings(plugin, "AsyncCheckpointIO") else plugin
+
+    @property
+    def _has_lightnings_io(self) -> bool:
+        return _is_lightnings(self._innermost_io, "TorchCheckpointIO")
+
+    @property
+    def _can_agree(self) -> bool:
+        """After an exception the other ranks may be anywhere."""
+        return dist.is_initialized() and not self._interrupted
+
+
+def _is_lightnings(plugin: object, name: str) -> bool:
+    """In either namespace, and not a subclass, which has ways of its own."""
+    package = type(plugin).__module__.partition(".")[0]
+    return type(plugin).__name__ == name and package in ("lightning", "lightning_fabric", "pytorch_lightning")

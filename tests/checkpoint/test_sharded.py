@@ -1,0 +1,316 @@
+"""Sharded checkpoints in a Trainer. Each test runs many cases on one pair of ranks."""
+
+import copy
+import os
+import pickle
+import shutil
+import threading
+from contextlib import nullcontext
+from functools import partial
+from unittest import mock
+
+import fsspec
+import pytest
+import torch
+import torch.distributed as dist
+from fsspec.implementations.dirfs import DirFileSystem
+from pytorch_lightning.callbacks import EMAWeightAveraging, ModelCheckpoint
+from pytorch_lightning.plugins import AsyncCheckpointIO, TorchCheckpointIO
+from pytorch_lightning.utilities.exceptions import MisconfigurationException
+
+from lightning_zero import ZeroStrategy, full_state_dict
+from lightning_zero.checkpoint import background, places, writing
+from lightning_zero.testing import spawn
+from tests.checkpoint.tools import At, assert_same_state, files_of_at_most, fit, read, sharded
+from tests.models import Module, Net, ValidatedModule, assert_same, blunt_adam, quiet_trainer
+
+
+def run_cases(cases, tmp_path, world_size=2):
+    def body():
+        for number, case in enumerate(cases):
+            (folder := tmp_path / str(number)).mkdir(exist_ok=True)
+            dist.barrier()
+            case(folder)
+
+    spawn(body, world_size)
+
+
+def on_rank_0(function, *args):
+    dist.barrier()
+    if dist.get_rank() == 0:
+        function(*args)
+    dist.barrier()
+
+
+def saving_to(path):
+    return At(on_train_end=lambda trainer: trainer.save_checkpoint(path))
+
+
+def resumes_like_ddp(stage, folder):
+    fit("ddp", max_epochs=2).save_checkpoint(folder / "ddp.ckpt")
+    fit(sharded(stage), callbacks=saving_to(folder / "a.ckpt"))
+    sizes = [sum(file.stat().st_size for file in folder.glob(f"a.ckpt/*_{rank}_*.distcp")) for rank in range(2)]
+    assert min(sizes) > max(sizes) / 3
+    for strategy in sharded(stage), "zero2", "zero3":
+        fit(strategy, resume=folder / "a.ckpt", max_epochs=2).save_checkpoint(folder / "b.ckpt")  # over either format
+        assert_same_state(read(folder / "b.ckpt"), read(folder / "ddp.ckpt"))
+    dist.barrier()
+    assert sorted(os.listdir(folder)) == ["a.ckpt", "b.ckpt", "ddp.ckpt"]
+
+
+def loads_into_a_meta_model_and_evaluates(folder):
+    trainer = fit(sharded(2), ValidatedModule)
+    trainer.save_checkpoint(folder / "a.ckpt", weights_only=True)
+    with torch.device("meta"):
+        module = ValidatedModule()
+    loss = quiet_trainer("zero3").validate(module, ckpt_path=folder / "a.ckpt", verbose=False)
+    assert_same(loss, trainer.validate(trainer.lightning_module, verbose=False))
+    assert_same(full_state_dict(module), trainer.lightning_module.state_dict(), 0)
+
+
+def hooks_can_rename_drop_add_and_change(folder):
+    class Hooked(Module):
+        def on_save_checkpoint(self, checkpoint):
+            weights = checkpoint["state_dict"]
+            with pytest.raises(RuntimeError, match="no rank has this tensor whole"):
+                weights["net.last.bias"].half()
+            if self.global_rank == 0:
+                weights["renamed"] = weights.pop("net.last.weight")
+                del weights["net.first.bias"]
+                checkpoint["large"] = [torch.arange(50_000)]
+
+        def on_load_checkpoint(self, checkpoint):
+            weights = checkpoint["state_dict"]
+            weights["net.last.weight"], weights["net.first.bias"] = weights.pop("renamed"), torch.ones(11)
+            weights["net.first.weight"][0] = 7
+            assert checkpoint["large"][0].equal(torch.arange(50_000))
+
+    expected = fit(sharded(3), Hooked, callbacks=saving_to(folder / "a.ckpt")).lightning_module.state_dict()
+    expected["net.first.bias"][:], expected["net.first.weight"][0] = 1, 7
+    assert_same(fit("zero3", Hooked, folder / "a.ckpt").lightning_module.state_dict(), expected, 0)
+
+
+def weight_averaging_resumes(folder):
+    fit("ddp", max_epochs=2, callbacks=[EMAWeightAveraging(decay=0.5), saving_to(folder / "ddp.ckpt")])
+    fit(sharded(), callbacks=[saving_to(folder / "a.ckpt"), EMAWeightAveraging(decay=0.5)])
+    callbacks = [EMAWeightAveraging(decay=0.5), saving_to(folder / "a.ckpt")]
+    fit(sharded(), resume=folder / "a.ckpt", max_epochs=2, callbacks=callbacks)
+    assert_same_state(read(folder / "a.ckpt"), read(folder / "ddp.ckpt"))
+
+
+def test_saves_and_resumes(tmp_path):
+    cases = [partial(resumes_like_ddp, stage) for stage in (1, 2, 3)]
+    cases += [loads_into_a_meta_model_and_evaluates, hooks_can_rename_drop_add_and_change, weight_averaging_resumes]
+    run_cases(cases, tmp_path)
+
+
+class Bucket(DirFileSystem):
+    """Not a local file system to us, yet one that all ranks see."""
+
+    protocol = "bucket"
+
+    def __init__(self, **_):
+        super().__init__(os.environ["BUCKET"], fsspec.filesystem("file"), skip_instance_cache=True)
+
+
+def keeps_top_k_and_last(strategy, folder, in_background=False, save_last=True, is_remote=False):
+    os.environ["BUCKET"], Bucket.cachable = str(folder), False
+    fsspec.register_implementation("bucket", Bucket, clobber=True)
+
+    def run(strategy, url, epochs, resume=None):
+        keeper = ModelCheckpoint(url, "{epoch}", "val_loss", save_last=save_last, save_top_k=2)
+        plugins = AsyncCheckpointIO() if in_background and strategy != "ddp" else None
+        arguments = {"callbacks": keeper, "enable_checkpointing": True, "max_epochs": epochs, "plugins": plugins}
+        return fit(strategy, ValidatedModule, resume, **arguments)
+
+    url = "bucket://ours" if is_remote else folder / "ours"
+    run("ddp", folder / "ddp", 4)
+    run(strategy(), url, 3)
+    run(strategy(), url, 4, f"{url}/last.ckpt" if is_remote else "last").validate(ckpt_path="best", verbose=False)
+    assert sorted(os.listdir(folder / "ours")) == sorted(os.listdir(folder / "ddp"))
+    for name in os.listdir(folder / "ddp"):
+        assert_same_state(read(f"{url}/{name}"), read(folder / "ddp" / name))
+        assert len(list((folder / "ours" / name).glob("*"))) in (0, 3)  # nothing of an earlier save
+    assert not [thread for thread in threading.enumerate() if thread.name == "lightning_zero-checkpoint"]
+
+
+def test_model_checkpoint(tmp_path):
+    cases = [
+        partial(keeps_top_k_and_last, sharded),
+        partial(keeps_top_k_and_last, partial(sharded, 3), in_background=True),
+        partial(keeps_top_k_and_last, ZeroStrategy, in_background=True),
+        partial(keeps_top_k_and_last, sharded, in_background=True, save_last="link"),
+        partial(keeps_top_k_and_last, sharded, in_background=True, is_remote=True),
+    ]
+    run_cases(cases, tmp_path)
+
+
+def training_goes_on_during_a_background_save(checkpoint_format, folder):
+    may_write, write = threading.Event(), places.sync
+
+    def save(trainer):
+        if trainer.current_epoch == 0:
+            trainer.save_checkpoint(folder / "new.ckpt")
+            trainer.strategy.remove_checkpoint(folder / "old.ckpt")
+        else:
+            assert [name for name in os.listdir(folder) if name.endswith(".ckpt")] == ["old.ckpt"]
+            dist.barrier()
+            may_write.set()
+
+    fit("ddp").save_checkpoint(folder / "old.ckpt")
+    expected, strategy = read(folder / "old.ckpt"), ZeroStrategy(checkpoint_format=checkpoint_format)
+    with mock.patch.object(places, "sync", lambda *args: may_write.wait(60) and write(*args)):
+        fit(strategy, max_epochs=2, plugins=AsyncCheckpointIO(), callbacks=At(on_train_epoch_end=save))
+    assert os.listdir(folder) == ["new.ckpt"]
+    assert_same_state(read(folder / "new.ckpt"), expected)
+
+
+def a_failed_background_save_raises_and_removes_nothing(checkpoint_format, epochs, folder):
+    def save(trainer):
+        trainer.save_checkpoint(folder / "new.ckpt")
+        trainer.strategy.remove_checkpoint(folder / "old.ckpt")
+
+    fit("ddp").save_checkpoint(folder / "old.ckpt")
+    is_full, strategy = checkpoint_format == "full", ZeroStrategy(checkpoint_format=checkpoint_format)
+    with (
+        files_of_at_most(5000) if dist.get_rank() == (0 if is_full else 1) else nullcontext(),
+        pytest.raises(MisconfigurationException, match=r"new.ckpt could not be saved in the background.*too large"),
+    ):
+        fit(strategy, max_epochs=epochs, plugins=AsyncCheckpointIO(), callbacks=At(on_train_epoch_end=save))
+    assert os.listdir(folder) == ["old.ckpt"]
+
+
+def a_rank_that_never_writes_is_not_awaited_after_an_exception(folder):
+    def save_and_fail(trainer):
+        trainer.save_checkpoint(folder / "a.ckpt")
+        raise KeyError("the user's own")
+
+    silent = mock.patch.object(background.Background, "write_and_commit") if dist.get_rank() else nullcontext()
+    with silent, mock.patch.object(background, "LAST_SECONDS", 1), pytest.raises(KeyError, match="user's own"):
+        fit(sharded(), plugins=AsyncCheckpointIO(), callbacks=At(on_train_epoch_end=save_and_fail))
+    dist.barrier()
+    assert not os.listdir(folder)
+
+
+def test_background_saves(tmp_path):
+    cases = [partial(training_goes_on_during_a_background_save, name) for name in ("full", "sharded")]
+    for name, epochs in ("full", 1), ("full", 3), ("sharded", 1), ("sharded", 3):
+        cases.append(partial(a_failed_background_save_raises_and_removes_nothing, name, epochs))
+    run_cases([*cases, a_rank_that_never_writes_is_not_awaited_after_an_exception], tmp_path)
+
+
+def a_failed_save_keeps_the_earlier_checkpoint(folder):
+    trainer, path = fit(sharded()), folder / "a.ckpt"
+    trainer.save_checkpoint(path)
+    files = {file: file.read_bytes() for file in path.iterdir()}
+
+    def refused(message, obstacle, rank, target=path):
+        obstacle = obstacle if dist.get_rank() == rank else nullcontext()
+        with obstacle, pytest.raises(MisconfigurationException, match=message):
+            trainer.save_checkpoint(target)
+        dist.barrier()
+        assert {file: file.read_bytes() for file in path.iterdir()} == files
+        assert os.listdir(folder) == ["a.ckpt"]
+        dist.barrier()
+
+    refused("On rank 1: .*a.ckpt could not be saved: OSError.*too large", files_of_at_most(5000), 1)
+    refused("On rank 0: .*too large", files_of_at_most(5000), 0)
+    refused("other things in it, such as `a.ckpt`", nullcontext(), 0, folder)
+    elsewhere = mock.patch.multiple(writing, SIGHT_SECONDS=0, Place=lambda url: places.Place(f"{url}-elsewhere"))
+    refused("On rank 1: .*storage that all hosts see", elsewhere, 1)
+
+
+def a_save_can_stop_anywhere(earlier_format, later_format, folder):
+    """Before each change to a name, which is where a kill could leave things, the path has a whole checkpoint."""
+    path, steps = folder / "last.ckpt", []
+    fit(ZeroStrategy(checkpoint_format=earlier_format)).save_checkpoint(path)
+    trainer = fit(ZeroStrategy(checkpoint_format=later_format), max_epochs=2)
+
+    def looking(change):
+        return lambda *args, **kwargs: (steps.append(read(path)["global_step"]), change(*args, **kwargs))[1]
+
+    changes = {name: looking(getattr(os, name)) for name in ("rename", "replace", "remove", "unlink", "rmdir", "fsync")}
+    with mock.patch.multiple(os, **changes) if dist.get_rank() == 0 else nullcontext():
+        trainer.save_checkpoint(path)
+    assert dist.get_rank() or (steps == sorted(steps) and set(steps) == {4, 8})
+    assert os.listdir(folder) == ["last.ckpt"]
+
+
+def a_save_clears_what_a_killed_one_left(folder):
+    for strategy in sharded(), "zero2":
+        left = folder / os.path.basename(places.Place(folder / "a.ckpt").beside().path)
+        on_rank_0(lambda left=left: (left.mkdir(), (left / "01234567_0_00.distcp").touch()))
+        fit(strategy).save_checkpoint(folder / "a.ckpt")
+        assert os.listdir(folder) == ["a.ckpt"]
+
+
+def test_saves_are_atomic(tmp_path):
+    pairs = [("full", "full"), ("full", "sharded"), ("sharded", "full"), ("sharded", "sharded")]
+    cases = [partial(a_save_can_stop_anywhere, *pair) for pair in pairs]
+    run_cases([*cases, a_failed_save_keeps_the_earlier_checkpoint, a_save_clears_what_a_killed_one_left], tmp_path)
+
+
+class Payload:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+def bad_checkpoints_change_nothing(stage, folder):
+    good, bad = folder / "good.ckpt", folder / "bad.ckpt"
+    fit(sharded()).save_checkpoint(good)
+
+    def refused(message, damage=None, net=None):
+        on_rank_0(lambda: (places.erase(places.Place(bad)), shutil.copytree(good, bad), damage and damage()))
+        module = Module(net, blunt_adam)
+        before = copy.deepcopy(module.state_dict())
+        with pytest.raises(MisconfigurationException, match=message):
+            quiet_trainer(f"zero{stage}").fit(module, ckpt_path=bad)
+        assert_same(full_state_dict(module), before, 0)
+
+    def edit_metadata(change):
+        change(metadata := pickle.loads((bad / ".metadata").read_bytes()))
+        (bad / ".metadata").write_bytes(pickle.dumps(metadata))
+
+    def newer_file():
+        checkpoint = read(good)
+        checkpoint["optimizer_states"][0]["lightning_zero"] = {"version": 2}
+        shutil.rmtree(bad)
+        torch.save(checkpoint, bad)
+
+    data = bad / next(good.glob("*_1_*.distcp")).name
+    named, code = "bad.ckpt could not be read: .*", Payload(folder / "ran")
+    refused(f"{named}{data.name}` is missing", data.unlink)
+    refused(f"{named}{data.name}` is truncated", lambda: os.truncate(data, data.stat().st_size - 1))
+    refused(f"{named}unfinished save", (bad / ".metadata").unlink)
+    refused(f"{named}`.metadata` is truncated", lambda: os.truncate(bad / ".metadata", 300))
+    refused(f"{named}format 2 of a newer", newer_file)
+    newer = {"lightning_zero.version": 2}
+    refused(f"{named}format 2 of a newer", lambda: edit_metadata(lambda m: m.planner_data.update(newer)))
+    key = "optimizer_states.0.state.0.exp_avg"
+    refused(f"{named}elements of `{key}`", lambda: edit_metadata(lambda m: m.state_dict_metadata[key].chunks.pop()))
+    refused(f"{named}mkdir`, which is not allowed", lambda: edit_metadata(lambda m: m.planner_data.update(code=code)))
+    assert not (folder / "ran").exists()
+    refused(f"could not be read from .*{data.name}", lambda: data.write_bytes(bytes(data.stat().st_size)))
+    refused("does not fit the model", net=Net(depth=4))
+
+
+def test_bad_checkpoints_are_refused(tmp_path):
+    run_cases([partial(bad_checkpoints_change_nothing, stage) for stage in (2, 3)], tmp_path)
+
+
+def test_bad_arguments(tmp_path):
+    class Encrypting(TorchCheckpointIO):
+        pass
+
+    def body():
+        with pytest.raises(MisconfigurationException, match="would bypass the plugin Encrypting"):
+            fit(sharded(), plugins=Encrypting())
+        with pytest.raises(TypeError, match="storage_options"):
+            fit(sharded()).save_checkpoint(tmp_path / "a.ckpt", storage_options={})
+
+    with pytest.raises(MisconfigurationException, match='must be "full" or "sharded"'):
+        ZeroStrategy(checkpoint_format="dcp")
+    spawn(body, 1)

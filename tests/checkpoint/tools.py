@@ -1,0 +1,53 @@
+import resource
+from contextlib import contextmanager
+
+import torch
+from pytorch_lightning import Callback
+
+from lightning_zero import ZeroStrategy
+from lightning_zero.checkpoint.places import Place
+from lightning_zero.checkpoint.reading import ShardedCheckpoint
+from tests.models import TINY_BUCKET_MB, Module, assert_same, blunt_adam, quiet_trainer
+
+
+def sharded(stage=2, **arguments):
+    return ZeroStrategy(stage, checkpoint_format="sharded", bucket_size_mb=TINY_BUCKET_MB, **arguments)
+
+
+def fit(strategy, module_class=Module, resume=None, **arguments):
+    torch.manual_seed(0)
+    trainer = quiet_trainer(strategy, **({"max_epochs": 1} | arguments))
+    trainer.fit(module_class(optimizer=blunt_adam), ckpt_path=resume)
+    return trainer
+
+
+def read(path):
+    """Either format."""
+    if (place := Place(path)).is_directory():
+        return ShardedCheckpoint(place).load(weights_only=True)
+    with place.files.open(place.path) as file:
+        return torch.load(file, weights_only=True)
+
+
+def assert_same_state(actual, expected, tolerance=1e-5):
+    keys = [key for key in ("global_step", "state_dict", "optimizer_states") if key in expected]
+    assert_same({key: actual[key] for key in keys}, {key: expected[key] for key in keys}, tolerance)
+
+
+class At(Callback):
+    """At(on_train_end=function) calls function(trainer) there."""
+
+    def __init__(self, **hooks):
+        for name, function in hooks.items():
+            setattr(self, name, lambda trainer, *_, function=function: function(trainer))
+
+
+@contextmanager
+def files_of_at_most(nbytes):
+    """Writes beyond that fail, as on a full disk."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (nbytes, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
