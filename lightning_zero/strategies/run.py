@@ -33,8 +33,8 @@ class Run:
         self.save = GuardedSave(trainer, roll_call, progress)
         self._undo.callback(self.save.end_run)
         terminated = importlib.import_module(f"{strategy._trainer_package}.utilities.exceptions").SIGTERMException
-        self._signals = Signals(trainer, terminated, self._stop_together)
-        self._undo.enter_context(self._signals.installed())
+        self.signals = Signals(trainer, terminated, self._stop_together)
+        self._undo.enter_context(self.signals.installed())
         self._lookout: Lookout | None = None
         if roll_call.has_others:
             self._undo.enter_context(_private_trainer.around_reading(trainer, self._read))
@@ -47,11 +47,11 @@ class Run:
 
     @property
     def needs_all(self) -> bool:
-        return self._signals.in_training
+        return self.signals.in_training
 
     def begin_loops(self) -> None:
         self.save.has_state = True
-        self._signals.defer_interrupts()
+        self.signals.defer_interrupts()
 
     def report(self, exception: BaseException) -> None:
         """Tell the other ranks of an exception. If it only follows from theirs, say so under its traceback."""

@@ -75,13 +75,21 @@ class Signals:
 
     # Between batches
 
+    @property
+    def has_news(self) -> bool:
+        return self._has_sigterm or self._has_interrupt or self._requeues_asked > self._requeues_done
+
+    def act_at_once(self) -> None:
+        """For ranks that are at different batches, and so cannot wait for the end of an accumulation."""
+        self._act_together(is_last=False, at_once=True)
+
     def _before_batch(self) -> None:
         self._act_together(is_last=False)
 
     def _after_training(self) -> None:
         self._act_together(is_last=True)
 
-    def _act_together(self, is_last: bool) -> None:
+    def _act_together(self, is_last: bool, at_once: bool = False) -> None:
         news = [self._has_sigterm, self._has_interrupt, self._requeues_asked, is_last, not is_last]
         sigterm, interrupt, requeues, some_end, some_go_on = self._trainer.strategy._share_signals(news, is_last)
         self.in_training = not is_last
@@ -90,7 +98,7 @@ class Signals:
                 "Some ranks have finished training, and others have not. Give every rank the same number of "
                 "batches, and set `trainer.should_stop` on all of them at once."
             )
-        stops = is_last or sigterm or interrupt
+        stops = at_once or is_last or sigterm or interrupt
         if requeues > self._requeues_done and (stops or not _private_trainer.is_accumulating(self._trainer)):
             self._requeues_done = requeues
             _private_trainer.save_and_requeue(self._trainer, self._trainer.strategy.cluster_environment.requeue_signal)
