@@ -164,7 +164,8 @@ class Pacer:
             if most < _GATHER and least >= _MEET:
                 raise RuntimeError(
                     f"The ranks are out of step: this one has come to {what}, and another to something else. Every "
-                    "rank must run the same backward passes, optimizer steps, saves and `gathered()` blocks."
+                    "rank must run the same backward passes, optimizer steps, saves and `gathered()` blocks. With "
+                    "experts, a step's forward passes must match too: pass `synced_gpus=True` to `generate`."
                 )
 
     def _round(self, wish: int, value: int, what: str, limit: timedelta | None) -> tuple[int, int, int, int]:
