@@ -13,12 +13,15 @@ import torch.distributed as dist
 from lightning_zero.algorithms.base import Algorithm, Cargo, check_choice, check_count
 from lightning_zero.algorithms.replica import Replica, outside_autograd
 from lightning_zero.algorithms.roster import LEAVING, Roster
+from lightning_zero.comm import progress
 from lightning_zero.errors import RanksAbsentError, SetupError
 
 T = TypeVar("T")
 
-# What a rank signs: that it trains and wants an average, trains and doesn't, waits for the others, or has a signal.
-DUE, TRAINING, WAITING, SIGNALLED = "d", "t", "w", "s"
+# What a rank signs
+DUE, TRAINING = "d", "t"  # it trains, and wants an average or doesn't
+WAITING, FINISHED = "w", "f"  # it waits for the others, before a collective or after its last batch
+SIGNALLED = "s"
 
 SILENT_SECONDS = 1.0  # the longest between rounds, so that signals and failures get around
 GRACE_SECONDS = 3.0  # for which a rank trains on after another has left, so that a fault common to all is its own
@@ -58,6 +61,7 @@ class AsyncReplica(Replica):
         super().__init__(*args)
         self.has_signal: Callable[[], bool] = lambda: False
         self.on_signal: Callable[[], None] = lambda: None
+        progress.ignore(self.engine.channel.group)
         self._roster = Roster(self.engine.channel)
         self._works: list[Any] = []
         self._interval = self.algorithm.sync_interval_ms / 1000 if self.algorithm.sync_interval_ms > 0 else math.inf
@@ -69,13 +73,9 @@ class AsyncReplica(Replica):
         return not self.is_alone
 
     @outside_autograd()
-    def begin_step(self) -> None:
-        if self.is_alone and not self._begun:  # the micro-batches of a step see the same weights
-            self._advance()
-        super().begin_step()
-
-    def _advance(self) -> None:
-        if not self._has_arrived():
+    def advance(self) -> None:
+        """Between batches. The micro-batches of a step see the same weights."""
+        if self._begun or not self._has_arrived():
             return
         self._finish_average()
         self._take_average()
@@ -123,15 +123,27 @@ class AsyncReplica(Replica):
 
     # Coming together
 
-    @outside_autograd()
     def meet(self) -> None:
         """It may be called between forward and backward, so it leaves the weights as they are."""
+        self._serve_until_all_sign(WAITING)
+
+    def finish(self) -> None:
+        self._serve_until_all_sign(FINISHED)
+
+    @outside_autograd()
+    def _serve_until_all_sign(self, letter: str) -> None:
         while True:
             self._finish_average()
-            self._sign(WAITING)
+            self._sign(letter)
             letters = self._await_decision()
-            if set(letters) == {WAITING}:
+            if set(letters) == {letter}:
                 return
+            if set(letters) == {WAITING, FINISHED}:
+                raise RuntimeError(
+                    "Some ranks have finished training, and others have come to a validation, a checkpoint or a "
+                    "`sync_dist` log. Under `async` ranks may differ in their batches, but not in how many of those "
+                    "they come to. If their epochs differ in length, stop with `max_epochs`, not `max_steps`."
+                )
             self._act_on(letters)
 
     def _await_decision(self) -> str:

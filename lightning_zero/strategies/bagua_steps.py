@@ -10,10 +10,11 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from lightning_zero import _private_torch
+from lightning_zero.algorithms.asynchronous import AsyncReplica
 from lightning_zero.algorithms.base import Algorithm
 from lightning_zero.algorithms.centralized import GradientAllReduce
 from lightning_zero.algorithms.replica import Replica
-from lightning_zero.strategies import _private_lightning
+from lightning_zero.strategies import _private_lightning, _private_trainer
 from lightning_zero.strategies.training import TrainingHooks
 from lightning_zero.strategies.wrapper import ShardedModule
 
@@ -32,6 +33,7 @@ class BaguaStepHooks(TrainingHooks):
     _replica: Replica | None = None
     _step_hooks: tuple[RemovableHandle, ...] = ()
     _sum_hook: RemovableHandle | None = None
+    _acts_on_signal = False
 
     # Steps
 
@@ -83,10 +85,6 @@ class BaguaStepHooks(TrainingHooks):
         self._end_automatic_step()
         return output
 
-    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        super().on_train_batch_start(batch, batch_idx)
-        self._end_automatic_step()  # one that went past Lightning's proxy
-
     def _end_automatic_step(self) -> None:
         module = self.lightning_module
         if self._replica is not None and self._replica.stepped and module and module.automatic_optimization:
@@ -104,6 +102,33 @@ class BaguaStepHooks(TrainingHooks):
             self._replica.stepped = True
             if not any(map(callable, (*args[1:], *kwargs.values()))):  # a closure has yet to compute the gradients
                 self._replica.before_update(optimizer)
+
+    # Signals
+
+    def _share_signals(self, news: list[int], is_last: bool) -> list[int]:
+        """Ranks that run at their own pace must not wait here, so their rounds carry the news."""
+        if self._acts_on_signal:
+            return super()._share_signals([*news[:3], 0, 0], is_last)
+        self._end_automatic_step()  # one that went past Lightning's proxy
+        replica = self._replica
+        if not isinstance(replica, AsyncReplica) or replica.keeps_step:
+            return super()._share_signals(news, is_last)
+        replica.has_signal, replica.on_signal = self._has_signal, self._act_on_signal
+        if is_last:
+            replica.finish()
+            return super()._share_signals(news, is_last)
+        replica.advance()
+        return [0] * len(news)
+
+    def _has_signal(self) -> bool:
+        if self._run is None or self._acts_on_signal or self._trainer.interrupted:
+            return False
+        return self._run.signals.in_training and self._run.signals.has_news
+
+    def _act_on_signal(self) -> None:
+        assert self._run is not None
+        with _private_trainer.replaced(self, "_acts_on_signal", True):
+            self._run.signals.act_at_once()
 
     # Coming together
 

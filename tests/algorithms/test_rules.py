@@ -1,0 +1,178 @@
+"""Every rank's weights after every step, against a simulation of the rule."""
+
+import os
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from pytorch_lightning.plugins import MixedPrecision
+from torch.nn.utils import parameters_to_vector
+
+from lightning_zero import BaguaStrategy, QAdamOptimizer
+from lightning_zero.testing import spawn
+from tests.algorithms import simulation
+from tests.algorithms.simulation import Simulation
+from tests.models import Module, loader, loss_of, momentum_sgd, quiet_trainer
+
+STEPS = 6
+QADAM = {"lr": 0.01, "warmup_steps": 3, "weight_decay": 0.05}
+ALGORITHMS = [
+    {"algorithm": "gradient_allreduce", "hierarchical": True},
+    {"algorithm": "gradient_allreduce", "average": False},
+    {"algorithm": "bytegrad"},
+    {"algorithm": "bytegrad", "average": False, "flatten": False},
+    {"algorithm": "qadam"},
+    {"algorithm": "decentralized"},
+    {"algorithm": "decentralized", "communication_interval": 2},
+    {"algorithm": "decentralized", "peer_selection_mode": "shift_one"},
+    {"algorithm": "decentralized", "peer_selection_mode": "shift_one", "communication_interval": 2},
+    {"algorithm": "low_precision_decentralized"},
+    {"algorithm": "low_precision_decentralized", "communication_interval": 2},
+    {"algorithm": "async", "sync_interval_ms": 0, "warmup_steps": 2},
+]
+
+
+def weights_of(module):
+    return parameters_to_vector(module.parameters()).detach()
+
+
+class Traced(Module):
+    def __init__(self, algorithm, accumulation=1):
+        optimizer = partial(QAdamOptimizer, **QADAM) if algorithm == "qadam" else momentum_sgd
+        super().__init__(simulation.network(), optimizer)
+        self.accumulation = accumulation
+
+    def forward(self, x):
+        return self.net(x.double())
+
+    def train_dataloader(self):
+        return loader(STEPS * self.accumulation)
+
+    def on_train_batch_end(self, outputs, batch, index):
+        if (index + 1) % self.accumulation == 0:
+            self.seen.append(weights_of(self))
+
+
+class Manual(Traced):
+    def __init__(self, *args, use_pl_optimizer):
+        super().__init__(*args)
+        self.automatic_optimization, self.use_pl_optimizer = False, use_pl_optimizer
+
+    def training_step(self, batch, index):
+        optimizer, is_last = self.optimizers(self.use_pl_optimizer), (index + 1) % self.accumulation == 0
+        with self.optimizers().toggle_model(sync_grad=is_last):
+            self.manual_backward(loss_of(self, batch) / self.accumulation)
+        if is_last:
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+class Validated(Traced):
+    def validation_step(self, batch, index):
+        self.log("val_loss", loss_of(self, batch), sync_dist=True, batch_size=1)
+
+    def val_dataloader(self):
+        return loader(1, seed=1)
+
+
+def check(module, arguments, trainer_arguments=None, **simulated):
+    rank, size = dist.get_rank(), dist.get_world_size()
+    quiet_trainer(BaguaStrategy(**arguments), max_epochs=1, **(trainer_arguments or {})).fit(module)
+    if arguments["algorithm"] == "qadam":
+        simulated["update"] = simulation.QAdam(**QADAM)
+    history, final = Simulation(size, accumulation=module.accumulation, **simulated, **arguments).run(STEPS)
+    # The codec computes in float32. One step of its rounding would be a thousand times this.
+    close = partial(torch.testing.assert_close, rtol=0, atol=1e-6, msg=lambda text: f"{arguments}: {text}")
+    close(torch.stack(module.seen), history[:, rank])
+    close(weights_of(module), final)
+    everyone = [torch.empty_like(final) for _ in range(size)]
+    dist.all_gather(everyone, weights_of(module))
+    assert all(torch.equal(everyone[0], other) for other in everyone)
+
+
+def plain(arguments):
+    check(Traced(arguments["algorithm"]), arguments)
+
+
+def accumulated_and_clipped(arguments):
+    trainer_arguments = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.9}
+    check(Traced(arguments["algorithm"], 2), arguments, trainer_arguments, clip=0.9)
+
+
+def manual(arguments):
+    for use_pl_optimizer in (True, False):
+        check(Manual(arguments["algorithm"], 2, use_pl_optimizer=use_pl_optimizer), arguments)
+
+
+def validated(arguments):
+    check(Validated(arguments["algorithm"]), arguments, {"val_check_interval": 3}, averaged_after=(2, 5))
+
+
+def scaled(arguments):
+    """A power of two changes no bit of an unscaled gradient. Autocast leaves float64 alone."""
+    plugin = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=256.0, growth_interval=2))
+    check(Traced(arguments["algorithm"]), arguments, {"plugins": plugin})
+
+
+def on_two_hosts(arguments):
+    host, place = divmod(dist.get_rank(), 2)
+    variables = {"LOCAL_RANK": str(place), "LOCAL_WORLD_SIZE": "2", "GROUP_RANK": str(host), "NODE_RANK": str(host)}
+    with mock.patch.dict(os.environ, variables):
+        check(Traced(arguments["algorithm"]), arguments, {"devices": 2, "num_nodes": 2}, host_size=2)
+        if arguments == {"algorithm": "bytegrad"}:
+            check(Traced("bytegrad"), arguments | {"hierarchical": False}, {"devices": 2, "num_nodes": 2})
+
+
+def under_every_algorithm(program):
+    for arguments in ALGORITHMS:
+        if dist.get_world_size() % 2 == 0 or "peer_selection_mode" not in arguments:
+            program(arguments)
+
+
+@pytest.mark.parametrize(
+    ("program", "world_size"),
+    [
+        (plain, 3),
+        (plain, 4),
+        (accumulated_and_clipped, 2),
+        (manual, 2),
+        (validated, 2),
+        (scaled, 2),
+        (on_two_hosts, 4),
+    ],
+)
+def test_algorithms_follow_their_rules(program, world_size):
+    spawn(under_every_algorithm, world_size, args=(program,), timeout=90)
+
+
+class SkipsOnOneRank(Traced):
+    """With no momentum, which a skipped step would leave behind."""
+
+    def __init__(self, manual):
+        super().__init__("any")
+        self.automatic_optimization = not manual
+        self.build_optimizer = partial(torch.optim.SGD, lr=0.05, weight_decay=0.02)
+
+    def training_step(self, batch, index):
+        loss, skips = loss_of(self, batch), (index, self.global_rank) == (2, 1)
+        if self.automatic_optimization:
+            return loss * torch.inf if skips else loss
+        if not skips:
+            self.manual_backward(loss)
+            self.optimizers().step()
+            self.zero_grad()
+        return None
+
+
+def skip_on_one_rank():
+    for algorithm in ("decentralized", "low_precision_decentralized"):
+        plugin = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu"))
+        for manual, trainer_arguments in ((False, {"plugins": plugin}), (True, {})):
+            simulated = {"update": simulation.SGD(momentum=0), "skipped": [(2, 1)]}
+            check(SkipsOnOneRank(manual), {"algorithm": algorithm}, trainer_arguments, **simulated)
+
+
+def test_a_rank_that_skips_its_update_still_mixes():
+    spawn(skip_on_one_rank)
