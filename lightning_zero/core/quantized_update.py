@@ -74,10 +74,10 @@ class QuantizedUpdate(BucketUpdate):
             return
         exact, seen, weight = self._exact_pieces[index], self._seen_pieces[index], self._weights[index]
         error = extras[WEIGHT_ERROR].to(exact.device)
-        if self.has_masters and MASTER in extras:
-            seen.copy_(exact - error)
-        else:
+        if not self.has_masters:
             exact.copy_(seen.copy_(weight) + error)
+        elif MASTER in extras:
+            seen.copy_(exact - error)
 
     @torch.no_grad()
     def take_back(self) -> None:
