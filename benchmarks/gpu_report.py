@@ -12,6 +12,7 @@ from lightning_zero.cli.command import Parser
 
 ROOT = Path(__file__).parents[1]
 TESTS = ("-m", "pytest", "--only-gpu-tests", "--quiet", "--tb=short", "-ra")
+BENCHMARK = ("benchmarks/compare.py",)
 
 
 def describe_machine() -> str:
@@ -40,7 +41,7 @@ def main() -> None:
     print(f"# GPU report\n\n```\n{describe_machine()}\n```\n", flush=True)
     passed = [
         report("Tests", *TESTS),
-        report("Benchmark", "benchmarks/compare.py", "--world", str(gpus), "--shape", shape),
+        report("Benchmark", *BENCHMARK, "--world", str(gpus), "--shape", shape),
     ]
     sys.exit(not all(passed))
 

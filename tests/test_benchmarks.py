@@ -122,15 +122,14 @@ def test_only_rank_0_may_hold_the_checkpoint_and_only_while_saving(large_model, 
         large_model.main(["--precision", "32-true"])
 
 
-def test_the_gpu_report_runs_the_gated_tests_and_the_benchmark_and_shows_a_failure(compare, monkeypatch, capsys):
+def test_the_gpu_report_shows_each_part_and_fails_with_any(compare, monkeypatch, capsys):
     gpu_report = importlib.import_module("gpu_report")
-    monkeypatch.setattr(sys, "argv", ["gpu_report.py", "--shape", "not a shape"])
-    monkeypatch.setattr(gpu_report, "TESTS", (*gpu_report.TESTS, "--collect-only", "tests/core/test_overlap.py"))
-    monkeypatch.setattr(gpu_report, "describe_machine", lambda: "two GPUs")
-    monkeypatch.setattr(gpu_report.torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(sys, "argv", ["gpu_report.py"])
+    monkeypatch.setattr(gpu_report, "TESTS", ("-c", "print('one failed'); raise SystemExit(1)"))
+    monkeypatch.setattr(gpu_report, "BENCHMARK", ("-c", "import sys; print(*sys.argv[1:3])"))
+    monkeypatch.setattr(gpu_report, "describe_machine", lambda: "three GPUs")
+    monkeypatch.setattr(gpu_report.torch.cuda, "device_count", lambda: 3)
     with pytest.raises(SystemExit, match="True"):
         gpu_report.main()
-    output = capsys.readouterr().out
-    assert "## Tests: passed" in output
-    assert "tests/core/test_overlap.py: 2" in output or output.count("test_overlap.py::") >= 2
-    assert "## Benchmark: FAILED with exit code 2" in output
+    expected = r"three GPUs.*Tests: FAILED with exit code 1.*one failed.*Benchmark: passed.*--world 3"
+    assert re.search(expected, capsys.readouterr().out, re.DOTALL)

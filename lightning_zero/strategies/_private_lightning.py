@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest import mock
 
 SAVE_BARRIER = "Trainer.save_checkpoint"  # the name of the barrier that follows a save
 
@@ -40,3 +42,13 @@ def staying_on_its_device(module: Any) -> Iterator[None]:
         yield
     finally:
         del vars(module)["cpu"]
+
+
+@contextmanager
+def any_launcher_in_notebooks() -> Iterator[None]:
+    """In a notebook a Trainer refuses all launchers but fork, even if it will launch nothing."""
+    with ExitStack() as patches:
+        for package in ("pytorch_lightning", "lightning.pytorch"):
+            if connector := sys.modules.get(f"{package}.trainer.connectors.accelerator_connector"):
+                patches.enter_context(mock.patch.object(connector, "_IS_INTERACTIVE", False))
+        yield

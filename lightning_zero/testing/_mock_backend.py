@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from pytorch_lightning.utilities import rank_zero_only
 
+from lightning_zero.strategies._private_lightning import any_launcher_in_notebooks
 from lightning_zero.testing._environment import become_rank, check_world_size, free_port
 from lightning_zero.testing._torch_internals import fake_process_group, observe_collectives
 
@@ -78,6 +79,7 @@ def mock_backend(world_size: int = 2, rank: int = 0) -> Iterator[Record]:
         fake_process_group(world_size, rank),
         observe_collectives(_OPERATORS, observe),
         _object_broadcasts_from_self(),
+        any_launcher_in_notebooks(),
     ):
         become_rank(rank, world_size, free_port())
         yield record

@@ -41,8 +41,9 @@ def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) ->
     if (outcome_file := item.stash.get(_OUTCOME_FILE, None)) is None:
         return
     if call.excinfo is not None:
+        trace = call.excinfo.getrepr(style="short")  # Lightning may kill rank 0 before it has shown our output
         is_skip = call.excinfo.errisinstance(pytest.skip.Exception)
-        outcome_file.write_text(f"{_SKIPPED}{call.excinfo.value}" if is_skip else _FAILED)
+        outcome_file.write_text(f"{_SKIPPED}{call.excinfo.value}" if is_skip else f"{_FAILED}\n{trace}")
     elif call.when == "call":
         outcome_file.write_text(_PASSED)
 
@@ -62,8 +63,9 @@ def _run_alone(item: pytest.Item) -> None:
         environment = {**os.environ, STANDALONE_VARIABLE: "1", _OUTCOME_FOLDER_VARIABLE: folder}
         exit_code, output = _run_to_end(_command(item), environment, item.config.invocation_params.dir)
         outcomes = [file.read_text() for file in Path(folder).iterdir()]
-    if exit_code != 0 or not outcomes or _FAILED in outcomes:
-        pytest.fail(f"The standalone test failed on at least one rank:\n\n{output}", pytrace=False)
+    failures = [outcome.removeprefix(_FAILED) for outcome in outcomes if outcome.startswith(_FAILED)]
+    if exit_code != 0 or not outcomes or failures:
+        pytest.fail("\n".join(["The standalone test failed on at least one rank:", *failures, output]), pytrace=False)
     print(output)
     for outcome in outcomes:
         if outcome.startswith(_SKIPPED):
