@@ -32,7 +32,7 @@ class Dispatch:
     def __init__(self, name: str, experts: nn.Module, turns: Turns) -> None:
         self.name, self.experts, self.turns = name, experts, turns
         self._forward, self._count = experts.forward, expert_count(experts)
-        self.identity = turns.add(self, _COUNTS + self._count)
+        self.number = turns.add(self, _COUNTS + self._count)
 
     @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
@@ -81,8 +81,8 @@ class Dispatch:
     def _call_with(self, hidden: Tensor) -> Call:
         device = hidden.device.type
         autocast_dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-        return self.identity._replace(
-            kind=Pass.RECOMPUTATION if in_backward() else Pass.TRAINING if is_training_pass() else Pass.INFERENCE,
+        kind = Pass.RECOMPUTATION if in_backward() else Pass.TRAINING if is_training_pass() else Pass.INFERENCE
+        return self.turns.call(kind, self.number)._replace(
             width=hidden.shape[1],
             dtype=_DTYPES.index(hidden.dtype),
             autocast_dtype=_DTYPES.index(autocast_dtype),
@@ -128,7 +128,7 @@ class _Exchange(torch.autograd.Function):
         layer = ctx.route.layer
         before_exchange(next(layer.experts.parameters()))
         if ctx.route.is_return and gradient.is_cpu:  # on a GPU it would make the host wait
-            layer.turns.check(layer.identity._replace(kind=Pass.BACKWARD))
+            layer.turns.check(layer.turns.call(Pass.BACKWARD, layer.number))
         return _Exchange.apply(gradient, ctx.route.back()), None
 
 

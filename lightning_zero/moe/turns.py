@@ -63,11 +63,14 @@ class Turns:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _model=state["_model"] | 1 << 30)  # a deep copy is another model
 
-    def add(self, layer: Layer, width: int) -> Call:
-        """Return what identifies a layer, whose calls bring `width` numbers."""
+    def add(self, layer: Layer, width: int) -> int:
+        """Number a layer, whose calls bring `width` integers."""
         self._layers[len(self._layers) + 1] = layer
         self._width = max(self._width, width)
-        return Call(model=self._model, layer=len(self._layers))
+        return len(self._layers)
+
+    def call(self, kind: Pass, layer: int = 0) -> Call:
+        return Call(kind, self._model, layer)
 
     def take(self, call: Call, numbers: Tensor) -> Turn:
         """Serve the other ranks until this call's turn has come."""
@@ -90,9 +93,9 @@ class Turns:
         """Serve the other ranks until all are here."""
         if (keeper := self._keeper()) is not None:
             keeper.end_phase()
-            self._take_sharded(keeper, Call(model=self._model), None)
+            self._take_sharded(keeper, self.call(Pass.NONE), None)
             return
-        while (turn := self._next(Call(model=self._model), None, may_serve=True)).call.kind != Pass.NONE:
+        while (turn := self._next(self.call(Pass.NONE), None, may_serve=True)).call.kind != Pass.NONE:
             self._layers[turn.call.layer].serve(turn)
 
     @contextmanager
@@ -102,7 +105,7 @@ class Turns:
         try:
             yield
             if trains and self.patient_once:  # others may be waiting patiently
-                self.check(Call(Pass.SKIPPED, self._model))
+                self.check(self.call(Pass.SKIPPED))
         finally:
             self.patient_once = False
 
@@ -113,7 +116,7 @@ class Turns:
             layer = self._layers[chosen]
             with keeper.pinned(keeper.units_of(layer.experts.parameters())):
                 keeper.pacer.wait_for_all(_MEETING)
-                own = (call, numbers) if chosen == call.layer else (Call(model=self._model), None)
+                own = (call, numbers) if chosen == call.layer else (self.call(Pass.NONE), None)
                 turn = self._next(*own, may_serve=True)
                 if turn.call.kind != Pass.NONE:
                     if turn.callers[self.team.rank]:

@@ -1,0 +1,66 @@
+from functools import partial
+
+import pytest
+import torch.distributed as dist
+
+from lightning_zero import MoEStrategy
+from lightning_zero.testing import RunIf, assert_same_as_ddp, spawn
+from tests.models import TINY_BUCKET_MB, assert_same
+from tests.moe.models import EVERY_OPTION, FAMILIES, Mixture, Pretrained, Trained, be_quiet, fit, tiny
+
+CLIP = 0.1
+SIZES = {2: [2], 4: [2, 4]}  # expert-parallel, by world size
+
+
+def compare(name, build, cases, folder):
+    arguments = {"gradient_clip_val": CLIP, "accumulate_grad_batches": 2}
+    if name == "ours":
+        arguments["max_epochs"] = 2
+    expected = fit(build, "ddp", folder, **arguments)
+    assert expected["saved"]["global_step"] >= 3
+    assert expected["seen"][0] > CLIP
+    for size, stage in cases:
+        strategy = MoEStrategy(stage, expert_parallel_size=size, bucket_size_mb=8 * TINY_BUCKET_MB)
+        assert_same(fit(build, strategy, folder, **arguments), expected, path=f"{name}, size {size}, stage {stage}")
+
+
+def compare_our_layer(folder):
+    be_quiet()
+    cases = [(size, stage) for size in SIZES[dist.get_world_size()] for stage in (1, 2, 3)]
+    compare("ours", lambda: Trained(Mixture(**EVERY_OPTION)), cases, folder)
+
+
+def compare_families(folder):
+    be_quiet()
+    for number, family in enumerate(FAMILIES):
+        sizes = SIZES[dist.get_world_size()]
+        cases = [(size, 1 + (number + size + len(sizes)) % 3) for size in sizes]  # over both worlds, every stage
+        implementation = "eager" if number % 2 == len(sizes) % 2 else "grouped_mm"
+        build = partial(tiny, family, experts_implementation=implementation)
+        compare(family, lambda build=build: Pretrained(build()), cases, folder)
+
+
+@pytest.mark.parametrize("world_size", SIZES)
+def test_our_layer(world_size, tmp_path):
+    spawn(compare_our_layer, world_size, args=(tmp_path,))
+
+
+@RunIf(packages=["transformers"])
+@pytest.mark.parametrize("world_size", SIZES)
+def test_hugging_face_families(world_size, tmp_path):
+    spawn(compare_families, world_size, args=(tmp_path,), timeout=400)
+
+
+@RunIf(min_gpus=2)
+@pytest.mark.parametrize("precision", ["32-true", "16-mixed", "bf16-mixed"])
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_on_gpus(stage, precision):
+    assert_same_as_ddp(
+        lambda: Trained(Mixture(**EVERY_OPTION)),
+        partial(MoEStrategy, stage),
+        accelerator="cuda",
+        precision=precision,
+        gradient_clip_val=CLIP,
+        accumulate_grad_batches=2,
+        atol=None if precision == "32-true" else 2e-3,
+    )
