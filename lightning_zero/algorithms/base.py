@@ -25,6 +25,7 @@ class Algorithm:
 
     hierarchical: bool = False
     drifts: bool = False
+    _alignment = 1  # of each tensor in a bucket
 
     def prepare(self, optimizers: Sequence[Optimizer], peers: Peers) -> None:
         """Called before training, and when the optimizers are replaced. Raise if they, or the peers, won't do."""
@@ -38,7 +39,7 @@ class Algorithm:
         return "gradients"
 
     def new_state(self, values: Tensor) -> dict[str, Any]:
-        """For a bucket of "updated_weights", given its values whenever the replicas have been made equal."""
+        """For a bucket of weights, given its values whenever the replicas have been made equal."""
         return {}
 
     def exchange(self, values: Tensor, peers: Peers, step: int, state: dict[str, Any]) -> Pending | None:

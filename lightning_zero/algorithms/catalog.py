@@ -62,7 +62,10 @@ class Cost(NamedTuple):
 
 
 def cost_of(algorithm: Algorithm, numel: int, itemsize: int, world_size: int) -> Cost:
-    """For one of `ALGORITHMS` and `numel` trained elements, with every rank as a host of its own."""
+    """For one of `ALGORITHMS` and `numel` trained elements, with every rank as a host of its own.
+
+    It leaves out that int8 starts a new block for each tensor.
+    """
     if world_size == 1:
         return Cost(0, 0)
     exact, int8 = numel * itemsize, blocks_in(numel) * ROW_BYTES

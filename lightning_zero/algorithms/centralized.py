@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from lightning_zero.algorithms.base import Algorithm, check_flag
 from lightning_zero.algorithms.peers import Peers, Pending
 from lightning_zero.algorithms.qadam import QAdamOptimizer
+from lightning_zero.comm.quantization import BLOCK
 from lightning_zero.errors import SetupError
 
 
@@ -20,6 +21,8 @@ class GradientAllReduce(Algorithm):
 
 
 class ByteGrad(GradientAllReduce):
+    _alignment = BLOCK  # a tensor that shared a scale with a larger one would be rounded to zeros
+
     def __init__(self, hierarchical: bool = True, average: bool = True) -> None:
         super().__init__(hierarchical, average)
 
@@ -33,6 +36,8 @@ class QAdam(Algorithm):
     All ranks have the same `m`, so only the gradient needs to travel. That way `m` is never rounded, and gradients are
     unscaled and clipped before they join it.
     """
+
+    _alignment = BLOCK
 
     def __init__(self, hierarchical: bool = True) -> None:
         self.hierarchical = check_flag("hierarchical", hierarchical)

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from lightning_zero.algorithms.base import Algorithm, Cargo, check_choice, check_count, check_flag
 from lightning_zero.algorithms.peers import Peers, Pending
-from lightning_zero.comm.quantization import decode, encode
+from lightning_zero.comm.quantization import BLOCK, decode, encode
 from lightning_zero.errors import SetupError
 
 
@@ -49,6 +49,8 @@ class LowPrecisionDecentralized(Algorithm):
     *pull*: the neighbours' published weights, less twice its own. The weights themselves are never rounded, so what one
     message leaves out joins the next. A message is needed only in the next exchange, and has until then to arrive.
     """
+
+    _alignment = BLOCK
 
     def __init__(self, hierarchical: bool = True, communication_interval: int = 1) -> None:
         self.hierarchical = check_flag("hierarchical", hierarchical)

@@ -56,9 +56,11 @@ class Network:
 
     Args:
         host_size: The ranks per host, or None to ignore hosts. One host has no slow link, so it is ignored too.
+        alignment: Slices start at multiples of it.
     """
 
-    def __init__(self, channel: Channel, host_size: int | None) -> None:
+    def __init__(self, channel: Channel, host_size: int | None, alignment: int) -> None:
+        self._alignment = alignment
         self._device, self._lane = channel.device, channel.collectives.lane
         self._host: Collectives | None = None
         between = channel.collectives
@@ -76,8 +78,12 @@ class Network:
         values = as_real(flat)
         if self._host is None:
             return values
-        bounds = even_bounds(len(values), self._host.size)
+        bounds = self._cut(values, self._host)
         return values[bounds[self._host.rank] : bounds[self._host.rank + 1]]
+
+    def _cut(self, values: Tensor, host: Collectives) -> list[int]:
+        runs = even_bounds(-(-len(values) // self._alignment), host.size)
+        return [min(run * self._alignment, len(values)) for run in runs]
 
     @torch.no_grad()
     def send(self, flat: Tensor, exchange: Callable[[Tensor], Pending | None]) -> Transfer:
@@ -85,7 +91,7 @@ class Network:
         if host is None:
             pending = exchange(values)
             return Transfer([] if pending is None else [pending], [values], self._device)
-        bounds, own = even_bounds(len(values), host.size), self.own_slice(flat)
+        bounds, own = self._cut(values, host), self.own_slice(flat)
         mean = torch.empty_like(own)
 
         def cross_and_gather() -> None:

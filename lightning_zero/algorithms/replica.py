@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, get_args
 
@@ -11,16 +11,16 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_zero.algorithms.base import Algorithm, Cargo
+from lightning_zero.algorithms.buckets import BucketWeights, ExchangedGradients
 from lightning_zero.algorithms.peers import Network
-from lightning_zero.algorithms.weights import BucketWeights
 from lightning_zero.comm.agreement import Tally, same_everywhere
-from lightning_zero.comm.collectives import Collectives
 from lightning_zero.comm.transfer import Transfer
 from lightning_zero.core.engine import Engine
 from lightning_zero.core.footprint import state_tensors_of
 from lightning_zero.core.gradients import WholeGradients
-from lightning_zero.core.layout import Bucket
+from lightning_zero.core.placement import split_of
 from lightning_zero.core.settings import Settings
+from lightning_zero.errors import SetupError
 
 
 @contextmanager
@@ -41,9 +41,14 @@ class Replica:
     def __init__(
         self, module: nn.Module, settings: Settings, device: torch.device, algorithm: Algorithm, host_size: int
     ) -> None:
+        if any(map(split_of, module.parameters())):
+            raise SetupError(
+                "Bagua's algorithms need whole replicas, and `parallelize` has split this model. Use `ZeroStrategy` "
+                'or `MoEStrategy`, with `compression="int8"` for a slow network.'
+            )
         self.algorithm, self.step, self.stepped = algorithm, 0, False
         self.engine = Engine(module, settings, device, gradients_for=self._gradients_for)
-        self.network = Network(self.engine.channel, host_size if algorithm.hierarchical else None)
+        self.network = Network(self.engine.channel, host_size if algorithm.hierarchical else None, algorithm._alignment)
         self._module = module
         self._weights: list[BucketWeights] = []
         self._mixing: dict[BucketWeights, Transfer] = {}
@@ -73,13 +78,11 @@ class Replica:
 
     # Buckets
 
-    def _gradients_for(
-        self, bucket: Bucket, parameters: list[Tensor], collectives: Collectives, wire_dtype: torch.dtype | None
-    ) -> WholeGradients:
+    def _gradients_for(self, *arguments: Any) -> WholeGradients:
         is_plain = type(self.algorithm).exchange is Algorithm.exchange and self.network.is_flat
-        if not is_plain and collectives.size > 1:
-            collectives = _AlgorithmCollectives(collectives, self._send)
-        return WholeGradients(bucket, parameters, collectives, wire_dtype)
+        if is_plain or self.engine.channel.size == 1:
+            return WholeGradients(*arguments)
+        return ExchangedGradients(arguments, self._send, self.algorithm._alignment)
 
     def _send(self, flat: Tensor, state: dict[str, Any]) -> Transfer:
         peers, step = self.network.peers, self.step
@@ -91,7 +94,7 @@ class Replica:
             return
         self._settle()
         self.engine.refresh()
-        self._weights = [BucketWeights(gradients) for gradients in self.engine.plan.buckets]
+        self._weights = [BucketWeights(gradients, self.algorithm._alignment) for gradients in self.engine.plan.buckets]
         planned = {id(parameter) for gradients in self.engine.plan.buckets for parameter in gradients.parameters}
         self._idle = [parameter for parameter in self._module.parameters() if id(parameter) not in planned]
         self._arrangement = self._arrange()
@@ -110,6 +113,10 @@ class Replica:
 
     # One step
 
+    def start_at(self, step: int) -> None:
+        """Ranks whose own code skips steps may have counted differently."""
+        (self.step,) = Tally([step], self.engine.channel.device, self.engine.channel.group).read()
+
     @outside_autograd()
     def begin_step(self) -> None:
         """Before each batch. Later ones of a step change nothing."""
@@ -126,7 +133,7 @@ class Replica:
         self.stepped = True
         if self._mixing and optimizer in self.engine.optimizers:
             number = list(self.engine.optimizers).index(optimizer)
-            self._take_mix([weights for weights in self._mixing if number in weights.bucket.members[0].family])
+            self._take_mix([weights for weights in self._mixing if number in weights.family])
 
     def any_stepped(self) -> bool:
         """For loops in which the user's code decides, maybe on one rank's data, whether a batch ends a step."""
@@ -193,10 +200,12 @@ class Replica:
             if _is_moment(name, value, parameter)
         }
         if same_everywhere(list(moments), channel.device, channel.group):
-            for moment in moments.values():
-                flat = moment.contiguous().view(-1)
-                self.network.send(flat, self.network.peers.average).wait()
-                moment.copy_(flat.view_as(moment))
+            for transfer in list(map(self._average_moment, moments.values())):
+                transfer.wait()
+
+    def _average_moment(self, moment: Tensor) -> Transfer:
+        flat = moment.contiguous().view(-1)
+        return self.network.send(flat, self.network.peers.average).then(lambda: moment.copy_(flat.view_as(moment)))
 
     def _has_drifted(self) -> bool:
         return self._drifted
@@ -212,19 +221,6 @@ class Replica:
     def _retire_channel(self) -> None:
         """What we have in flight would pair up with the next holder's. With a transfer in its window, it gets none."""
         self.engine.channel.window.add(Transfer([], [], self.engine.channel.device), heavy=False)
-
-
-class _AlgorithmCollectives(Collectives):
-    """Makes an algorithm's `exchange` the all-reduce of one bucket of gradients."""
-
-    def __init__(self, plain: Collectives, send: Callable[[Tensor, dict[str, Any]], Transfer]) -> None:
-        super().__init__(plain.group, plain.device)
-        self._send = send
-        self._state: dict[str, Any] = {}
-
-    def all_reduce(self, segments: Sequence[Tensor], divisor: int) -> Transfer:
-        (flat,) = segments
-        return self._send(flat, self._state)
 
 
 def _is_moment(name: str, value: object, parameter: Tensor) -> bool:

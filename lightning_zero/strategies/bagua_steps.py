@@ -41,7 +41,7 @@ class BaguaStepHooks(TrainingHooks):
         """The step follows from the Trainer's count, so a checkpoint needs nothing of ours."""
         super().on_train_start()
         if self._replica is not None:
-            self._replica.step = self._trainer.global_step // max(len(self.optimizers), 1)
+            self._replica.start_at(self._trainer.global_step // max(len(self.optimizers), 1))
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         replica, module = self._replica, self.lightning_module

@@ -9,14 +9,17 @@ from tests.models import INPUTS, OUTPUTS, batches, loss_of
 
 
 def network():
-    """Every size is a multiple of 8, so that its one bucket has the parameters in this order. That is five blocks."""
     torch.manual_seed(0)
-    layers = nn.Linear(INPUTS, 32), nn.Tanh(), nn.Linear(32, 24), nn.Tanh(), nn.Linear(24, OUTPUTS, bias=False)
+    layers = nn.Linear(INPUTS, 32), nn.Tanh(), nn.Linear(32, 24), nn.Tanh(), nn.Linear(24, OUTPUTS)
     return nn.Sequential(*layers).double()
 
 
+SIZES = [32 * INPUTS, 32, 24 * 32, 24, OUTPUTS * 24, OUTPUTS]
+
+
 def int8(values):
-    return rounded(values).to(values.dtype)
+    """In float32. Each tensor has blocks of its own."""
+    return torch.cat([rounded(part) for part in values.split(SIZES)])
 
 
 def mean(rows):
@@ -24,7 +27,7 @@ def mean(rows):
 
 
 def int8_mean(rows):
-    return rounded(torch.stack([rounded(row) for row in rows]).mean(0)).to(rows.dtype).expand_as(rows)
+    return int8(torch.stack([int8(row) for row in rows]).mean(0)).to(rows.dtype).expand_as(rows)
 
 
 def pair_mean(rows, exchange):
@@ -38,11 +41,11 @@ def pair_mean(rows, exchange):
 class Ring:
     """z = x + (L + R) / 3 - 5w / 3 and w += Q(z). The new x is w + z, before z is rounded."""
 
-    def __init__(self):
-        self.published = None
+    def __init__(self, start):
+        self.published = start
 
-    def __call__(self, rows, start):
-        w = self.published if self.published is not None else start.expand_as(rows)
+    def __call__(self, rows):
+        w = self.published.expand_as(rows)
         z = rows + (w.roll(1, 0) + w.roll(-1, 0)) / 3 - 5 * w / 3
         self.published = w + torch.stack([int8(row) for row in z])
         return w + z
@@ -78,7 +81,7 @@ class Simulation:
     """`history[step]` is every rank's weights after that step.
 
     Args:
-        host_size: Above 1, hosts average first, and the rule runs between them on each of that many slices.
+        host_size: Above 1, hosts average first, and the rule runs between them.
         averaged_after: Steps after which the replicas are averaged, as for validation.
         skipped: Pairs of a step and a rank that leaves its update out.
     """
@@ -103,8 +106,7 @@ class Simulation:
         self.restart(parameters_to_vector(self.net.parameters()).detach())
 
     def restart(self, weights):
-        self.x, self.start = weights.repeat(self.size, 1), weights
-        self.rings = [Ring() for _ in range(self.host_size)]
+        self.x, self.ring = weights.repeat(self.size, 1), Ring(weights)
 
     def run(self, steps):
         data = [batches(steps * self.accumulation, rank) for rank in range(self.size)]
@@ -126,7 +128,7 @@ class Simulation:
     def take_step(self, step, gradients):
         exchange, rest = divmod(step, self.arguments.get("communication_interval", 1))
         if self.algorithm == "bytegrad" or (self.algorithm == "qadam" and step >= self.update.warmup):
-            gradients = self.between_hosts(gradients, lambda rows, _: int8_mean(rows))
+            gradients = self.between_hosts(gradients, int8_mean)
         elif self.algorithm in ("gradient_allreduce", "qadam") or step < self.arguments.get("warmup_steps", 0):
             gradients = mean(gradients)
         if not self.arguments.get("average", True):
@@ -135,14 +137,11 @@ class Simulation:
             gradients = gradients * (self.clip / (gradients.norm(dim=1, keepdim=True) + 1e-6)).clamp(max=1)
         if self.algorithm == "decentralized" and not rest:
             pairs = self.arguments.get("peer_selection_mode") == "shift_one"
-            self.x = self.between_hosts(self.x, lambda rows, _: pair_mean(rows, exchange) if pairs else mean(rows))
+            self.x = self.between_hosts(self.x, lambda rows: pair_mean(rows, exchange) if pairs else mean(rows))
         skips = torch.tensor([[(step, rank) in self.skipped] for rank in range(self.size)])
         self.x = torch.where(skips, self.x, self.update(self.x, gradients))
         if self.algorithm == "low_precision_decentralized" and not rest:
-            starts = self.start.chunk(self.host_size)
-            self.x = self.between_hosts(self.x, lambda rows, index: self.rings[index](rows, starts[index]))
+            self.x = self.between_hosts(self.x, self.ring)
 
     def between_hosts(self, rows, rule):
-        slices = rows.unflatten(0, (-1, self.host_size)).mean(1).chunk(self.host_size, dim=1)
-        results = [rule(part, index) for index, part in enumerate(slices)]
-        return torch.cat(results, dim=1).repeat_interleave(self.host_size, dim=0)
+        return rule(rows.unflatten(0, (-1, self.host_size)).mean(1)).repeat_interleave(self.host_size, dim=0)

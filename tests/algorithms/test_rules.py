@@ -5,6 +5,7 @@ from functools import partial
 from unittest import mock
 
 import pytest
+import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
 from pytorch_lightning.plugins import MixedPrecision
@@ -17,6 +18,7 @@ from tests.algorithms.simulation import Simulation
 from tests.models import Module, loader, loss_of, momentum_sgd, quiet_trainer
 
 STEPS = 6
+BUCKET_MB = 4000 / 2**20  # one bucket of a single tensor, and one of the five others
 QADAM = {"lr": 0.01, "warmup_steps": 3, "weight_decay": 0.05}
 ALGORITHMS = [
     {"algorithm": "gradient_allreduce", "hierarchical": True},
@@ -79,7 +81,8 @@ class Validated(Traced):
 
 def check(module, arguments, trainer_arguments=None, **simulated):
     rank, size = dist.get_rank(), dist.get_world_size()
-    quiet_trainer(BaguaStrategy(**arguments), max_epochs=1, **(trainer_arguments or {})).fit(module)
+    strategy = BaguaStrategy(**arguments, bucket_size_mb=BUCKET_MB)
+    quiet_trainer(strategy, max_epochs=1, **(trainer_arguments or {})).fit(module)
     if arguments["algorithm"] == "qadam":
         simulated["update"] = simulation.QAdam(**QADAM)
     history, final = Simulation(size, accumulation=module.accumulation, **simulated, **arguments).run(STEPS)
@@ -144,7 +147,7 @@ def under_every_algorithm(program):
     ],
 )
 def test_algorithms_follow_their_rules(program, world_size):
-    spawn(under_every_algorithm, world_size, args=(program,), timeout=90)
+    spawn(under_every_algorithm, world_size, args=(program,))
 
 
 class SkipsOnOneRank(Traced):
@@ -176,3 +179,25 @@ def skip_on_one_rank():
 
 def test_a_rank_that_skips_its_update_still_mixes():
     spawn(skip_on_one_rank)
+
+
+class TwoScales(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.tensors = torch.nn.ParameterList(torch.zeros(size) for size in (300, 7, 40))
+        self.slopes = [torch.linspace(1, 2, size) * scale for size, scale in ((300, 1), (7, 1e-6), (40, 1e3))]
+
+    def training_step(self, batch, index):
+        return sum((tensor * slope).sum() for tensor, slope in zip(self.tensors, self.slopes, strict=True))
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=1)
+
+
+def step_with_two_scales():
+    quiet_trainer(BaguaStrategy("bytegrad"), max_steps=1).fit(module := TwoScales(), loader())
+    torch.testing.assert_close([-tensor for tensor in module.tensors], module.slopes, rtol=0.01, atol=0)
+
+
+def test_small_gradients_survive_beside_large_ones():
+    spawn(step_with_two_scales)

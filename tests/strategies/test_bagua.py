@@ -9,7 +9,7 @@ import torch
 from pytorch_lightning.trainer.states import TrainerFn
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
-from lightning_zero import BaguaStrategy, QAdamOptimizer
+from lightning_zero import BaguaStrategy, QAdamOptimizer, Topology, parallelize
 from lightning_zero.algorithms import Algorithm
 from lightning_zero.algorithms.catalog import ALGORITHMS, cost_of
 from lightning_zero.testing import BoringModel, RunIf, mock_backend
@@ -123,6 +123,17 @@ def test_shift_one_refuses_an_odd_world(world_size):
 def test_bad_arguments(arguments, message):
     with pytest.raises(MisconfigurationException, match=message):
         BaguaStrategy(**arguments)
+
+
+def test_a_split_model_is_refused():
+    with mock_backend():
+        parallelize(
+            module := Module(torch.nn.Sequential(torch.nn.Linear(6, 4))),
+            Topology(2),
+            tensor_parallel_plan={"net.0": "colwise"},
+        )
+        with pytest.raises(MisconfigurationException, match="need whole replicas"):
+            quiet_trainer("bagua").fit(module)
 
 
 def test_a_missing_backend_says_what_to_install():

@@ -1,6 +1,8 @@
 """What users do around the algorithms, on real ranks. The rules themselves are in `tests/algorithms`."""
 
+import re
 from functools import partial
+from pathlib import Path
 
 import pytorch_lightning as pl
 import torch
@@ -14,8 +16,9 @@ from lightning_zero import BaguaStrategy, QAdamOptimizer
 from lightning_zero.algorithms import Algorithm
 from lightning_zero.algorithms.catalog import ALGORITHMS
 from lightning_zero.testing import RunIf, assert_same_as_ddp, spawn
+from tests.algorithms.simulation import Simulation
 from tests.algorithms.test_async import assert_equal_everywhere
-from tests.algorithms.test_rules import weights_of
+from tests.algorithms.test_rules import STEPS, Traced, weights_of
 from tests.models import (
     TINY_BUCKET_MB,
     WIDTH,
@@ -32,6 +35,7 @@ from tests.models import (
 from tests.strategies.programs import PROGRAMS
 from tests.strategies.test_same_as_ddp import Fit
 
+MANUAL = Path(__file__).parents[2] / "docs" / "bagua.md"
 NAMES = [
     "no_optimizer",
     "optimizer_replaced_midway",
@@ -83,10 +87,7 @@ def resume(folder):
         quiet_trainer(strategy_for(algorithm)).fit(resumed, ckpt_path=own / "epoch=0.ckpt")
         assert_equal_everywhere(weights_of(whole))
         assert_same(torch.load(own / "epoch=1.ckpt")["state_dict"], whole.state_dict(), 0, algorithm)
-        if algorithm not in ("bytegrad", "qadam"):
-            assert_same(resumed.state_dict(), whole.state_dict(), 1e-6, algorithm)
-        else:  # the first step after a start has other buckets, and so other blocks
-            assert_same(resumed.state_dict(), whole.state_dict(), 1e-2, algorithm)
+        assert_same(resumed.state_dict(), whole.state_dict(), 1e-6, algorithm)
 
 
 def test_a_resumed_run_goes_on_as_the_one_that_saved(tmp_path):
@@ -257,6 +258,20 @@ def train_with_own_algorithms():
     dist.all_reduce(mean := weights_of(alone) / 2)
     for algorithm in (KeepsItsOwn(), NeverTalks()):
         assert_same(weights_after(BaguaStrategy(algorithm)), mean)
+
+
+def run_the_manuals_examples():
+    names = {}
+    for block in re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL):
+        exec(block, names)
+    quiet_trainer(names["strategy"], max_epochs=1).fit(module := Traced("any"))
+    expected, _ = Simulation(2, "no exchange", averaged_after=[3]).run(STEPS)
+    assert_same(module.seen[3], expected[3].mean(0), 2e-3)
+    assert_same(module.seen[5], expected[5, dist.get_rank()], 2e-3)
+
+
+def test_the_manuals_examples():
+    spawn(run_the_manuals_examples)
 
 
 def test_own_algorithms():
