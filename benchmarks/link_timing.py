@@ -14,9 +14,11 @@ from modes import Recipe, fit
 from namespaces import Link
 
 from lightning_zero.cli.rank import Report
+from lightning_zero.cli.table import milliseconds
 
 SETTLING_STEPS = 2  # between limiting the link and starting the clock
 WAITING_SHARE = 0.9
+ASYNC_STRETCH = 5  # its steps are so short that a run must have more of them to span several averages
 
 
 class Run(NamedTuple):
@@ -68,19 +70,20 @@ def measure_all(link: Link, recipe: Recipe, arguments: argparse.Namespace, repor
     link.hosts[host].enter()
     os.environ.update(link.environment(), NODE_RANK=str(host), LOCAL_RANK=str(local_rank))
 
-    def measure(mode: str, megabits: float | None, recipe: Recipe = recipe, delay: float = 0) -> Run:
-        if rank == 0:
-            report(f"{mode}, {describe_rate(megabits)}{', with a straggler' if delay else ''}")
-        stopwatch = Stopwatch(link, megabits, arguments.timed_steps)
-        (loss,) = fit(recipe, mode, rank, callbacks=[stopwatch, Straggler(delay)] if delay else [stopwatch])
+    def measure(mode: str, megabits: float | None, delay: float = 0, only_times: bool = False) -> Run:
+        timed_steps = arguments.timed_steps * (ASYNC_STRETCH if only_times and mode == "async" else 1)
+        own = replace(recipe, steps=timed_steps + 2 * SETTLING_STEPS) if only_times else recipe
+        stopwatch = Stopwatch(link, megabits, timed_steps)
+        (loss,) = fit(own, mode, rank, callbacks=[stopwatch, Straggler(delay)] if delay else [stopwatch])
         runs = [Run(*stopwatch.per_step(), loss)]
         dist.broadcast_object_list(runs)
+        if rank == 0:
+            report(f"{mode}, {describe_rate(megabits)}: {milliseconds(runs[0].seconds)}")
         return runs[0]
 
-    short = replace(recipe, steps=arguments.timed_steps + 2 * SETTLING_STEPS)
-    megabits = arguments.megabits or rate_for_waiting(measure("ddp", None, short))
+    megabits = arguments.megabits or rate_for_waiting(measure("ddp", None, only_times=True))
     runs = {mode: measure(mode, megabits) for mode in dict.fromkeys(["ddp", *arguments.modes])}
-    stragglers = measure_stragglers(partial(measure, recipe=short), megabits) if "async" in runs else {}
+    stragglers = measure_stragglers(partial(measure, only_times=True), megabits) if "async" in runs else {}
     return Results(megabits, runs, stragglers)
 
 

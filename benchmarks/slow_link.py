@@ -19,7 +19,7 @@ from lightning_zero.cli.launch import launch
 from lightning_zero.cli.table import format_table, milliseconds, ratio
 
 DEFAULT_MODES = ["ddp_fp16", "ddp_powersgd", "zero2", "int8", "bytegrad", "qadam", "low_precision", "async"]
-SHAPE, BATCH_SIZE, LEARNING_RATE = Shape(width=256, layers=4, tokens=64), 2, 1e-3
+SHAPE, BATCH_SIZE, LEARNING_RATE = Shape(width=128, layers=4, tokens=64), 2, 1e-3
 
 
 def main(argv: Sequence[str] | None = None) -> None:
