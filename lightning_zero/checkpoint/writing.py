@@ -58,12 +58,11 @@ class Draft:
         places.check_replaceable(target)
         # An object store cannot rename a directory.
         self._folder = target.beside() if target.is_local or target.files.isfile(target.path) else target
-        self.order = Order(self._folder.url, secrets.token_hex(4), self._keys)
+        self.order = Order(self._folder.url, new_stamp(), self._keys)
         if self._folder is not target:
             places.erase(self._folder)
         try:
-            target.files.makedirs(self._folder.path, exist_ok=True)
-            target.files.pipe_file(self._folder.child(f"{self.order.stamp}_begun"), b"")
+            leave_mark(self._folder, self.order.stamp)
         except BaseException:
             self.abandon()
             raise
@@ -88,20 +87,23 @@ class Draft:
         folder, target, index = self._folder, self._target, self._collect_reports(world_size)
         index.check(folder.listing())
         names = {span.file for span in index.spans()}
-        if folder is not target and target.is_local and target.is_directory() and not places.is_link(target):
-            for name in names:
-                os.rename(folder.child(name), target.child(name))
-            places.erase(folder)
-            folder = target
         places.sync(folder, folder.path)
         with places.replacing(Place(f"{folder}/{METADATA}")) as file:
             file.write(_private_dcp.dumps(index))
-        for name in folder.listing().keys() - names - {METADATA}:
-            with contextlib.suppress(OSError):  # the checkpoint is whole, and the next save tries again
-                if places.is_ours(name):
-                    folder.files.rm_file(folder.child(name))
-        if folder is not target:
+        _keep_only(names, folder)
+        if folder is not target and target.is_local and target.is_directory() and not places.is_link(target):
+            self._move_in(names)
+        elif folder is not target:
             places.move_over(folder, target)
+
+    def _move_in(self, names: set[str]) -> None:
+        """Network file systems cannot exchange two directories in one step."""
+        for batch in names, [METADATA]:
+            for name in batch:
+                os.replace(self._folder.child(name), self._target.child(name))
+            places.sync(self._target, self._target.path)
+        _keep_only(names, self._target)
+        places.erase(self._folder)
 
     def _collect_reports(self, world_size: int) -> Index:
         self._folder.files.invalidate_cache()
@@ -131,7 +133,7 @@ class Share:
 
     def __init__(self, order: Order, pieces: Pieces, rank: int, outline: bytes | None, copies: bool) -> None:
         self.rank, self._folder, self._prefix = rank, Place(order.folder), f"{order.stamp}_{rank}_"
-        _require_sight(self._folder, f"{order.stamp}_begun")
+        require_mark(self._folder, order.stamp)
         self._items = [] if outline is None else [Item(OUTLINE, (), outline)]
         for identity, key in order.keys.items():
             for block in pieces.blocks.get(identity, ()):
@@ -152,15 +154,35 @@ class Share:
         folder.files.pipe_file(folder.child(f"{self._prefix}report"), json.dumps(report).encode())
 
 
-def _require_sight(folder: Place, name: str) -> None:
+def _keep_only(names: set[str], folder: Place) -> None:
+    for name in filter(places.is_ours, folder.listing().keys() - names - {METADATA}):
+        with contextlib.suppress(OSError):  # the checkpoint is whole, and the next save tries again
+            folder.files.rm_file(folder.child(name))
+
+
+def leave_mark(folder: Place, stamp: str) -> None:
+    folder.files.makedirs(folder.path, exist_ok=True)
+    folder.files.pipe_file(folder.child(f"{stamp}_begun"), b"")
+
+
+def remove_mark(folder: Place, stamp: str) -> None:
+    with contextlib.suppress(OSError):
+        folder.files.rm_file(folder.child(f"{stamp}_begun"))
+
+
+def require_mark(folder: Place, stamp: str) -> None:
     deadline = time.monotonic() + SIGHT_SECONDS
-    while not (folder.is_directory() and folder.files.exists(folder.child(name))):
+    while not (folder.is_directory() and folder.files.exists(folder.child(f"{stamp}_begun"))):
         if time.monotonic() > deadline:
             raise SetupError(
                 "this rank does not see rank 0's files. A sharded checkpoint needs storage that all hosts see; "
                 '`checkpoint_format="full"` does not'
             )
         time.sleep(0.1)
+
+
+def new_stamp() -> str:
+    return secrets.token_hex(4)
 
 
 def _alone(values: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import logging
 import os
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch.optim import Optimizer
 
 from lightning_zero import _private_torch
-from lightning_zero.checkpoint import places
+from lightning_zero.checkpoint import places, writing
 from lightning_zero.checkpoint.background import Background, in_words, snapshot
 from lightning_zero.checkpoint.pieces import Pieces
 from lightning_zero.checkpoint.places import Place
@@ -43,6 +43,26 @@ class SaveHooks(StrategyBase):
                 f'{type(self._innermost_io).__name__}. Remove that, or use `checkpoint_format="full"`.'
             )
         super().setup_environment()
+
+    def setup(self, trainer: Any) -> None:
+        if self._saves_sharded and self.num_nodes > 1 and trainer.state.fn == "fit":
+            folders = [getattr(callback, "dirpath", None) for callback in trainer.checkpoint_callbacks]
+            for folder in self._from_rank_0([os.fspath(folder) for folder in folders if folder]):
+                self._require_shared(folder)
+        super().setup(trainer)
+
+    def _require_shared(self, folder: str) -> None:
+        """The first save may be hours away."""
+        stamp, problem = self._from_rank_0(writing.new_stamp()), f"Checkpoints cannot be saved in {folder}"
+        try:
+            with self._together(problem):
+                if self.is_global_zero:
+                    writing.leave_mark(Place(folder), stamp)
+            with self._together(problem):
+                writing.require_mark(Place(folder), stamp)
+        finally:
+            if self.is_global_zero:
+                writing.remove_mark(Place(folder), stamp)
 
     # The checkpoint's dict
 
@@ -126,15 +146,18 @@ class SaveHooks(StrategyBase):
                 draft.abandon()
             raise
 
+    def _saving_together(self, path: str) -> AbstractContextManager[None]:
+        return self._together(f"{path} could not be saved", f" {_UNCHANGED}")
+
     @contextmanager
-    def _saving_together(self, path: str) -> Iterator[None]:
+    def _together(self, problem: str, comfort: str = "") -> Iterator[None]:
         cause: Exception | None = None
         try:
             yield
         except Exception as error:
             cause = error
-        if failure := first_failure(cause and f"{path} could not be saved: {in_words(cause)}", self.root_device):
-            raise self._misconfiguration(f"{failure}. {_UNCHANGED}") from cause
+        if failure := first_failure(cause and f"{problem}: {in_words(cause)}", self.root_device):
+            raise self._misconfiguration(f"{failure}.{comfort}") from cause
 
     def _from_rank_0(self, value: Any) -> Any:
         values = [value]

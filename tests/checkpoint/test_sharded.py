@@ -16,12 +16,13 @@ import torch.distributed as dist
 from fsspec.implementations.dirfs import DirFileSystem
 from pytorch_lightning.callbacks import EMAWeightAveraging, ModelCheckpoint
 from pytorch_lightning.plugins import AsyncCheckpointIO, TorchCheckpointIO
+from pytorch_lightning.tuner import Tuner
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from lightning_zero import ZeroStrategy, full_state_dict
 from lightning_zero.checkpoint import background, places, writing
 from lightning_zero.testing import spawn
-from tests.checkpoint.tools import At, assert_same_state, files_of_at_most, fit, read, sharded
+from tests.checkpoint.tools import At, assert_same_state, fit, full_disk, read, sharded
 from tests.models import Module, Net, ValidatedModule, assert_same, blunt_adam, quiet_trainer
 
 
@@ -98,10 +99,20 @@ def weight_averaging_resumes(folder):
     assert_same_state(read(folder / "a.ckpt"), read(folder / "ddp.ckpt"))
 
 
+def the_learning_rate_finder_restores_the_weights(folder):
+    module = Module(optimizer=blunt_adam)
+    before = copy.deepcopy(fit("ddp", lambda optimizer: module).lightning_module.state_dict())
+    trainer = quiet_trainer(sharded(3), plugins=AsyncCheckpointIO(), default_root_dir=folder)
+    Tuner(trainer).lr_find(module, num_training=3, update_attr=False)
+    assert_same(module.state_dict(), before, 0)
+    dist.barrier()
+    assert not os.listdir(folder)
+
+
 def test_saves_and_resumes(tmp_path):
     cases = [partial(resumes_like_ddp, stage) for stage in (1, 2, 3)]
     cases += [loads_into_a_meta_model_and_evaluates, hooks_can_rename_drop_add_and_change, weight_averaging_resumes]
-    run_cases(cases, tmp_path)
+    run_cases([*cases, the_learning_rate_finder_restores_the_weights], tmp_path)
 
 
 class Bucket(DirFileSystem):
@@ -173,8 +184,8 @@ def a_failed_background_save_raises_and_removes_nothing(checkpoint_format, epoch
     fit("ddp").save_checkpoint(folder / "old.ckpt")
     is_full, strategy = checkpoint_format == "full", ZeroStrategy(checkpoint_format=checkpoint_format)
     with (
-        files_of_at_most(5000) if dist.get_rank() == (0 if is_full else 1) else nullcontext(),
-        pytest.raises(MisconfigurationException, match=r"new.ckpt could not be saved in the background.*too large"),
+        full_disk() if dist.get_rank() == (0 if is_full else 1) else nullcontext(),
+        pytest.raises(MisconfigurationException, match=r"new.ckpt could not be saved in the background.*No space"),
     ):
         fit(strategy, max_epochs=epochs, plugins=AsyncCheckpointIO(), callbacks=At(on_train_epoch_end=save))
     assert os.listdir(folder) == ["old.ckpt"]
@@ -213,8 +224,8 @@ def a_failed_save_keeps_the_earlier_checkpoint(folder):
         assert os.listdir(folder) == ["a.ckpt"]
         dist.barrier()
 
-    refused("On rank 1: .*a.ckpt could not be saved: OSError.*too large", files_of_at_most(5000), 1)
-    refused("On rank 0: .*too large", files_of_at_most(5000), 0)
+    refused("On rank 1: .*a.ckpt could not be saved: OSError.*No space", full_disk(), 1)
+    refused("On rank 0: .*No space", full_disk(), 0)
     refused("other things in it, such as `a.ckpt`", nullcontext(), 0, folder)
     elsewhere = mock.patch.multiple(writing, SIGHT_SECONDS=0, Place=lambda url: places.Place(f"{url}-elsewhere"))
     refused("On rank 1: .*storage that all hosts see", elsewhere, 1)
@@ -299,6 +310,24 @@ def bad_checkpoints_change_nothing(stage, folder):
 
 def test_bad_checkpoints_are_refused(tmp_path):
     run_cases([partial(bad_checkpoints_change_nothing, stage) for stage in (2, 3)], tmp_path)
+
+
+def test_hosts_without_shared_storage_are_refused_before_training(tmp_path):
+    def body(rank):
+        os.environ.update(LOCAL_RANK="0", NODE_RANK=str(rank), GROUP_RANK=str(rank), LOCAL_WORLD_SIZE="1")
+        hosts = {"devices": 1, "num_nodes": 2, "enable_checkpointing": True}
+        fit(sharded(), callbacks=ModelCheckpoint(tmp_path / "shared", "a"), **hosts)
+        assert os.listdir(tmp_path / "shared") == ["a.ckpt"]
+        callbacks = [ModelCheckpoint(tmp_path / "own"), At(on_train_start=lambda _: pytest.fail("It trained."))]
+        with (
+            mock.patch.object(writing, "SIGHT_SECONDS", 0),
+            mock.patch.object(places.Place, "is_directory", return_value=False) if rank else nullcontext(),
+            pytest.raises(MisconfigurationException, match=r"On rank 1: .*cannot be saved in .*own.*all hosts see"),
+        ):
+            fit(sharded(), callbacks=callbacks, **hosts)
+
+    spawn(body)
+    assert not os.listdir(tmp_path / "own")
 
 
 def test_bad_arguments(tmp_path):

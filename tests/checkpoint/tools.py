@@ -1,5 +1,7 @@
-import resource
-from contextlib import contextmanager
+import errno
+import io
+import os
+from unittest import mock
 
 import torch
 from pytorch_lightning import Callback
@@ -42,12 +44,17 @@ class At(Callback):
             setattr(self, name, lambda trainer, *_, function=function: function(trainer))
 
 
-@contextmanager
-def files_of_at_most(nbytes):
-    """Writes beyond that fail, as on a full disk."""
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (nbytes, limits[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+class _FileOnAFullDisk(io.BufferedWriter):
+    def write(self, data):
+        if self.tell() + len(data) > 3000:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return super().write(data)
+
+
+def full_disk():
+    """A real limit on file sizes would also stop the store that `spawn` keeps in a file."""
+
+    def limited(path, mode="r", *args, real=open, **kwargs):
+        return _FileOnAFullDisk(io.FileIO(path, "w")) if mode == "wb" else real(path, mode, *args, **kwargs)
+
+    return mock.patch("builtins.open", limited)

@@ -12,7 +12,7 @@ from torch import nn
 from lightning_zero import ZeroStrategy
 from lightning_zero.comm import roll_call
 from lightning_zero.testing import spawn
-from tests.checkpoint.tools import files_of_at_most
+from tests.checkpoint.tools import full_disk
 from tests.models import TINY_BUCKET_MB, Module, Net, assert_same, blunt_adam, momentum_sgd, quiet_trainer
 
 
@@ -95,7 +95,7 @@ def test_a_failed_save_raises_everywhere_and_keeps_the_earlier_file(tmp_path):
     def body(rank):
         trainer = train(2, path)
         earlier = path.read_bytes()
-        with files_of_at_most(5000), pytest.raises(MisconfigurationException if rank else OSError, match="too large"):
+        with full_disk(), pytest.raises(MisconfigurationException if rank else OSError, match="No space"):
             trainer.save_checkpoint(path)
         assert path.read_bytes() == earlier
         assert list(tmp_path.iterdir()) == [path]
