@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints-dev.txt
 
-.PHONY: demo test faults lint benchmark benchmark-large
+.PHONY: demo test faults lint benchmark benchmark-large benchmark-scaling
 
 demo: $(VENV)/.package-installed
 	$(BIN)/python -m lightning_zero demo $(ARGS)
@@ -26,6 +26,9 @@ benchmark: $(VENV)/.package-installed
 
 benchmark-large: $(VENV)/.package-installed
 	$(BIN)/python benchmarks/large_model.py $(ARGS)
+
+benchmark-scaling: $(VENV)/.package-installed
+	$(BIN)/python benchmarks/scaling.py $(ARGS)
 
 # torch goes first, so that no other package chooses its version.
 $(VENV)/.torch-installed: constraints-dev.txt

@@ -14,6 +14,7 @@ FORBIDDEN = {
     "comm": (*LIGHTNING, *ABOVE_CORE, "lightning_zero.core", "transformers"),
     "core": (*LIGHTNING, *ABOVE_CORE, "transformers"),
     "algorithms": (*LIGHTNING, *ABOVE_CORE, "transformers"),
+    "checkpoint": (*LIGHTNING, *ABOVE_CORE, "transformers"),
     "strategies": ("lightning_zero.cli", "lightning_zero.testing", "transformers"),
 }
 
