@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_zero import _private_torch
 from lightning_zero.comm.agreement import is_fake, same_everywhere
 from lightning_zero.comm.topology import Team
 from lightning_zero.core.placement import Split
@@ -63,7 +64,7 @@ class FirstCalls:
                 pending += (child for child, _ in node.next_functions)
             elif id(leaf) in self._whole_parameters:
                 parameters.append(self._whole_parameters[id(leaf)])
-            else:
+            elif not _private_torch.in_backward():  # where a checkpoint's inputs are leaves, split or not
                 has_activation |= not isinstance(leaf, torch.nn.Parameter)
         if parameters or has_activation:
             raise SetupError(_partial_gradient(name, None if has_activation else parameters[0]))

@@ -84,6 +84,8 @@ def _split_linear(splitting: Splitting, rule: Rule, region: layers.Region) -> No
         _check_even(rule.name, widths, size)
         names = ("nx", "nf") if _is_transposed(layer) else ("in_features", "out_features")
         splitting.patch(layer, names[kind is Kind.COLWISE], sum(widths) // size)
+    elif widths == [1]:  # such as a regression head: one rank would have all of it
+        return
     split = _split(splitting, layer.weight, _split_dim(rule), widths)
     if rule.style.splits_outputs and layer.bias is not None:
         _split(splitting, layer.bias, 0, widths)
@@ -92,6 +94,8 @@ def _split_linear(splitting: Splitting, rule: Rule, region: layers.Region) -> No
 
 def _split_embedding(splitting: Splitting, rule: Rule, region: layers.Region) -> None:
     layer: Any = rule.target
+    if layer.weight.shape[0] == 1:
+        return
     split = _split(splitting, layer.weight, 0, [layer.weight.shape[0]])
     ((start, stop),), padding = split.parts[region.team.rank], layer.padding_idx
     splitting.patch(layer, "padding_idx", padding - start if padding is not None and start <= padding < stop else None)

@@ -2,10 +2,12 @@
 
 import copy
 
+import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.data import DataLoader
 
 from lightning_zero import Topology, parallelize, shard
 
@@ -138,3 +140,22 @@ def from_all_ranks(value):
     values = [None] * dist.get_world_size()
     dist.all_gather_object(values, value)
     return values
+
+
+def loader(count, batch_size, **arguments):
+    return DataLoader(tokens(count), batch_size, **arguments)
+
+
+class Module(pl.LightningModule):
+    def __init__(self, net=None, optimizer=sgd):
+        super().__init__()
+        self.net, self.build_optimizer = net or build("net"), optimizer
+
+    def forward(self, batch):
+        return self.net(batch)
+
+    def training_step(self, batch, index):
+        return loss_of(self.net, batch)
+
+    def configure_optimizers(self):
+        return self.build_optimizer(self.parameters())
