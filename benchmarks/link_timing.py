@@ -1,11 +1,10 @@
 """What the ranks of `slow_link.py` do."""
 
 import argparse
+import itertools
 import os
 import time
-from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import pytorch_lightning as pl
@@ -25,13 +24,13 @@ class Run(NamedTuple):
     """As rank 0 saw it, per timed step."""
 
     seconds: float
-    cpu_seconds: float
     sent_bytes: float  # by one host
     loss: float
 
 
 class Results(NamedTuple):
     megabits: float
+    unlimited: Run  # of DDP
     runs: dict[str, Run]
     stragglers: dict[tuple[str, float | None], Run]  # by mode and rate
 
@@ -39,7 +38,7 @@ class Results(NamedTuple):
 class Stopwatch(pl.Callback):
     def __init__(self, link: Link, megabits: float | None, timed_steps: int) -> None:
         self._link, self._megabits, self._timed_steps = link, megabits, timed_steps
-        self._readings: list[tuple[float, float, float]] = []
+        self._readings: list[tuple[float, float]] = []
 
     def on_train_batch_end(self, trainer: pl.Trainer, *_: Any) -> None:
         left = trainer.num_training_batches - trainer.global_step
@@ -47,7 +46,7 @@ class Stopwatch(pl.Callback):
             self._link.limit(self._megabits)
         if left in (self._timed_steps, 0):
             sent = sum(host.sent_bytes() for host in self._link.hosts) / 2
-            self._readings.append((time.perf_counter(), time.process_time(), sent))
+            self._readings.append((time.perf_counter(), sent))
         if trainer.is_global_zero and left == 0:
             self._link.limit(None)
 
@@ -56,12 +55,14 @@ class Stopwatch(pl.Callback):
 
 
 class Straggler(pl.Callback):
-    def __init__(self, seconds: float) -> None:
-        self._seconds = seconds
+    """After each step, the last rank sleeps for twice as long as it has computed."""
 
-    def on_train_batch_start(self, trainer: pl.Trainer, *_: Any) -> None:
+    def on_train_batch_start(self, *_: Any) -> None:
+        self._start = time.thread_time()
+
+    def on_train_batch_end(self, trainer: pl.Trainer, *_: Any) -> None:
         if trainer.global_rank == trainer.world_size - 1:
-            time.sleep(self._seconds)
+            time.sleep(2 * (time.thread_time() - self._start))
 
 
 def measure_all(link: Link, recipe: Recipe, arguments: argparse.Namespace, report: Report) -> Results:
@@ -70,31 +71,28 @@ def measure_all(link: Link, recipe: Recipe, arguments: argparse.Namespace, repor
     link.hosts[host].enter()
     os.environ.update(link.environment(), NODE_RANK=str(host), LOCAL_RANK=str(local_rank))
 
-    def measure(mode: str, megabits: float | None, delay: float = 0, only_times: bool = False) -> Run:
+    def measure(mode: str, megabits: float | None, *callbacks: pl.Callback, only_times: bool = False) -> Run:
         timed_steps = arguments.timed_steps * (ASYNC_STRETCH if only_times and mode == "async" else 1)
         own = replace(recipe, steps=timed_steps + 2 * SETTLING_STEPS) if only_times else recipe
         stopwatch = Stopwatch(link, megabits, timed_steps)
-        (loss,) = fit(own, mode, rank, callbacks=[stopwatch, Straggler(delay)] if delay else [stopwatch])
+        (loss,) = fit(own, mode, rank, callbacks=[stopwatch, *callbacks])
         runs = [Run(*stopwatch.per_step(), loss)]
         dist.broadcast_object_list(runs)
         if rank == 0:
             report(f"{mode}, {describe_rate(megabits)}: {milliseconds(runs[0].seconds)}")
         return runs[0]
 
-    megabits = arguments.megabits or rate_for_waiting(measure("ddp", None, only_times=True))
+    unlimited = measure("ddp", None, only_times=True)
+    megabits = arguments.megabits or rate_for_waiting(unlimited)
     runs = {mode: measure(mode, megabits) for mode in dict.fromkeys(["ddp", *arguments.modes])}
-    stragglers = measure_stragglers(partial(measure, only_times=True), megabits) if "async" in runs else {}
-    return Results(megabits, runs, stragglers)
-
-
-def measure_stragglers(measure: Callable[..., Run], megabits: float) -> dict[tuple[str, float | None], Run]:
-    delay = 2 * measure("no_communication", None).seconds
-    return {(mode, rate): measure(mode, rate, delay=delay) for rate in (None, megabits) for mode in ("ddp", "async")}
+    pairs = itertools.product(("ddp", "async"), (None, megabits)) if "async" in runs else ()
+    stragglers = {pair: measure(*pair, Straggler(), only_times=True) for pair in pairs}
+    return Results(megabits, unlimited, runs, stragglers)
 
 
 def rate_for_waiting(unlimited: Run) -> int:
-    """DDP's bytes then take so long that its work is a tenth of the step."""
-    return max(round(unlimited.sent_bytes * 8e-6 * (1 - WAITING_SHARE) / unlimited.cpu_seconds), 1)
+    """DDP's bytes then take ten times as long as its step at full speed. Some of that overlaps with its work."""
+    return max(round(unlimited.sent_bytes * 8e-6 * (1 - WAITING_SHARE) / unlimited.seconds), 1)
 
 
 def describe_rate(megabits: float | None) -> str:

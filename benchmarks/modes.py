@@ -14,7 +14,7 @@ import torch
 from pytorch_lightning.plugins.environments import LightningEnvironment
 from pytorch_lightning.strategies import DDPStrategy, Strategy
 from torch import Tensor
-from torch.distributed.algorithms.ddp_comm_hooks import debugging_hooks, default_hooks, powerSGD_hook
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 
 import lightning_zero
 from lightning_zero.cli.gpt import Shape
@@ -56,7 +56,6 @@ def modes(ranks_per_host: int) -> dict[str, Callable[[], Strategy]]:
     zero = lightning_zero.ZeroStrategy
     return {
         "ddp": DDPStrategy,
-        "no_communication": partial(HookedDDP, debugging_hooks.noop_hook),
         "ddp_fp16": partial(HookedDDP, default_hooks.fp16_compress_hook),
         "ddp_powersgd": power_sgd,
         "zero2": zero,

@@ -52,11 +52,13 @@ def format_results(results: Results, recipe: Recipe) -> str:
     ddp, millions = results.runs["ddp"], sum(parameter_sizes(recipe.shape)) / 1e6
     heading = (
         f"A GPT of {millions:.1f}M parameters, on 2 hosts of {recipe.ranks_per_host} CPU rank(s), "
-        f"{describe_rate(results.megabits)}. The loss is on held-out text after {recipe.steps} steps."
+        f"{describe_rate(results.megabits)}. The loss is on held-out text after {recipe.steps} steps.\n"
+        f"Without the limit DDP takes {milliseconds(results.unlimited.seconds)}, "
+        f"so it waits for {1 - results.unlimited.seconds / ddp.seconds:.0%} of its step."
     )
-    rows = [["", "step time", "/ ddp", "waiting", "sent per host", "/ ddp", "loss"]]
+    rows = [["", "step time", "/ ddp", "sent per host", "/ ddp", "loss"]]
     for mode, run in results.runs.items():
-        times = milliseconds(run.seconds), ratio(run.seconds, ddp.seconds), f"{1 - run.cpu_seconds / run.seconds:.0%}"
+        times = milliseconds(run.seconds), ratio(run.seconds, ddp.seconds)
         sent = f"{run.sent_bytes / 1e6:.2f} MB", f"{run.sent_bytes / ddp.sent_bytes:.3f}x"
         rows.append([mode, *times, *sent, f"{run.loss:.4f}"])
     paces = [["with one rank at a third of its speed", "the fast rank's steps/s", "/ ddp"]]
