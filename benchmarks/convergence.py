@@ -17,7 +17,8 @@ from lightning_zero.cli.gpt import Shape
 from lightning_zero.cli.launch import launch
 from lightning_zero.cli.table import format_table
 
-OURS = ["int8", "shard_size_int8", "bytegrad", "qadam", "decentralized", "shift_one", "low_precision", "async"]
+OURS = ["int8", "shard_size_int8", "bytegrad", "qadam", "decentralized", "shift_one", "low_precision"]
+OURS += ["async", "async_100ms"]
 TORCHS = ["ddp_fp16", "ddp_powersgd"]
 SHAPE, GLOBAL_BATCH, LEARNING_RATE = Shape(width=64, layers=2, tokens=32), 32, 5e-3
 VALIDATIONS = 6

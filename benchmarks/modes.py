@@ -48,12 +48,8 @@ def power_sgd() -> Strategy:
     return HookedDDP(powerSGD_hook.powerSGD_hook, state, bucket_cap_mb=2**10)
 
 
-def bagua(algorithm: str, **arguments: Any) -> Strategy:
-    return lightning_zero.BaguaStrategy(algorithm, **arguments)
-
-
 def modes(ranks_per_host: int) -> dict[str, Callable[[], Strategy]]:
-    zero = lightning_zero.ZeroStrategy
+    zero, bagua = lightning_zero.ZeroStrategy, lightning_zero.BaguaStrategy
     return {
         "ddp": DDPStrategy,
         "ddp_fp16": partial(HookedDDP, default_hooks.fp16_compress_hook),
@@ -68,6 +64,7 @@ def modes(ranks_per_host: int) -> dict[str, Callable[[], Strategy]]:
         "shift_one": partial(bagua, "decentralized", peer_selection_mode="shift_one"),
         "low_precision": partial(bagua, "low_precision_decentralized"),
         "async": partial(bagua, "async"),
+        "async_100ms": partial(bagua, "async", sync_interval_ms=100),
     }
 
 
