@@ -130,7 +130,7 @@ def test_a_split_model_is_refused():
         parallelize(
             module := Module(torch.nn.Sequential(torch.nn.Linear(6, 4))),
             Topology(2),
-            tensor_parallel_plan={"net.0": "colwise"},
+            tensor_parallel_plan={"net.0": "colwise_gather_output"},
         )
         with pytest.raises(MisconfigurationException, match="need whole replicas"):
             quiet_trainer("bagua").fit(module)
