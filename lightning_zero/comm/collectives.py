@@ -52,10 +52,10 @@ class Collectives:
         """Put this rank's chunk, summed over all ranks and divided, into `output`. The segments may be overwritten."""
         (flat,), divisor = segments, _divide_early(segments, divisor)
         if _is_even(bounds):
-            work = _private_torch.reduce_scatter(_as_real(output), _as_real(flat), self.group)
+            work = _private_torch.reduce_scatter(as_real(output), as_real(flat), self.group)
             return Transfer([work], [flat, output], self.device).then(lambda: _divide([output], divisor))
         works = [
-            dist.reduce(_as_real(chunk), owner, group=self.group, async_op=True)
+            dist.reduce(as_real(chunk), owner, group=self.group, async_op=True)
             for owner, chunk in self._chunks(flat, bounds)
         ]
         own = self._own_chunk(flat, bounds)
@@ -65,10 +65,10 @@ class Collectives:
         """Fill in the other ranks' chunks, in place."""
         (flat,) = segments
         if _is_even(bounds):
-            works = [_private_torch.all_gather(_as_real(flat), _as_real(self._own_chunk(flat, bounds)), self.group)]
+            works = [_private_torch.all_gather(as_real(flat), as_real(self._own_chunk(flat, bounds)), self.group)]
         else:
             works = [
-                dist.broadcast(_as_real(chunk), owner, group=self.group, async_op=True)
+                dist.broadcast(as_real(chunk), owner, group=self.group, async_op=True)
                 for owner, chunk in self._chunks(flat, bounds)
             ]
         return Transfer(works, [flat], self.device)
@@ -85,6 +85,13 @@ class Collectives:
         work = dist.all_to_all_single(
             inbox.view(-1), outbox, [sizes[self.rank]] * self.size, sizes, group=self.group, async_op=True
         )
+        return Transfer([work], [outbox, inbox], self.device)
+
+    def swap(self, values: Tensor, partners: Sequence[int], inbox: Tensor) -> Transfer:
+        """Send `values` to the partners, in rising order, and receive theirs in `inbox`. Every rank calls it."""
+        sizes = [values.numel() * (rank in partners) for rank in range(self.size)]
+        outbox = values.expand_as(inbox).contiguous()
+        work = dist.all_to_all_single(inbox.view(-1), outbox.view(-1), sizes, sizes, self.group, async_op=True)
         return Transfer([work], [outbox, inbox], self.device)
 
     def _own_chunk(self, flat: Tensor, bounds: Sequence[int]) -> Tensor:
@@ -175,14 +182,20 @@ class GlooCollectives(Collectives):
         inbox[self.rank] = parts[self.rank]
         return Transfer(works, [*parts, inbox], self.device)
 
+    def swap(self, values: Tensor, partners: Sequence[int], inbox: Tensor) -> Transfer:
+        """Receives first, or the notice that one is posted would queue behind this rank's own data."""
+        works = [self._receive(part, peer, self._EXCHANGE_TAG) for part, peer in zip(inbox, partners, strict=True)]
+        works += [self._send(values, peer, self._EXCHANGE_TAG) for peer in partners]
+        return Transfer(works, [values, inbox], self.device)
+
     def _peers(self) -> list[int]:
         return [rank for rank in range(self.size) if rank != self.rank]
 
     def _send(self, tensor: Tensor, peer: int, tag: int) -> Any:
-        return self.group.send([_as_real(tensor)], peer, tag + self._FIRST_LANE_TAG * on_lane_thread())
+        return self.group.send([as_real(tensor)], peer, tag + self._FIRST_LANE_TAG * on_lane_thread())
 
     def _receive(self, tensor: Tensor, peer: int, tag: int) -> Any:
-        return self.group.recv([_as_real(tensor)], peer, tag + self._FIRST_LANE_TAG * on_lane_thread())
+        return self.group.recv([as_real(tensor)], peer, tag + self._FIRST_LANE_TAG * on_lane_thread())
 
 
 class SoloCollectives(Collectives):
@@ -254,5 +267,5 @@ def _is_even(bounds: Sequence[int]) -> bool:
     return len({stop - start for start, stop in pairwise(bounds)}) == 1
 
 
-def _as_real(flat: Tensor) -> Tensor:
+def as_real(flat: Tensor) -> Tensor:
     return torch.view_as_real(flat).flatten() if flat.is_complex() else flat
