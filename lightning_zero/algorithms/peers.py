@@ -6,11 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from lightning_zero.comm.channel import Channel
-from lightning_zero.comm.collectives import Collectives, even_bounds
+from lightning_zero.comm.collectives import Collectives, as_real, even_bounds
 from lightning_zero.comm.lanes import Lane
 from lightning_zero.comm.partition import Partition
 from lightning_zero.comm.quantized import QuantizedCollectives
@@ -41,14 +40,12 @@ class Peers:
         return (self._quantized if int8 else self._exact).all_reduce([values], self.size)
 
     def swap(self, values: Tensor, partners: Sequence[int]) -> tuple[Tensor, Transfer]:
-        """Send `values` to the partners, which must name this rank in turn. Theirs arrive stacked, by rank."""
-        chosen = set(partners)
-        sizes = [values.numel() * (peer in chosen) for peer in range(self.size)]
-        outbox = values.expand(len(chosen), *values.shape).contiguous()
-        inbox = torch.empty_like(outbox)
-        # Not sends and receives, which gloo lacks for GPU tensors.
-        work = dist.all_to_all_single(inbox.view(-1), outbox.view(-1), sizes, sizes, self.group, async_op=True)
-        return inbox, Transfer([work], [outbox, inbox], values.device)
+        """Send `values` to other peers, which must name this one in turn. Theirs arrive stacked, by rank."""
+        chosen = sorted(set(partners))
+        if not all(0 <= partner < self.size and partner != self.rank for partner in chosen):
+            raise ValueError(f"Peer {self.rank} of {self.size} cannot swap with {chosen}.")
+        inbox = values.new_empty(len(chosen), *values.shape)
+        return inbox, self._exact.swap(values.contiguous(), chosen, inbox)
 
 
 class Network:
@@ -106,7 +103,3 @@ class Network:
             [values, mean],
             self._device,
         )
-
-
-def as_real(flat: Tensor) -> Tensor:
-    return torch.view_as_real(flat).flatten() if flat.is_complex() else flat
