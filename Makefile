@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints-dev.txt
 
-.PHONY: demo test faults lint benchmark benchmark-large benchmark-scaling
+.PHONY: demo test faults lint benchmark benchmark-large benchmark-scaling benchmark-link convergence
 
 demo: $(VENV)/.package-installed
 	$(BIN)/python -m lightning_zero demo $(ARGS)
@@ -29,6 +29,12 @@ benchmark-large: $(VENV)/.package-installed
 
 benchmark-scaling: $(VENV)/.package-installed
 	$(BIN)/python benchmarks/scaling.py $(ARGS)
+
+benchmark-link: $(VENV)/.package-installed
+	$(BIN)/python benchmarks/slow_link.py $(ARGS)
+
+convergence: $(VENV)/.dev-installed
+	$(BIN)/python benchmarks/convergence.py --plot docs/convergence.png $(ARGS)
 
 # torch goes first, so that no other package chooses its version.
 $(VENV)/.torch-installed: constraints-dev.txt
