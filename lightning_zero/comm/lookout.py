@@ -40,7 +40,7 @@ class Lookout:
     def __init__(self, name: str, timeout_seconds: float, progress: Progress, run: Watched) -> None:
         self._board, self._brief = Board(name, timeout_seconds), Board(name, BRIEF_SECONDS)
         self._progress, self._run, self._rank = progress, run, dist.get_rank()
-        self._stopped = threading.Event()
+        self._answered, self._stopped = "", threading.Event()
         self._thread = threading.Thread(target=self._watch, name="lightning_zero-lookout", daemon=True)
         self._thread.start()
         atexit.register(self.stop)  # a thread that returns from torch while Python shuts down aborts the process
@@ -79,8 +79,8 @@ class Lookout:
         return not self._stopped.wait(seconds) and self._run.is_running
 
     def _answer_roll_call(self) -> None:
-        if notice := self._board.read(WAITING_KEY):
+        if (notice := self._board.read(WAITING_KEY)) != self._answered:
             number, rank, position = json.loads(notice)
             if self._progress.is_past(position):  # if it came to that call, the verdict stands already
                 self._board.claim(verdict_key(number), f"rank {rank} came, and rank {self._rank} went on without it")
-                self._board.write(WAITING_KEY, "")
+                self._answered = notice

@@ -27,6 +27,11 @@ def timeout_of(strategy: Any) -> Any:
     return strategy._timeout
 
 
+def is_spawned(strategy: Any) -> bool:
+    """Whether the ranks are children of a process that is no rank, and in which `fit` returns or raises."""
+    return bool(strategy._start_method != "popen")
+
+
 def start_process_group(strategy: Any, store: object) -> None:
     """As `DDPStrategy.setup_distributed` does, which takes no store."""
     connect = importlib.import_module(f"{strategy._trainer_package}.strategies.ddp")._init_dist_connection

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch.distributed as dist
 from torch import Tensor
+from torch.multiprocessing.spawn import ProcessException
 
 from lightning_zero.comm import progress
 from lightning_zero.comm.agreement import Tally
@@ -109,6 +111,11 @@ class StrategyBase(DDPStrategy):
     def teardown(self) -> None:
         self._close_run()
         super().teardown()
+
+    def _is_left_by_spawned_ranks(self) -> bool:
+        """Lightning runs the exception hooks in their parent, which has only the model as it was before the run."""
+        failed = isinstance(sys.exception(), ProcessException | KeyboardInterrupt)
+        return failed and _private_trainer.is_spawned(self) and not dist.is_initialized()
 
     def _close_run(self) -> None:
         run, self._run = self._run, None

@@ -8,11 +8,10 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-import fsspec
-import torch
 import torch.distributed as dist
 from lightning_utilities.core import rank_zero
 
+from lightning_zero.checkpoint.places import Place, save_file
 from lightning_zero.comm.board import BRIEF_SECONDS, Board
 from lightning_zero.comm.progress import Progress
 from lightning_zero.comm.roll_call import RollCall
@@ -113,7 +112,7 @@ class GuardedSave:
             writer = Board(self._roll_call.name, BRIEF_SECONDS).claim("weights", f"{dist.get_rank()} {path}")
             if writer != f"{dist.get_rank()} {path}":
                 return "Rank {} saves the weights alone to {}.".format(*writer.split(" ", 1))
-            _write(_weights_checkpoint(self._trainer), path)
+            save_file(_weights_checkpoint(self._trainer), Place(path))
         except Exception as error:
             return f"The weights were not saved either: {error}."
         return f"The weights, without the optimizer state, are in {path}."
@@ -154,16 +153,3 @@ def _weights_checkpoint(trainer: Any) -> dict[str, Any]:
         "state_dict": module.state_dict(),
         **_private_trainer.hyperparameters_of(module),
     }
-
-
-def _write(checkpoint: dict[str, Any], url: str) -> None:
-    files, path = fsspec.core.url_to_fs(url)
-    folder = path.rpartition("/")[0]
-    files.makedirs(folder, exist_ok=True)
-    try:
-        with files.open(partial := f"{path}.part", "wb") as file:
-            torch.save(checkpoint, file)
-        files.mv(partial, path)
-    finally:
-        with contextlib.suppress(FileNotFoundError):
-            files.rm_file(partial)

@@ -31,6 +31,8 @@ class Signals:
         self.in_training = False
         self._trainer, self._terminated, self._on_stop = trainer, terminated, on_stop
         self._is_fit, self._process = trainer.state.fn == "fit", os.getpid()
+        # The parent of spawned ranks waits for ever for the results of ranks that exit with 0, as Ctrl-C makes them.
+        self._is_spawned = _private_trainer.is_spawned(trainer.strategy)
         self._has_sigterm = self._has_interrupt = False
         self._requeues_asked = self._requeues_done = 0  # counts, since one signal may reach the ranks steps apart
 
@@ -45,7 +47,8 @@ class Signals:
 
     def defer_interrupts(self) -> None:
         """Call it after Lightning has noted the handlers that it will put back."""
-        if self._is_fit and _is_main_thread() and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        is_pythons = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        if is_pythons and self._is_fit and _is_main_thread() and not self._is_spawned:
             signal.signal(signal.SIGINT, self._on_interrupt)
 
     # Handlers
@@ -106,7 +109,8 @@ class Signals:
             _private_trainer.set_received_sigterm(self._trainer)
         if sigterm or interrupt:
             self._on_stop()
-            raise self._terminated() if sigterm else KeyboardInterrupt()
+            code = [128 + signal.SIGTERM] if self._is_spawned else []
+            raise self._terminated(*code) if sigterm else KeyboardInterrupt()
 
 
 def _is_main_thread() -> bool:
