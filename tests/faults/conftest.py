@@ -8,6 +8,7 @@ import torch
 
 from benchmarks import namespaces
 from lightning_zero.testing._environment import LOOPBACK, free_port
+from tests.faults.families import FAMILIES
 from tests.models import assert_same
 
 collect_ignore_glob = [] if sys.platform == "linux" else ["test_*.py"]
@@ -47,7 +48,8 @@ class Cluster:
 
     def start_on(self, host, call, variables):
         path = f"{self.folder}{os.pathsep}{os.environ['PATH']}"  # for a test's own `scontrol`
-        environment = {name: str(value) for name, value in variables.items()} | {"HOSTS": str(self.hosts), "PATH": path}
+        own = {"HOSTS": self.hosts, "DEVICES": self.size // self.hosts, "PATH": path}
+        environment = {name: str(value) for name, value in (variables | own).items()}
         log = self.folder / f"log-{next(self._launches)}.txt"
         return self.nursery.start(call, log, environment, self.disks[host], self.link and self.link.hosts[host])
 
@@ -64,6 +66,12 @@ class Cluster:
         assert wait_for(ranks, 300) == [0] * self.size, outputs(ranks)
         return ranks
 
+    def fail(self, call):
+        """To a bad end, in every rank."""
+        ranks = self.start(call)
+        assert wait_for(ranks) == [1] * self.size, outputs(ranks)
+        return ranks
+
     def weights(self, folder="."):
         disks = (self.disks[rank * self.hosts // self.size] for rank in range(self.size))
         return [torch.load(disk / folder / f"weights-{rank}.pt") for rank, disk in enumerate(disks)]
@@ -77,8 +85,10 @@ def nursery():
 
 
 @pytest.fixture
-def cluster(nursery, tmp_path):
-    yield Cluster(nursery, tmp_path)
+def cluster(nursery, tmp_path, request):
+    """One host, with as many ranks as the test's `family` needs."""
+    family = request.getfixturevalue("family") if "family" in request.fixturenames else "zero2"
+    yield Cluster(nursery, tmp_path, size=FAMILIES[family].size)
     nursery.end_all()
 
 
@@ -99,12 +109,13 @@ def assert_uninterrupted(nursery, tmp_path_factory):
     """Checks that every rank has ended with the very weights of a run that nothing disturbed."""
 
     @cache
-    def uninterrupted(family, size, **trainer):
-        cluster = Cluster(nursery, tmp_path_factory.mktemp("uninterrupted"), size=size)
+    def uninterrupted(family, size, hosts, **trainer):
+        cluster = Cluster(nursery, tmp_path_factory.mktemp("uninterrupted"), hosts, size)
         cluster.run(Program(family, trainer=trainer))
         return cluster.weights()
 
-    def check(cluster, family, folder=".", **trainer):
-        assert_same(cluster.weights(folder), uninterrupted(family, cluster.size, **trainer), 0)
+    def check(cluster, family, **trainer):
+        tolerance = 0 if FAMILIES[family].resumes_exactly else FAMILIES[family].tolerance
+        assert_same(cluster.weights(), uninterrupted(family, cluster.size, cluster.hosts, **trainer), tolerance)
 
     return check

@@ -14,7 +14,6 @@ import torch
 import torch.distributed.run
 from pytorch_lightning import Callback
 from pytorch_lightning.callbacks import ModelCheckpoint, OnExceptionCheckpoint
-from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.utilities import rank_zero_only
 from torch.utils.data import DataLoader
 
@@ -26,6 +25,7 @@ from tests.models import Module, batches, loss_of, quiet_trainer
 EPOCHS, BATCHES = 3, 4
 LAST_SAVED_STEP, MISHAP_STEP = 4, 6
 LAST = Path("checkpoints", "last.ckpt")
+EVERY_RANK = (0, 1, 2, 3)
 SMALL_FILE = 300  # bytes
 
 
@@ -76,6 +76,8 @@ class Victim(Module):
         mishap = self.mishap
         if mishap and mishap.where == where and self.global_step >= mishap.step and self.global_rank in mishap.ranks:
             self.mishap = None
+            if "TORCHELASTIC_MAX_RESTARTS" in os.environ:  # once is enough
+                Path("struck").touch()
             mishap.action()
 
     def setup(self, stage):
@@ -131,7 +133,8 @@ class Program:
     resume: str | None = "last"
     timeout: float = 300
     workers: int = 0
-    under_ddp: bool = False
+    save_every: int = 1  # epochs
+    strategy: dict = field(default_factory=dict)  # more arguments
     trainer: dict = field(default_factory=dict)
 
     def __call__(self):
@@ -148,19 +151,17 @@ class Program:
     def build(self):
         family = FAMILIES[self.family]
         torch.manual_seed(0)
-        strategy = (DDPStrategy if self.under_ddp else family.strategy)(timeout=timedelta(seconds=self.timeout))
-        hosts = int(os.environ.get("HOSTS", 1))
-        devices = int(os.environ.get("SLURM_NTASKS") or os.environ["WORLD_SIZE"]) // hosts
+        strategy = family.strategy(timeout=timedelta(seconds=self.timeout), **self.strategy)
+        hosts, devices = int(os.environ["HOSTS"]), int(os.environ["DEVICES"])
         arguments = {"max_epochs": EPOCHS, "num_nodes": hosts, "devices": devices, "enable_checkpointing": True}
         trainer = quiet_trainer(strategy, callbacks=[Witness(), *self.checkpoints()], **arguments | self.trainer)
-        is_restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
-        return trainer, Victim(family.net(), None if is_restart else self.mishap, self.workers)
+        return trainer, Victim(family.net(), None if Path("struck").exists() else self.mishap, self.workers)
 
     def checkpoints(self):
         if self.rescue in ("last", "link"):
             last = "link" if self.rescue == "link" else True
             return [ModelCheckpoint(LAST.parent, save_last=last, save_on_exception=True)]
-        periodic = ModelCheckpoint(LAST.parent, LAST.stem, enable_version_counter=False)
+        periodic = ModelCheckpoint(LAST.parent, LAST.stem, every_n_epochs=self.save_every, enable_version_counter=False)
         return [periodic, OnExceptionCheckpoint(LAST.parent)] if self.rescue else [periodic]
 
 
@@ -171,11 +172,16 @@ def in_turn(programs):
         (home / folder).mkdir(exist_ok=True)
         os.chdir(home / folder)
         program()
+    os.chdir(home)
+
+
+def script_of(call):
+    script = Path(f"train-{os.getpid()}.py").absolute()
+    script.write_text(f"import pickle\npickle.loads({pickle.dumps(call)!r})()\n")
+    os.environ["PYTHONPATH"] = str(ROOT)
+    return str(script)
 
 
 def torchrun(options, program, fork=True):
     """torchrun itself. Unless told otherwise it forks its ranks, which spares them the imports."""
-    script = Path(f"train-{os.getpid()}.py").absolute()
-    script.write_text(f"import pickle\npickle.loads({pickle.dumps(program)!r})()\n")
-    os.environ["PYTHONPATH"] = str(ROOT)
-    torch.distributed.run.main([*options, *(["--start-method=fork", "--run-path"] if fork else []), str(script)])
+    torch.distributed.run.main([*options, *(["--start-method=fork", "--run-path"] if fork else []), script_of(program)])

@@ -1,11 +1,11 @@
 """An exception on some ranks, and a save on some ranks."""
 
+import re
 import threading
 import time
 from dataclasses import dataclass
 
 import pytest
-import torch
 import torch.distributed as dist
 from pytorch_lightning import Callback
 from pytorch_lightning.callbacks import OnExceptionCheckpoint
@@ -14,31 +14,31 @@ from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from lightning_zero import ZeroStrategy
 from lightning_zero.comm import lookout, roll_call
 from lightning_zero.testing import spawn
+from tests.checkpoint.tools import read
 from tests.faults import program
-from tests.faults.families import FAMILIES, sampled
+from tests.faults.families import FAMILIES, dealt, sampled
 from tests.faults.nursery import outputs, wait_for
-from tests.faults.program import LAST, LAST_SAVED_STEP, MISHAP_STEP, Mishap, Program
+from tests.faults.program import EVERY_RANK, LAST, LAST_SAVED_STEP, MISHAP_STEP, Mishap, Program
 from tests.models import Module, Net, assert_same, quiet_trainer
 
 # Where it is raised, on which rank, and how the program saves on an exception.
 ALONE = [("forward", 1, "link"), ("backward", 0, "last"), ("batch end", 1, "callback"), ("step", 1, "callback")]
-ALONE_CASES = [(family, *case) for family in FAMILIES for case in ALONE]
 ALONE_SAMPLE = [("zero2", *ALONE[0]), ("zero3", *ALONE[2]), ("zero1", *ALONE[3])]
 
 
-@pytest.mark.parametrize(("family", "where", "rank", "rescue"), sampled(ALONE_CASES, ALONE_SAMPLE))
+@pytest.mark.parametrize(("family", "where", "rank", "rescue"), sampled(dealt(ALONE), ALONE_SAMPLE))
 def test_one_rank_raises(family, where, rank, rescue, cluster):
-    ranks = cluster.start(Program(family, Mishap(where, program.fail, (rank,)), rescue))
-    assert wait_for(ranks) == [1, 1], outputs(ranks)
+    ranks = cluster.fail(Program(family, Mishap(where, program.fail, (rank,)), rescue))
     output, folder = ranks[rank].output, cluster.disks[0] / LAST.parent
     assert output.count("Traceback") == 1, output
     assert "ValueError: the user's own" in output
     assert ".ckpt was not saved: " in output
     assert "saved checkpoint to" not in outputs(ranks)
-    assert {torch.load(path)["global_step"] for path in folder.glob("*.ckpt")} == {LAST_SAVED_STEP}
-    assert torch.load(folder / LAST.name)["optimizer_states"][0]["state"]
+    assert {read(path)["global_step"] for path in folder.glob("*.ckpt")} == {LAST_SAVED_STEP}
+    assert read(folder / LAST.name)["optimizer_states"][0]["state"]
     rescued = list(folder.glob("*.weights"))
-    if where == "step" or not FAMILIES[family].has_whole_weights:
+    is_half_stepped = where == "step" and family != "bagua"  # whose optimizer is not sharded
+    if is_half_stepped or not FAMILIES[family].has_whole_weights:
         assert not rescued
     else:
         assert f"{rescued[0].name}.\n" in output.partition("The weights, without the optimizer state, are in")[2]
@@ -46,23 +46,21 @@ def test_one_rank_raises(family, where, rank, rescue, cluster):
         assert_same(Module.load_from_checkpoint(rescued[0]).state_dict(), cluster.weights()[0], 0)
 
 
-TOGETHER = [(family, where) for family in FAMILIES for where in ("forward", "backward")]
+TOGETHER = dealt([("forward",), ("backward",)], each=1)
 
 
 @pytest.mark.parametrize(("family", "where"), sampled(TOGETHER, [("zero3", "backward")]))
 def test_all_ranks_raise(family, where, cluster, assert_uninterrupted):
-    ranks = cluster.start(Program(family, Mishap(where, program.fail, (0, 1)), "last"))
-    assert wait_for(ranks) == [1, 1], outputs(ranks)
+    ranks = cluster.fail(Program(family, Mishap(where, program.fail, EVERY_RANK), "last"))
     assert "was not saved" not in outputs(ranks)
     assert f"starting at step {MISHAP_STEP}\n" in cluster.run(Program(family, rescue="last"))[0].output
     assert_uninterrupted(cluster, family)
 
 
 def test_a_step_that_all_ranks_cut_short_is_not_saved(cluster):
-    ranks = cluster.start(Program("zero2", Mishap("step", program.fail, (0, 1)), "last"))
-    assert wait_for(ranks) == [1, 1], outputs(ranks)
+    ranks = cluster.fail(Program("zero2", Mishap("step", program.fail, (0, 1)), "last"))
     assert "was not saved: an optimizer step was cut short" in ranks[0].output
-    assert torch.load(cluster.disks[0] / LAST)["global_step"] == LAST_SAVED_STEP
+    assert read(cluster.disks[0] / LAST)["global_step"] == LAST_SAVED_STEP
 
 
 def fail_and_linger():
@@ -104,15 +102,13 @@ LONE_SAVES = [
     ("on_before_backward", 0, True),
     ("on_before_optimizer_step", 0, False),
 ]
-LONE_CASES = [(family, *case) for family in FAMILIES for case in LONE_SAVES]
 LONE_SAMPLE = [("zero3", *LONE_SAVES[0]), ("zero1", *LONE_SAVES[1]), ("zero2", *LONE_SAVES[2])]
 
 
-@pytest.mark.parametrize(("family", "hook", "rank", "weights_only"), sampled(LONE_CASES, LONE_SAMPLE))
+@pytest.mark.parametrize(("family", "hook", "rank", "weights_only"), sampled(dealt(LONE_SAVES), LONE_SAMPLE))
 def test_saving_on_one_rank_during_fit(family, hook, rank, weights_only, cluster):
-    ranks = cluster.start(SavesAlone(family, rescue="last", hook=hook, rank=rank, weights_only=weights_only))
-    assert wait_for(ranks) == [1, 1], outputs(ranks)
-    assert f"but rank {rank} came, and rank {1 - rank} went on without it. Call it on every rank" in ranks[rank].output
+    ranks = cluster.fail(SavesAlone(family, rescue="last", hook=hook, rank=rank, weights_only=weights_only))
+    assert re.search(rf"but rank {rank} came, and rank . went on without it. Call it on every", ranks[rank].output)
     assert not (cluster.disks[0] / "alone.ckpt").exists()
 
 
@@ -137,7 +133,7 @@ def a_slow_rank_is_waited_for(rank, folder):
             self.trainer.save_checkpoint(folder / "slow.ckpt")
 
     quiet_trainer("zero3").fit(Slow())
-    assert torch.load(folder / "slow.ckpt")["global_step"] == 8
+    assert read(folder / "slow.ckpt")["global_step"] == 8
 
 
 def saving_on_rank_0_after_fit_is_refused(rank, folder):
@@ -152,7 +148,7 @@ def saving_on_rank_0_after_fit_is_refused(rank, folder):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(roll_call, "ALONE_SECONDS", 60)
             trainer.save_checkpoint(folder / f"{kind}.ckpt", weights_only)
-        assert torch.load(folder / f"{kind}.ckpt")["global_step"] == 8
+        assert read(folder / f"{kind}.ckpt")["global_step"] == 8
 
 
 def a_failed_resume_keeps_the_checkpoint(folder):
