@@ -14,6 +14,7 @@ from lightning_zero.algorithms.base import Algorithm, Cargo, check_choice, check
 from lightning_zero.algorithms.replica import Replica, outside_autograd
 from lightning_zero.algorithms.roster import LEAVING, Roster
 from lightning_zero.comm import progress
+from lightning_zero.comm.pulse import Pulse
 from lightning_zero.errors import RanksAbsentError, SetupError
 
 T = TypeVar("T")
@@ -147,8 +148,15 @@ class AsyncReplica(Replica):
             self._act_on(letters)
 
     def _await_decision(self) -> str:
-        timeout = self.engine.channel.timeout.total_seconds()
-        if not (letters := _poll(self._roster.decision, timeout)):
+        channel = self.engine.channel
+        timeout, pulse = channel.timeout.total_seconds(), Pulse((channel.rank + 1) % channel.size)
+
+        def decision() -> str:
+            if not (letters := self._roster.decision()) and (loss := pulse.loss()):
+                raise RanksAbsentError(f"This rank waited for the others, but {loss}.")
+            return letters
+
+        if not (letters := _poll(decision, timeout)):
             raise RanksAbsentError(
                 f"This rank waited {timeout:g} s for the others, which have ended or are stuck. Under `async` every "
                 "rank must still come to the same validations, checkpoints and `sync_dist` logs."

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from lightning_zero.comm.agreement import Tally, is_fake
 from lightning_zero.comm.board import Board, StoreLostError
 from lightning_zero.comm.progress import Position
+from lightning_zero.comm.pulse import Pulse
 from lightning_zero.errors import RanksAbsentError
 
 ALONE_SECONDS = 20.0
@@ -35,7 +36,7 @@ class RollCall:
         self.has_others = self._size > 1 and not is_fake()
         # The store outlives a restarted job, so its keys need a name that is new each time.
         self.name = f"lightning_zero/{Tally([secrets.randbits(62)], device, group).read()[0]}"
-        self._number = 0
+        self._number, self._neighbour = 0, dist.get_global_rank(group, (self._rank + 1) % self._size)
 
     def __call__(
         self, call: str, reason: str, way_out: str, patient: bool = False, position: Position | None = None
@@ -74,6 +75,7 @@ class RollCall:
         number, self._number = self._number, self._number + 1
         key, count, start = verdict_key(number), f"{number}/present", time.monotonic()
         verdict = board.claim(key, _ALL_CAME) if board.add(count, 1) == self._size else ""
+        pulse = Pulse(self._neighbour)
         while not verdict:
             waited = time.monotonic() - start
             if position is not None and waited > _POST_AFTER_SECONDS:
@@ -81,6 +83,8 @@ class RollCall:
                 position = None
             if waited > seconds or (hasty and waited > ALONE_SECONDS and board.add(count, 0) == 1):
                 board.claim(key, f"only {board.add(count, 0)} of {self._size} came within {waited:.0f} s")
+            if loss := pulse.loss():
+                board.claim(key, loss)
             time.sleep(min(0.001 + waited / 10, 0.2))
             verdict = board.read(key)
         return None if verdict == _ALL_CAME else verdict
