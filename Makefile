@@ -6,12 +6,16 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints-dev.txt
 
 .PHONY: demo test faults lint benchmark benchmark-large benchmark-scaling benchmark-link convergence
+.PHONY: benchmark-overhead test-install benchmark-peers gpu-report
 
 demo: $(VENV)/.package-installed
 	$(BIN)/python -m lightning_zero demo $(ARGS)
 
 test: $(VENV)/.dev-installed
 	$(BIN)/python -m pytest $(ARGS)
+
+test-install:
+	PYTHON=$(PYTHON) .ci/install
 
 faults: $(VENV)/.dev-installed
 	ALL_FAULTS=1 $(BIN)/python -m pytest tests/faults $(ARGS)
@@ -35,6 +39,16 @@ benchmark-link: $(VENV)/.package-installed
 
 convergence: $(VENV)/.dev-installed
 	$(BIN)/python benchmarks/convergence.py --plot docs/convergence.png $(ARGS)
+
+benchmark-overhead: $(VENV)/.package-installed
+	$(BIN)/python benchmarks/overhead.py $(ARGS)
+
+benchmark-peers: $(VENV)/.package-installed
+	$(INSTALL) --editable '.[peers]'
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python benchmarks/compare.py $(ARGS)
+
+gpu-report: $(VENV)/.dev-installed
+	@$(BIN)/python benchmarks/gpu_report.py $(ARGS)
 
 # torch goes first, so that no other package chooses its version.
 $(VENV)/.torch-installed: constraints-dev.txt
