@@ -3,30 +3,38 @@
 import argparse
 import statistics
 from pathlib import Path
+from typing import Any, get_args
 
 import torch
 from pytorch_lightning.strategies import StrategyRegistry
 
+from lightning_zero.algorithms.catalog import ALGORITHMS
 from lightning_zero.cli.command import positive_int
-from lightning_zero.cli.gpt import Shape
+from lightning_zero.cli.gpt import MixtureShape, Shape, tensor_parallel_plan
 from lightning_zero.cli.measure import Measurement, choose_device_type, describe, measure
 from lightning_zero.cli.table import format_table, mebibytes, milliseconds, ratio
 from lightning_zero.cli.text import UnusableTextError, python_reference, read_text
-from lightning_zero.cli.training import Contender, Workload
+from lightning_zero.cli.training import Contender, LanguageModel, MixtureModel, QAdamModel, Workload
+from lightning_zero.core.settings import Compression
+from lightning_zero.strategies.for_pytorch_lightning import BaguaStrategy
 
 SUMMARY = "train a small GPT under DDP and under a strategy, and compare loss, weights, time and memory"
 
 SHAPE = Shape(width=512, layers=8, tokens=64)
+MIXTURE_SHAPE = MixtureShape(width=256, layers=8, tokens=64)
 # Shared out among the ranks, so that more ranks on the same cores do not take longer.
 TOTAL_BATCHES = 120
 FINAL_STEPS = 10
+
+_SHARDING = ("zero1", "zero2", "zero3", "moe_ep")
+_ZERO_OPTIONS = ("tensor_parallel_size", "shard_size", "compression")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--strategy",
         type=str.lower,
-        choices=_strategy_names(),
+        choices=["ddp", *_SHARDING, "bagua", *ALGORITHMS],
         default="zero2",
         metavar="NAME",
         help="one of %(choices)s (default: %(default)s)",
@@ -39,19 +47,31 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="the number of ranks: GPUs if there are that many, otherwise CPU processes (default: %(default)s)",
     )
     parser.add_argument(
+        "--tensor-parallel-size",
+        type=positive_int,
+        metavar="N",
+        help="split each layer over this many ranks, which then share their batches",
+    )
+    parser.add_argument(
+        "--shard-size", type=positive_int, metavar="N", help="shard within this many ranks, and replicate beyond them"
+    )
+    parser.add_argument("--compression", choices=get_args(Compression), help="quantize what travels between the ranks")
+    parser.add_argument(
         "--text", type=_text_file, metavar="FILE", help="the text to learn (default: Python's language reference)"
     )
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=run, error=parser.error)
 
 
 def run(arguments: argparse.Namespace) -> None:
+    shape = MIXTURE_SHAPE if arguments.strategy == "moe_ep" else SHAPE
+    contenders = _contenders(arguments, shape)
     steps = max(FINAL_STEPS, TOTAL_BATCHES // max(2, arguments.devices))
     text = arguments.text or python_reference()
-    workload = Workload(text, SHAPE, steps, arguments.devices, choose_device_type(arguments.devices))
+    workload = Workload(text, shape, steps, arguments.devices, choose_device_type(arguments.devices))
     print(f"{describe(workload)}\nThe text has {len(text):,} bytes.\n", flush=True)
     ddp, ours = (
-        measure(workload, Contender(name), label=name.ljust(len(arguments.strategy)), keep_weights=True)
-        for name in ("ddp", arguments.strategy)
+        measure(workload, contender, label=name.ljust(len(arguments.strategy)), keep_weights=True)
+        for name, contender in zip(("ddp", arguments.strategy), contenders, strict=True)
     )
     print(f"\n{format_comparison(ddp, ours, arguments.strategy)}")
 
@@ -61,6 +81,7 @@ def format_comparison(ddp: Measurement, ours: Measurement, name: str) -> str:
     ddp_final, our_final = (statistics.fmean(run.losses[-FINAL_STEPS:]) for run in (ddp, ours))
     ddp_time, our_time = ddp.costs.step_seconds, ours.costs.step_seconds
     ddp_peak, our_peak = ddp.costs.peak_bytes, ours.costs.peak_bytes
+    ddp_sent, our_sent = ddp.costs.sent_bytes_per_step, ours.costs.sent_bytes_per_step
     return format_table(
         [
             ["", "ddp", name, f"{name} / ddp"],
@@ -69,19 +90,34 @@ def format_comparison(ddp: Measurement, ours: Measurement, name: str) -> str:
             ["largest weight difference", "", f"{torch.stack(differences).max():.2g}", ""],
             ["step time", milliseconds(ddp_time), milliseconds(our_time), ratio(our_time, ddp_time)],
             ["peak memory per rank", mebibytes(ddp_peak), mebibytes(our_peak), ratio(our_peak, ddp_peak)],
+            ["sent per rank and step", mebibytes(ddp_sent), mebibytes(our_sent), ratio(our_sent, ddp_sent)],
         ]
     )
 
 
-def _strategy_names() -> list[str]:
-    """DDP and ours, without the aliases that only choose a launcher: the demo starts its ranks itself."""
-    ours = [
-        name
-        for name, entry in StrategyRegistry.items()
-        if entry["strategy"].__module__.startswith("lightning_zero")
-        and entry["init_params"].get("start_method", "popen") == "popen"
-    ]
-    return ["ddp", *sorted(ours)]
+def _contenders(arguments: argparse.Namespace, shape: Shape) -> tuple[Contender, Contender]:
+    """DDP, and what the arguments ask for."""
+    name, module_class = arguments.strategy, MixtureModel if isinstance(shape, MixtureShape) else LanguageModel
+    ddp, options = Contender("ddp", module_class), _zero_options(arguments, shape)
+    if name in ALGORITHMS:
+        return ddp, Contender(BaguaStrategy(name), QAdamModel if name == "qadam" else module_class)
+    strategy = StrategyRegistry[name]["strategy"](**StrategyRegistry[name]["init_params"] | options)
+    return ddp, Contender(strategy, module_class, options.get("tensor_parallel_size", 1))
+
+
+def _zero_options(arguments: argparse.Namespace, shape: Shape) -> dict[str, Any]:
+    options = {name: value for name in _ZERO_OPTIONS if (value := getattr(arguments, name)) is not None}
+    for name, value in options.items():
+        flag = f"--{name.replace('_', '-')}"
+        if arguments.strategy not in _SHARDING:
+            arguments.error(f"{flag} needs one of {', '.join(_SHARDING)}, not {arguments.strategy}")
+        if isinstance(value, int) and arguments.devices % value:
+            arguments.error(f"{flag} must divide --devices, which is {arguments.devices}")
+    if (size := options.get("tensor_parallel_size", 1)) > 1:
+        if shape.heads % size:
+            arguments.error(f"--tensor-parallel-size must divide the model's {shape.heads} heads")
+        options["tensor_parallel_plan"] = tensor_parallel_plan(shape)
+    return options
 
 
 def _text_file(path: str) -> bytes:

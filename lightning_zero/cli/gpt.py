@@ -7,7 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from lightning_zero.moe import MoE
+
 VOCABULARY_SIZE = 256
+EXPERTS, TOP_K = 8, 2
 
 
 class Shape(NamedTuple):
@@ -16,18 +19,28 @@ class Shape(NamedTuple):
     tokens: int
     """The length of the one sequence that a rank trains on in a step."""
 
+    @property
+    def heads(self) -> int:
+        return self.width // math.gcd(self.width, 64)
+
+
+class MixtureShape(Shape):
+    """Each block has gated experts, twice as wide as the model, in place of its MLP."""
+
 
 class Block(nn.Module):
-    def __init__(self, width: int) -> None:
+    def __init__(self, shape: Shape) -> None:
         super().__init__()
-        self.head_width = math.gcd(width, 64)
+        width, self.head_width = shape.width, shape.width // shape.heads
         self.attention_norm = nn.LayerNorm(width)
         # The true gradient of a key bias is zero. Adam would blow its rounding noise up into weight differences.
         self.query_key_value = nn.Linear(width, 3 * width, bias=False)
         self.attention_output = nn.Linear(width, width)
-        self.mlp = nn.Sequential(
-            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
-        )
+        self.mlp = nn.Sequential(nn.LayerNorm(width))
+        if isinstance(shape, MixtureShape):
+            self.mlp.append(MoE(width, 2 * width, EXPERTS, TOP_K, bias_update_rate=1e-3))
+        else:
+            self.mlp.extend([nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)])
 
     def forward(self, hidden: Tensor) -> Tensor:
         hidden = hidden + self._attend(self.attention_norm(hidden))
@@ -37,7 +50,7 @@ class Block(nn.Module):
         heads = self.query_key_value(hidden).unflatten(-1, (-1, self.head_width)).transpose(1, 2)
         query, key, value = heads.chunk(3, dim=1)
         attended = F.scaled_dot_product_attention(query, key, value, is_causal=True)
-        return self.attention_output(attended.transpose(1, 2).reshape_as(hidden))
+        return self.attention_output(attended.transpose(1, 2).flatten(2))
 
 
 class ByteGPT(nn.Module):
@@ -45,12 +58,18 @@ class ByteGPT(nn.Module):
         super().__init__()
         self.embedding = nn.Embedding(VOCABULARY_SIZE, shape.width)
         self.positions = nn.Parameter(torch.zeros(shape.tokens, shape.width))
-        self.blocks = nn.Sequential(*(Block(shape.width) for _ in range(shape.layers)))
+        self.blocks = nn.Sequential(*(Block(shape) for _ in range(shape.layers)))
         self.head = nn.Sequential(nn.LayerNorm(shape.width), nn.Linear(shape.width, VOCABULARY_SIZE))
 
     def forward(self, tokens: Tensor) -> Tensor:
         """The logits of each position's next byte."""
         return self.head(self.blocks(self.embedding(tokens) + self.positions[: tokens.shape[1]]))
+
+
+def tensor_parallel_plan(shape: Shape) -> dict[str, str]:
+    plan = {"blocks.*.query_key_value": "packed_colwise:3", "blocks.*.attention_output": "rowwise"}
+    mlp = {"blocks.*.mlp.1": "colwise", "blocks.*.mlp.3": "rowwise"}
+    return plan if isinstance(shape, MixtureShape) else plan | mlp
 
 
 def parameter_sizes(shape: Shape) -> list[int]:

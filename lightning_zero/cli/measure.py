@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_zero.cli.gpt import parameter_sizes
+from lightning_zero.cli.gpt import EXPERTS, MixtureShape, parameter_sizes
 from lightning_zero.cli.launch import launch
 from lightning_zero.cli.meters import Costs
 from lightning_zero.cli.training import Contender, Workload, train
@@ -42,8 +42,9 @@ def choose_device_type(world_size: int) -> str:
 def describe(workload: Workload) -> str:
     sizes = parameter_sizes(workload.shape)
     ranks = f"{workload.world_size} {workload.device_type.upper()} rank{'s' if workload.world_size > 1 else ''}"
+    experts = f" with {EXPERTS} experts a block," if isinstance(workload.shape, MixtureShape) else ""
     return (
-        f"A GPT of {sum(sizes) / 1e6:.1f}M parameters in {len(sizes):,} tensors, on {ranks}: "
+        f"A GPT of {sum(sizes) / 1e6:.1f}M parameters in {len(sizes):,} tensors,{experts} on {ranks}: "
         f"{workload.steps} steps of {workload.shape.tokens} tokens per rank."
     )
 

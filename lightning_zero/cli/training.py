@@ -12,9 +12,11 @@ from pytorch_lightning.strategies import Strategy
 from torch import Tensor
 from torch.nn import functional as F
 
+from lightning_zero.algorithms.qadam import QAdamOptimizer
 from lightning_zero.cli.gpt import ByteGPT, Shape
 from lightning_zero.cli.meters import Costs, Meter
 from lightning_zero.cli.rank import Report
+from lightning_zero.moe import update_biases
 
 LEARNING_RATE = 3e-4
 
@@ -48,9 +50,25 @@ class LanguageModel(pl.LightningModule):
         return torch.optim.AdamW(self.parameters(), lr=LEARNING_RATE, fused=True)
 
 
+class MixtureModel(LanguageModel):
+    """For a `MixtureShape`."""
+
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        super().optimizer_step(*args, **kwargs)
+        update_biases(self)
+
+
+class QAdamModel(LanguageModel):
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        warmup_steps = max(1, int(self.trainer.estimated_stepping_batches) // 3)
+        return QAdamOptimizer(self.parameters(), lr=LEARNING_RATE, warmup_steps=warmup_steps)
+
+
 class Contender(NamedTuple):
     strategy: str | Strategy
     module_class: type[LanguageModel] = LanguageModel
+    tensor_parallel_size: int = 1
+    """So many ranks work on their batches together, which keeps a step's samples the same as under DDP."""
 
 
 class RankResult(NamedTuple):
@@ -91,5 +109,7 @@ def train(workload: Workload, contender: Contender, report: Report, *, keep_weig
         max_epochs=1,
         barebones=True,
     )
-    trainer.fit(module, workload.batches(rank))
+    size = contender.tensor_parallel_size
+    peers = range(rank - rank % size, rank - rank % size + size)
+    trainer.fit(module, torch.cat([workload.batches(peer) for peer in peers], dim=1))
     return RankResult(recorder.costs, dict(module.state_dict()) if keep_weights and rank == 0 else {})
