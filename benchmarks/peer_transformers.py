@@ -7,16 +7,17 @@ from torch.nn import functional as F
 from transformers import MixtralConfig, MixtralForCausalLM
 from transformers.distributed import DistributedConfig
 
-from lightning_zero.cli.gpt import EXPERTS, TOP_K, VOCABULARY_SIZE, Shape
+from lightning_zero.cli.gpt import EXPERTS, VOCABULARY_SIZE, MixtureShape
 from lightning_zero.cli.training import LEARNING_RATE, LanguageModel
 
 
 class Mixtral(LanguageModel):
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: MixtureShape) -> None:
         pl.LightningModule.__init__(self)
-        sizes = {"hidden_size": shape.width, "intermediate_size": 2 * shape.width, "num_hidden_layers": shape.layers}
+        sizes = {"hidden_size": shape.width, "num_hidden_layers": shape.layers}
         sizes |= {"num_attention_heads": shape.heads, "num_key_value_heads": shape.heads, "vocab_size": VOCABULARY_SIZE}
-        sizes |= {"num_local_experts": EXPERTS, "num_experts_per_tok": TOP_K}
+        sizes |= {"num_local_experts": EXPERTS, "num_experts_per_tok": shape.top_k}
+        sizes |= {"intermediate_size": shape.expert_widths * shape.width}
         self.mixtral = MixtralForCausalLM(MixtralConfig.from_dict(sizes | {"use_cache": False}))
 
     def training_step(self, batch: Tensor) -> Tensor:

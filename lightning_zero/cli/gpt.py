@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from lightning_zero.moe import MoE
 
 VOCABULARY_SIZE = 256
-EXPERTS, TOP_K = 8, 2
+EXPERTS = 8
 
 
 class Shape(NamedTuple):
@@ -25,7 +25,11 @@ class Shape(NamedTuple):
 
 
 class MixtureShape(Shape):
-    """Each block has gated experts, twice as wide as the model, in place of its MLP."""
+    """Each block has gated experts in place of its MLP."""
+
+    top_k = 2
+    expert_widths = 2
+    """An expert's inner width, in widths of the model."""
 
 
 class Block(nn.Module):
@@ -38,7 +42,7 @@ class Block(nn.Module):
         self.attention_output = nn.Linear(width, width)
         self.mlp = nn.Sequential(nn.LayerNorm(width))
         if isinstance(shape, MixtureShape):
-            self.mlp.append(MoE(width, 2 * width, EXPERTS, TOP_K, bias_update_rate=1e-3))
+            self.mlp.append(MoE(width, shape.expert_widths * width, EXPERTS, shape.top_k, bias_update_rate=0.01))
         else:
             self.mlp.extend([nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)])
 

@@ -137,7 +137,8 @@ class Turns:
     def _limit_for(self, call: Call) -> timedelta | None:
         patient, self.patient_once = self.patient_once, False
         # In a plain loop the others may be waiting for rank 0 to save, as they would in DDP's backward pass.
-        if patient or call.kind == Pass.NONE or (call.kind == Pass.TRAINING and call.layer == 1 and dist.get_rank()):
+        starts = call.kind == Pass.TRAINING and call.layer == 1 and self._keeper() is None
+        if patient or call.kind == Pass.NONE or (starts and dist.get_rank() > 0):
             return None
         return self._limit if call.kind == Pass.INFERENCE else _TRAINING_PATIENCE * self._limit
 

@@ -1,13 +1,17 @@
+import argparse
 import re
+from functools import partial
 
 import pytest
 import torch
 
 from lightning_zero.cli import demo
-from lightning_zero.cli.gpt import Shape
+from lightning_zero.cli.gpt import MixtureShape, Shape
 from lightning_zero.cli.main import main
 from lightning_zero.cli.measure import Measurement, choose_device_type
 from lightning_zero.cli.meters import Costs
+from lightning_zero.cli.training import Workload, train
+from lightning_zero.testing import spawn
 
 
 def rows(table):
@@ -36,6 +40,27 @@ def test_zero2_learns_a_file_as_ddp_does_in_less_memory(tmp_path, monkeypatch, c
     assert list(tmp_path.iterdir()) == [text]
 
 
+def train_with_each(rank, options):
+    """As the demo would, but on tiny models and in one launch."""
+    demo.configure(parser := argparse.ArgumentParser())
+    results = {}
+    for line in options:
+        shape = (MixtureShape if "moe_ep" in line else Shape)(width=128, layers=1, tokens=8)
+        run = partial(train, Workload(bytes(range(64)), shape, 5, 2, "cpu"), keep_weights=True)
+        contenders = demo._contenders(parser.parse_args(line.split()), shape)
+        ddp, ours = (run(contender, float).weights for contender in contenders)
+        results[line] = max(((ours[name] - weight).abs().max() for name, weight in ddp.items()), default=None)
+    return results
+
+
+def test_every_option_reaches_its_strategy():
+    exact = ["--strategy moe_ep", "--tensor-parallel-size 2", "--strategy bagua", "--strategy zero3 --shard-size 1"]
+    lossy = ["--compression int8", "--strategy qadam", "--strategy decentralized"]
+    differences, _ = spawn(train_with_each, args=(exact + lossy,))
+    assert [line for line, difference in differences.items() if difference < 3e-5] == exact
+    assert all(difference < 0.02 for difference in differences.values())
+
+
 def test_the_table_shows_what_was_measured():
     ddp = Measurement([5.0] + [2.0] * 10, Costs(0.2, None, None), {"a": torch.zeros(2), "b": torch.ones(2)})
     ours = Measurement([4.0] + [3.0] * 10, Costs(0.1, None, None), {"a": torch.zeros(2), "b": torch.tensor([1, 0.75])})
@@ -46,6 +71,7 @@ def test_the_table_shows_what_was_measured():
         "largest weight difference": ["0.25"],
         "step time": ["200.0 ms", "100.0 ms", "0.50x"],
         "peak memory per rank": ["n/a", "n/a", "n/a"],
+        "sent per rank and step": ["n/a", "n/a", "n/a"],
     }
 
 
@@ -61,6 +87,9 @@ def test_gpus_are_used_when_every_rank_gets_one(monkeypatch, gpus, expected):
         ([], "required: COMMAND"),
         (["demo", "--strategy", "zero9"], "zero9.*ddp.*zero1.*zero2"),
         (["demo", "--strategy", "zero2_spawn"], "invalid choice"),
+        (["demo", "--strategy", "bytegrad", "--compression", "int8"], "--compression needs one of zero1.*not bytegrad"),
+        (["demo", "--shard-size", "3"], "--shard-size must divide --devices"),
+        (["demo", "--devices", "3", "--tensor-parallel-size", "3"], "8 heads"),
         (["demo", "--devices", "0"], "1 or more"),
         (["demo", "--devices", "-1"], "1 or more"),
         (["demo", "--devices", "two"], "1 or more"),

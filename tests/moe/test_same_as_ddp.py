@@ -1,12 +1,13 @@
 from functools import partial
 
 import pytest
+import torch
 import torch.distributed as dist
 
 from lightning_zero import MoEStrategy
 from lightning_zero.testing import RunIf, assert_same_as_ddp, spawn
 from tests.models import TINY_BUCKET_MB, assert_same
-from tests.moe.models import EVERY_OPTION, FAMILIES, Mixture, Pretrained, Trained, be_quiet, fit, tiny
+from tests.moe.models import EVERY_OPTION, EXPERTS, FAMILIES, Mixture, Pretrained, Trained, be_quiet, fit, tiny
 
 CLIP = 0.1
 SIZES = {2: [2], 4: [2, 4]}  # expert-parallel, by world size
@@ -30,6 +31,26 @@ def compare_our_layer(folder):
     compare("ours", lambda: Trained(Mixture(**EVERY_OPTION)), cases, folder)
 
 
+class Generating(Pretrained):
+    def validation_step(self, batch, index):
+        self.seen.append(self.net.generate(batch, max_new_tokens=1 + 3 * self.global_rank, do_sample=False))
+
+
+def compare_generation_and_the_meta_device(folder):
+    def checkpointed():
+        (model := tiny("mixtral")).gradient_checkpointing_enable()
+        return Generating(model)
+
+    def on_meta():
+        with torch.device("meta"):
+            return Pretrained(tiny("gpt_oss"))
+
+    compare("generate", checkpointed, [(2, 2)], folder)
+    experts = fit(on_meta, "moe_ep", folder, max_steps=1)["weights"]["net.model.layers.1.mlp.experts.down_proj"]
+    assert experts.std((1, 2)).tolist() == pytest.approx([0.2] * EXPERTS, rel=0.3)
+    assert len(experts.unique(dim=0)) == EXPERTS
+
+
 def compare_families(folder):
     be_quiet()
     for number, family in enumerate(FAMILIES):
@@ -38,6 +59,8 @@ def compare_families(folder):
         implementation = "eager" if number % 2 == len(sizes) % 2 else "grouped_mm"
         build = partial(tiny, family, experts_implementation=implementation)
         compare(family, lambda build=build: Pretrained(build()), cases, folder)
+    if dist.get_world_size() == 2:
+        compare_generation_and_the_meta_device(folder)
 
 
 @pytest.mark.parametrize("world_size", SIZES)
