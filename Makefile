@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints-dev.txt
 
-.PHONY: demo test faults lint benchmark benchmark-large benchmark-scaling benchmark-link convergence
+.PHONY: demo test faults lint benchmark benchmark-large benchmark-experts benchmark-scaling benchmark-link convergence
 .PHONY: benchmark-overhead test-install benchmark-peers gpu-report
 
 demo: $(VENV)/.package-installed
@@ -49,6 +49,9 @@ benchmark-peers: $(VENV)/.package-installed
 
 gpu-report: $(VENV)/.dev-installed
 	@$(BIN)/python benchmarks/gpu_report.py $(ARGS)
+
+benchmark-experts: $(VENV)/.package-installed
+	$(BIN)/python benchmarks/experts.py $(ARGS)
 
 # torch goes first, so that no other package chooses its version.
 $(VENV)/.torch-installed: constraints-dev.txt
