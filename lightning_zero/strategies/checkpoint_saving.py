@@ -86,6 +86,9 @@ class SaveHooks(StrategyBase):
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
         pieces, self._pieces = self._pieces, None
+        if self._is_left_by_spawned_ranks():  # a resumed run would take this for the newest checkpoint
+            logging.getLogger(__name__).error(f"{filepath} was not saved: the state has gone with the spawned ranks.")
+            return
         if self._saves_sharded:
             if storage_options is not None:
                 raise TypeError("A sharded checkpoint takes no `storage_options`. Configure fsspec instead.")
