@@ -185,6 +185,16 @@ def hook_state_dict(module: nn.Module, hook: Callable[..., None]) -> Any:
 
 without_torch_function = torch._C.DisableTorchFunctionSubclass
 
+# What autograd and `nn.Module` ask of a parameter without reading its values, as `__torch_function__` gets it.
+METADATA_FUNCTIONS = (
+    torch._has_compatible_shallow_copy_type,
+    *(
+        getattr(Tensor, name).__get__
+        for name in ("_version", "_base", "_backward_hooks", "_post_accumulate_grad_hooks")
+    ),
+    *(getattr(Tensor, name).__set__ for name in ("_backward_hooks", "_post_accumulate_grad_hooks")),
+)
+
 
 def version(tensor: Tensor) -> int:
     return tensor._version

@@ -1,34 +1,149 @@
-"""Imports point down only."""
+"""Imports point down only, and each layer keeps to its own words."""
 
 import ast
+import re
+from graphlib import TopologicalSorter
+from importlib.util import resolve_name
 from pathlib import Path
 
 import pytest
 
-import lightning_zero
+ROOT = Path(__file__).parents[1] / "lightning_zero"
 
-PACKAGE = Path(lightning_zero.__file__).parent
-LIGHTNING = ("pytorch_lightning", "lightning.", "lightning_fabric")
-ABOVE_CORE = ("lightning_zero.api", "lightning_zero.strategies", "lightning_zero.cli", "lightning_zero.testing")
-FORBIDDEN = {
-    "comm": (*LIGHTNING, *ABOVE_CORE, "lightning_zero.core", "transformers"),
-    "core": (*LIGHTNING, *ABOVE_CORE, "transformers"),
-    "algorithms": (*LIGHTNING, *ABOVE_CORE, "transformers"),
-    "checkpoint": (*LIGHTNING, *ABOVE_CORE, "transformers"),
-    "strategies": ("lightning_zero.cli", "lightning_zero.testing", "transformers"),
+# Top first. A module belongs to the longest of these names that contains it. It may import its own and those in the
+# rows below, but not the others in its row.
+LAYERS = [
+    ["__main__"],
+    ["cli", "testing"],
+    ["__init__"],
+    ["pytorch"],
+    ["strategies"],
+    ["api"],
+    ["parallel"],
+    ["moe", "tensor", "algorithms", "checkpoint"],
+    ["core.buffer_hook"],
+    ["core.engine"],
+    ["core.units"],
+    ["core.parts"],
+    ["core"],
+    ["comm"],
+    ["_private_torch", "errors", "_version"],
+]
+ROWS = {name: row for row, names in enumerate(LAYERS) for name in names}
+LIGHTNING = {"lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "torchmetrics"}
+FEATURE_WORDS = re.compile(
+    r"expert|(?<![a-z])moe(?![a-z])|tensor.?parallel|colwise|rowwise|bagua|grid\.tensor", re.IGNORECASE
+)
+
+SOURCES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts): path.read_text(encoding="utf-8")
+    for path in sorted(ROOT.rglob("*.py"))
 }
 
 
-def imports_of(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+def is_inside(module, name):
+    return f"{module}.".startswith(f"{name}.")
 
 
-@pytest.mark.parametrize("layer", FORBIDDEN)
-def test_imports_point_down(layer):
-    imports = [(path.name, name) for path in (PACKAGE / layer).rglob("*.py") for name in imports_of(path)]
-    assert imports
-    assert [(file, name) for file, name in imports if name.startswith(FORBIDDEN[layer])] == []
+def layer_of(module):
+    names = [name for name in ROWS if is_inside(module, name)]
+    assert names, f"Give `{module}` its place in LAYERS."
+    return max(names, key=len)
+
+
+def imported_names(module, source):
+    """Also those inside functions, and literal arguments of `import_module`."""
+    package = f"lightning_zero.{module}".rpartition(".")[0]
+    for node in ast.walk(ast.parse(source)):
+        match node:
+            case ast.Import(names):
+                yield from (alias.name for alias in names)
+            case ast.ImportFrom(base, names, level):
+                base = resolve_name("." * level + (base or ""), package)
+                yield from (f"{base}.{alias.name}" for alias in names)
+            case ast.Call(ast.Attribute(attr="import_module") | ast.Name("import_module"), [ast.Constant(name)]):
+                yield name
+
+
+def own_module(name):
+    """The module that a dotted name inside the package comes from."""
+    parts = name.split(".")[1:]
+    stems = (parts[:length] for length in range(len(parts), -1, -1))
+    return next(
+        found for stem in stems for found in (".".join([*stem, "__init__"]), ".".join(stem)) if found in SOURCES
+    )
+
+
+def may_import(module, target):
+    own, other = layer_of(module), layer_of(target)
+    return own == other or ROWS[own] < ROWS[other]
+
+
+def private_uses(source):
+    """Dotted names in torch or Lightning that have a private part."""
+    nodes = list(ast.walk(ast.parse(source)))
+    names = [*imported_names("", source), *(ast.unparse(node) for node in nodes if isinstance(node, ast.Attribute))]
+    roots = "|".join(["torch", "dist", "nn", "F", "Tensor", "Optimizer", "pl", "trainer", "self._trainer", *LIGHTNING])
+    return sorted({name for name in names if re.fullmatch(rf"({roots})(?!\.strategy\.)(\.\w+)*\._[^_][\w.]*", name)})
+
+
+IMPORTS = {module: set(imported_names(module, source)) for module, source in SOURCES.items()}
+OWN_IMPORTS = {
+    module: {own_module(name) for name in names if is_inside(name, "lightning_zero")}
+    for module, names in IMPORTS.items()
+}
+
+
+def importers_of(packages):
+    return {module for module, names in IMPORTS.items() if any(name.split(".")[0] in packages for name in names)}
+
+
+def test_the_layers_are_those_of_the_package():
+    assert set(map(layer_of, SOURCES)) == ROWS.keys()
+
+
+def test_imports_point_down():
+    pairs = [(module, target) for module, targets in OWN_IMPORTS.items() for target in sorted(targets)]
+    assert ("core.engine", "comm.channel") in pairs
+    assert [pair for pair in pairs if not may_import(*pair)] == []
+
+
+def test_no_imports_form_a_circle():
+    assert set(TopologicalSorter(OWN_IMPORTS).static_order()) == SOURCES.keys()
+
+
+def test_nothing_below_the_strategies_imports_lightning():
+    assert max(ROWS[layer_of(module)] for module in importers_of(LIGHTNING)) == ROWS["strategies"]
+
+
+def test_only_the_commands_import_transformers():
+    assert set(map(layer_of, importers_of({"transformers", "peft"}))) == {"cli"}
+
+
+def test_the_core_names_no_expert_and_no_tensor_split():
+    found = {module: FEATURE_WORDS.findall(source) for module, source in SOURCES.items()}
+    assert found["parallel"]
+    assert {module: words for module, words in found.items() if words and is_inside(module, "core")} == {}
+
+
+def test_private_apis_stay_in_private_modules():
+    found = {module: private_uses(source) for module, source in SOURCES.items()}
+    assert found["_private_torch"]
+    found["cli.training"].remove("torch._dynamo")  # imported before a memory measurement, and never used
+    assert {module: names for module, names in found.items() if names and "_private_" not in module} == {}
+
+
+@pytest.mark.parametrize(
+    ("module", "source", "is_allowed"),
+    [
+        ("moe.layer", "from lightning_zero.core import engine", True),
+        ("moe.layer", "from . import router", True),
+        ("moe.layer", "from ..tensor.styles import Kind", False),
+        ("core.layout", "def late():\n    import lightning_zero.core.units.keeper", False),
+        ("comm.channel", "importlib.import_module('lightning_zero.core')", False),
+        ("strategies.zero", "from lightning_zero import shard", False),
+    ],
+)
+def test_every_form_of_import_is_seen(module, source, is_allowed):
+    (name,) = imported_names(module, source)
+    assert may_import(module, own_module(name)) is is_allowed

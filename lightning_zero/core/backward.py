@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from lightning_zero import _private_torch
-from lightning_zero.core.units.released import providers
+from lightning_zero.core.released import providers
 
 
 class BackwardPass:

@@ -1,18 +1,22 @@
-"""Tells whether ranks have written the same values."""
+"""Small numbers by which ranks tell whether they have the same values."""
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
-from lightning_zero.core.units.scripts import digest
-
 DIFFERENT_WRITES = (
     "The ranks wrote different values in `gathered()`. Each keeps only its own piece, so all must make the same "
     "change: seed them alike, or broadcast the new values inside the block."
 )
+
+
+def digest(value: object) -> int:
+    """32 bits of `repr(value)`. Unlike `hash`, they are the same in every process."""
+    return zlib.crc32(repr(value).encode())
 
 
 @torch.no_grad()

@@ -14,8 +14,8 @@ from lightning_zero.comm.channel import Channel
 from lightning_zero.comm.partition import Partition
 from lightning_zero.core.layout import Geometry
 from lightning_zero.core.placement import placement
+from lightning_zero.core.released import ReleasedParameter
 from lightning_zero.core.slots import synchronized_parameters
-from lightning_zero.core.units.released import ReleasedParameter
 from lightning_zero.errors import SetupError
 
 

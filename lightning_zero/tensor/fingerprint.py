@@ -11,10 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_zero.core.checksum import digest
+
 
 def of_shapes(batch: Any) -> int:
     """It reads no tensor, so the host does not wait for the device."""
-    return zlib.crc32(repr([leaf.shape for leaf in _leaves(batch) if _is_dense(leaf)]).encode())
+    return digest([leaf.shape for leaf in _leaves(batch) if _is_dense(leaf)])
 
 
 def of_values(batch: Any) -> int:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import zlib
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 
 from lightning_zero.comm.host_link import exchange_between_hosts
 from lightning_zero.comm.topology import Grid
+from lightning_zero.core.checksum import digest
 from lightning_zero.errors import RanksAbsentError, SetupError
 from lightning_zero.tensor import fingerprint
 from lightning_zero.tensor.randomness import Level, end_fork, fork, generator_of, is_forked
@@ -60,7 +60,7 @@ class Meeting:
     def _meet(self, what: str, batch: Any, compares_values: bool, limit: timedelta | None) -> None:
         team = self._grid.tensor
         generators = list(dict.fromkeys([torch.default_generator, generator_of(team.device)]))
-        call = zlib.crc32(repr((what, torch.is_grad_enabled(), compares_values)).encode())
+        call = digest((what, torch.is_grad_enabled(), compares_values))
         values = fingerprint.of_values(batch) if compares_values else 0
         header = torch.tensor([call, fingerprint.of_shapes(batch), values], device="cpu").view(torch.uint8)
         fields = [header, *(generator.get_state() for generator in generators)]

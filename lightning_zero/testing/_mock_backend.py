@@ -14,7 +14,7 @@ from pytorch_lightning.utilities import rank_zero_only
 
 from lightning_zero.strategies._private_lightning import any_launcher_in_notebooks
 from lightning_zero.testing._environment import become_rank, check_world_size, free_port
-from lightning_zero.testing._torch_internals import fake_process_group, observe_collectives
+from lightning_zero.testing._private_torch import fake_process_group, observe_collectives
 
 # torch's operator -> our name for it, and the argument that holds the whole buffer.
 _OPERATORS: dict[str, tuple[str, str | None]] = {

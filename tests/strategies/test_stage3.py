@@ -5,7 +5,7 @@ from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from torch import nn
 
 from lightning_zero import ZeroStrategy, full_state_dict
-from lightning_zero.core.units.released import ReleasedParameter
+from lightning_zero.core.released import ReleasedParameter
 from lightning_zero.testing import RunIf, assert_same_as_ddp, spawn
 from tests.models import Module, Net, ValidatedModule, assert_same, loader, loss_of, quiet_trainer
 

@@ -14,7 +14,7 @@ from lightning_zero.core.checksum import DIFFERENT_WRITES, checksum
 from lightning_zero.core.parts.splitting import split_parameters, splittings_of
 from lightning_zero.core.parts.state_dict import call_roll
 from lightning_zero.core.placement import Split
-from lightning_zero.core.units.released import ReleasedParameter, providers
+from lightning_zero.core.released import ReleasedParameter, providers
 
 # They treat each index of the first dimension alike, and read nothing.
 _FILLS = frozenset(

@@ -13,9 +13,9 @@ from torch.nn import functional as F
 
 from lightning_zero import _private_torch
 from lightning_zero.core.mapped import drop_pages
+from lightning_zero.core.released import ReleasedParameter, released_among
 from lightning_zero.core.stored import StoredTensor
 from lightning_zero.core.units.keeper import Keeper
-from lightning_zero.core.units.released import ReleasedParameter, released_among
 from lightning_zero.core.units.saved import CAST_OF, SavedWeights
 
 _CONVERSIONS = frozenset(getattr(Tensor, name) for name in ("to", "cpu", "cuda", "float", "double", "half", "bfloat16"))

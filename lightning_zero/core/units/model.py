@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from lightning_zero.comm.channel import Channel
+from lightning_zero.core.checksum import digest
 from lightning_zero.core.layout import Bucket, Sharding
 from lightning_zero.core.routes import Routes
 from lightning_zero.core.settings import Settings
@@ -17,7 +18,7 @@ from lightning_zero.core.units.find import REST, UnitMap, find_units
 from lightning_zero.core.units.hooks import hook_modules
 from lightning_zero.core.units.keeper import Keeper
 from lightning_zero.core.units.relayout import relayout
-from lightning_zero.core.units.scripts import Forward, digest
+from lightning_zero.core.units.scripts import Forward
 
 
 def assign_units(model: nn.Module, slots: Sequence[Slot], settings: Settings) -> UnitMap:

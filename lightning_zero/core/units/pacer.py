@@ -15,8 +15,9 @@ from datetime import timedelta
 from typing import NamedTuple, Protocol
 
 from lightning_zero.comm.rounds import Rounds
+from lightning_zero.core.checksum import digest
 from lightning_zero.core.units.chunk import WholeCopy
-from lightning_zero.core.units.scripts import Script, ScriptLibrary, digest
+from lightning_zero.core.units.scripts import Script, ScriptLibrary
 from lightning_zero.core.units.unit import Fetch, Unit
 
 _BEGIN, _MEET, _GATHER = 0, 1 << 32, 2 << 32  # a wish is one of these plus a number; the largest is granted
@@ -164,8 +165,9 @@ class Pacer:
             if most < _GATHER and least >= _MEET:
                 raise RuntimeError(
                     f"The ranks are out of step: this one has come to {what}, and another to something else. Every "
-                    "rank must run the same backward passes, optimizer steps, saves and `gathered()` blocks. With "
-                    "experts, a step's forward passes must match too: pass `synced_gpus=True` to `generate`."
+                    "rank must run the same backward passes, optimizer steps, saves and `gathered()` blocks. If "
+                    "layers exchange data between ranks, a step's forward passes must match too: pass "
+                    "`synced_gpus=True` to `generate`."
                 )
 
     def _round(self, wish: int, value: int, what: str, limit: timedelta | None) -> tuple[int, int, int, int]:

@@ -8,11 +8,12 @@ from collections.abc import Callable, Sequence
 from lightning_zero import _private_torch
 from lightning_zero.comm.channel import Channel
 from lightning_zero.core.backward import BackwardPass, running_passes
+from lightning_zero.core.checksum import digest
 from lightning_zero.core.gradients import BucketGradients
 from lightning_zero.core.reduction import Observation, Reduction
 from lightning_zero.core.slots import NEVER, Slot
 from lightning_zero.core.units.keeper import Keeper
-from lightning_zero.core.units.scripts import Forward, Script, digest, guess_backward
+from lightning_zero.core.units.scripts import Forward, Script, guess_backward
 
 
 class GatheringPass(BackwardPass):

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from lightning_zero.core import replicas
 from lightning_zero.core.layout import Bucket
+from lightning_zero.core.released import providers
 from lightning_zero.core.slots import Slot
 from lightning_zero.core.units.access import Access
 from lightning_zero.core.units.chunk import Chunk
 from lightning_zero.core.units.keeper import Home, Keeper
-from lightning_zero.core.units.released import providers
 from lightning_zero.core.units.unit import Unit
 
 

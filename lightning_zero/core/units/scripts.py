@@ -6,7 +6,6 @@ them needs, so their collectives always pair up. A script changes only by what a
 
 from __future__ import annotations
 
-import zlib
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
@@ -24,10 +23,6 @@ class Forward(NamedTuple):
 
     visits: Sequence[int]  # a unit's number where it was entered, and again where it was left
     gathered: Sequence[int]  # the units that are whole still
-
-
-def digest(value: object) -> int:
-    return zlib.crc32(repr(value).encode())
 
 
 class ScriptLibrary:

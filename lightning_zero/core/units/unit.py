@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from lightning_zero import _private_torch
 from lightning_zero.comm.transfer import Transfer
+from lightning_zero.core.released import ReleasedParameter
 from lightning_zero.core.units.chunk import Chunk, Scratch, WholeCopy
-from lightning_zero.core.units.released import ReleasedParameter
 from lightning_zero.errors import SetupError
 
 

@@ -8,13 +8,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_zero.core.checksum import DIFFERENT_WRITES, checksum
+from lightning_zero.core.checksum import DIFFERENT_WRITES, checksum, digest
 from lightning_zero.core.parts.state_dict import call_roll, deferring_joins
 from lightning_zero.core.placement import split_of
+from lightning_zero.core.released import providers
 from lightning_zero.core.units.access import Access
 from lightning_zero.core.units.keeper import Keeper
-from lightning_zero.core.units.released import providers
-from lightning_zero.core.units.scripts import digest
 from lightning_zero.core.units.unit import Unit
 
 

@@ -17,8 +17,8 @@ from lightning_zero.comm import channel
 from lightning_zero.comm.collectives import Collectives
 from lightning_zero.comm.rounds import Rounds
 from lightning_zero.core.engine import engines
+from lightning_zero.core.released import ReleasedParameter
 from lightning_zero.core.units.chunk import WholeCopy
-from lightning_zero.core.units.released import ReleasedParameter
 from lightning_zero.testing import RunIf, mock_backend, spawn
 from tests.models import WIDTH, Net, assert_same, batches, blunt_adam, loss_of, momentum_sgd
 

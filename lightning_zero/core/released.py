@@ -20,18 +20,18 @@ class Provider(Protocol):
 providers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # by the id of the parameter
 
 _PROPERTIES = "shape dtype device layout ndim nbytes itemsize is_leaf grad_fn is_cpu is_cuda is_meta is_mps is_xpu "
-_PROPERTIES += "is_sparse is_sparse_csr is_nested is_quantized is_mkldnn retains_grad output_nr _version _base"
+_PROPERTIES += "is_sparse is_sparse_csr is_nested is_quantized is_mkldnn retains_grad output_nr"
 _METHODS = "size dim ndimension numel nelement element_size is_floating_point is_complex get_device __len__ __hash__ "
 _METHODS += "requires_grad_ register_hook register_post_accumulate_grad_hook is_inference __dir__ "
 _METHODS += "new_empty new_zeros new_ones new_full new_tensor"
-_WRITABLE_PROPERTIES = "grad requires_grad _backward_hooks _post_accumulate_grad_hooks"
+_WRITABLE_PROPERTIES = "grad requires_grad"
 _NEEDS_NO_VALUES = frozenset(
     [
         *(getattr(Tensor, name).__get__ for name in _PROPERTIES.split()),
         *(getattr(Tensor, name) for name in _METHODS.split()),
         *(getattr(Tensor, name).__get__ for name in _WRITABLE_PROPERTIES.split()),
         *(getattr(Tensor, name).__set__ for name in _WRITABLE_PROPERTIES.split()),
-        *(torch.numel, torch.is_floating_point, torch.is_complex, torch._has_compatible_shallow_copy_type),
+        *(torch.numel, torch.is_floating_point, torch.is_complex, *_private_torch.METADATA_FUNCTIONS),
         *(torch.empty_like, torch.zeros_like, torch.ones_like, torch.full_like, torch.rand_like, torch.randn_like),
     ]
 )
