@@ -187,7 +187,7 @@ def _device_of(module: nn.Module, wanted: torch.device | str | None) -> torch.de
     device = next(iter(synchronized_parameters(module).values()), torch.empty(0)).device
     if wanted is not None:
         device = torch.device(wanted)
-    elif device.type == "meta" or (device.type == "cpu" and dist.get_backend() == "nccl"):
+    elif device.type == "meta" or (device.type == "cpu" and "cpu:" not in dist.get_backend_config()):
         device = torch.device("cuda" if "nccl" in dist.get_backend_config() else "cpu")
     check_device(device.type)
     return torch.device("cuda", torch.cuda.current_device()) if device == torch.device("cuda") else device

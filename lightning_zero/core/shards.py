@@ -118,7 +118,7 @@ class OptimizerShards:
             update, index = self._homes[id(parameter)]
             update.restore(index, {key: own.pop(key) for key in EXTRAS if key in own})
             if own:
-                self.optimizer.state[tensor] = own
+                self.optimizer.state[tensor] = state.moved_to(own, tensor.device, self._own[id(parameter)][0])
         elif id(parameter) not in self._names:
             self.optimizer.state[parameter] = entry
 
@@ -190,7 +190,8 @@ class OptimizerShards:
             for parameter, entry in self._gather(update, self.optimizer.state.get, with_errors=True):
                 entry = state.join(entry, self._splits.get(id(parameter)))
                 if keep:
-                    found[parameter] = state.copy_to(entry, device)
+                    # Lightning's teardown takes the model to the CPU, and DDP's state with it.
+                    found[parameter] = state.copy_to(entry, parameter.device if parameter.is_cpu else device)
         in_order = {p: found.pop(p) for group in self.optimizer.param_groups for p in group["params"] if p in found}
         return defaultdict(dict, in_order | found)
 

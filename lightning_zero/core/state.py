@@ -133,6 +133,11 @@ def copy_to(entry: Entry, device: torch.device | None) -> Entry:
     return _private_torch.map_tensors(lambda tensor: tensor.to(device or tensor.device, copy=True), entry)
 
 
+def moved_to(entry: Entry, device: torch.device, piece: Piece) -> Entry:
+    """State from before the model went to its device follows it there, except for counters."""
+    return {key: value.to(device) if is_per_element(value, piece) else value for key, value in entry.items()}
+
+
 def _has_shape(value: Any, shape: Sequence[int]) -> bool:
     return isinstance(value, Tensor) and value.layout == torch.strided and value.shape == shape
 

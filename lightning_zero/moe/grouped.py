@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _ALIGNMENT = 16  # bytes
+_TOO_MANY_GROUPS = 1024  # for CUDA's kernel
 
 
 @torch.compiler.disable  # the compiler knows the kernel in bfloat16 only
@@ -35,6 +36,7 @@ def _suits_kernel(rows: Tensor, weight: Tensor) -> bool:
         has_kernel
         and hasattr(F, "grouped_mm")
         and len(rows) > 0
+        and len(weight) < _TOO_MANY_GROUPS
         and weight.dtype in _KERNEL_DTYPES
         and weight.is_contiguous()
         and not any(offset % _ALIGNMENT for offset in offsets)

@@ -94,6 +94,7 @@ class TrainingHooks(Stage3Hooks):
                 raise SetupError("There is no process group yet. In a unit test, use `testing.mock_backend()`.")
             if module in engines and engines[module].settings != self._settings:
                 let_go(engines[module])
+                self.model_to_device()  # it has been gathered to the CPU
             self._engine = engines.get(module) or self._make_engine(module, weights)
         self._engine.listening = False
         return self._engine
