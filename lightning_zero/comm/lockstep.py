@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from lightning_zero.comm import progress
+from lightning_zero.comm import progress, streams
 from lightning_zero.comm.agreement import Tally
 
 
@@ -30,13 +30,15 @@ class Lockstep:
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         self._group, self._device = group, device
         self._pending: tuple[Tally, tuple[Claim, ...]] | None = None
+        self._is_aborted = False
 
     @property
     def is_waiting(self) -> bool:
         """Whether an announcement may still be unanswered. On a GPU the last step's is never read."""
-        return self._pending is not None and not self._pending[0].is_done()
+        return self._is_aborted or (self._pending is not None and not self._pending[0].is_done())
 
     def announce(self, *claims: Claim) -> None:
+        """The first claim tells which collectives follow."""
         self.verify()
         digests = [zlib.crc32(claim.value) for claim in claims] + [0] * (self.SIZE - len(claims))
         progress.count(self._group)
@@ -46,7 +48,7 @@ class Lockstep:
 
     def verify_before_blocking(self) -> None:
         """Waiting for a CPU collective blocks the host, and there would be no later chance. On a GPU there is."""
-        if self._device.type == "cpu":
+        if not streams.has_streams(self._device):
             self.verify()
 
     def verify(self) -> None:
@@ -56,4 +58,7 @@ class Lockstep:
             extremes = tally.read()
             for index, claim in enumerate(claims):
                 if extremes[index] != -extremes[index + self.SIZE]:
+                    if index == 0 and streams.has_streams(self._device):
+                        self._is_aborted = True
+                        self._group.abort()  # they are queued already, and would hold up the device for ever
                     raise RuntimeError(claim.complaint)
