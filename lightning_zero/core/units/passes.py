@@ -89,7 +89,9 @@ class PacedReduction(Reduction):
 
     def allow(self, gathers: int) -> None:
         allowed = bisect_right(self._places, gathers)
-        self._sent = min(self._sent, allowed)
+        if allowed < self._sent:
+            self._channel.window.drain()  # a bucket has one staging buffer, which its second trip would take over
+            self._sent = allowed
         self._allowed = (
             0 if self._keeper.gated else allowed
         )  # an early bucket could pass an exchange on some ranks only
