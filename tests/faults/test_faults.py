@@ -8,25 +8,26 @@ from functools import partial
 import pytest
 
 from tests.faults import program
-from tests.faults.families import FAMILIES, sampled
+from tests.faults.families import FAMILIES, sampled, slow
 from tests.faults.nursery import outputs, wait_for, wait_until
 from tests.faults.program import LAST_SAVED_STEP, Mishap, Program
+from tests.models import assert_same
 
-MISHAPS = {
-    "killed in forward": Mishap("forward", program.die),
-    "killed in backward": Mishap("backward", program.die),
-    "killed in the step": Mishap("step", program.die),
-    "killed in a save": Mishap("save", program.die_while_writing, ranks=(0,)),
-    "full disk": Mishap("save", program.fill_the_disk, ranks=(0,)),
+MISHAPS = {  # where, what, and the exit code of the rank that it befalls
+    "killed in forward": ("forward", program.die, -signal.SIGKILL),
+    "killed in backward": ("backward", program.die, -signal.SIGKILL),
+    "killed in the step": ("step", program.die, -signal.SIGKILL),
+    "killed in a save": ("save", program.die_while_writing, -signal.SIGXFSZ),
+    "full disk": ("save", program.fill_the_disk, 1),
 }
 SAMPLE = [
     ("zero3", "killed in forward"),
     ("zero2", "killed in backward"),
     ("zero1", "killed in the step"),
-    ("zero3", "killed in a save"),
-    ("zero2", "full disk"),
+    ("sharded", "killed in a save"),
+    ("zero3", "full disk"),
 ]
-CUT_TIMEOUT = 10
+CUT_TIMEOUT = 8
 
 
 def assert_resumes(cluster, family, assert_uninterrupted):
@@ -37,12 +38,21 @@ def assert_resumes(cluster, family, assert_uninterrupted):
 
 @pytest.mark.parametrize(("family", "mishap"), sampled(list(itertools.product(FAMILIES, MISHAPS)), SAMPLE))
 def test_a_fault_costs_only_the_steps_since_the_checkpoint(family, mishap, cluster, assert_uninterrupted):
-    ranks = cluster.start(Program(family, MISHAPS[mishap], rescue=None if mishap == "full disk" else "callback"))
-    expected = {"killed in a save": [-signal.SIGXFSZ, 1], "full disk": [1, 1]}.get(mishap, [1, -signal.SIGKILL])
-    assert wait_for(ranks) == expected, outputs(ranks)
+    where, action, code = MISHAPS[mishap]
+    victim = FAMILIES[family].writer if where == "save" else 1
+    ranks = cluster.start(
+        Program(family, Mishap(where, action, (victim,)), None if mishap == "full disk" else "callback")
+    )
+    assert wait_for(ranks) == [code if rank == victim else 1 for rank in range(cluster.size)], outputs(ranks)
     if mishap == "full disk":
         assert all("File too large" in rank.output for rank in ranks), outputs(ranks)
     assert_resumes(cluster, family, assert_uninterrupted)
+
+
+def test_a_rank_that_is_killed_while_the_others_wait_to_save(cluster):
+    ranks = cluster.start(Program("zero2", Mishap("batch end", program.die, step=2 * LAST_SAVED_STEP)))
+    assert wait_for(ranks) == [1, -signal.SIGKILL], outputs(ranks)
+    assert "needs every rank, since they save together, but rank 1 has ended" in ranks[0].output
 
 
 @pytest.mark.parametrize("family", sampled(FAMILIES, ["zero3"]))
@@ -72,11 +82,32 @@ def test_a_cut_link(family, two_hosts, assert_uninterrupted):
     assert_resumes(cluster, family, assert_uninterrupted)
 
 
-@pytest.mark.parametrize("family", sampled(FAMILIES, ["zero2"]))
-def test_torchrun_restarts_the_job(family, cluster, assert_uninterrupted):
-    options = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "--max-restarts=1"]
-    call = partial(program.torchrun, options, Program(family, MISHAPS["killed in backward"]))
+RESTARTS = [*((family, True) for family in FAMILIES), ("zero2", False)]
+
+
+@pytest.mark.parametrize(("family", "fork"), sampled(RESTARTS, [("zero2", True)]))
+def test_torchrun_restarts_the_job(family, fork, cluster, assert_uninterrupted):
+    options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={cluster.size}", "--max-restarts=1"]
+    call = partial(program.torchrun, options, Program(family, Mishap("backward", program.die)), fork)
     agent = cluster.start_on(0, call, {"GLOO_SOCKET_IFNAME": "lo"})
     assert wait_for([agent]) == [0], agent.output
-    assert agent.output.count(f"starting at step {LAST_SAVED_STEP}") == 2
+    assert agent.output.count(f"starting at step {LAST_SAVED_STEP}") == cluster.size
     assert_uninterrupted(cluster, family)
+
+
+INEXACT = [  # under `async`, the other rank then waits to save, and in ModelCheckpoint's own collective
+    ("async", "forward", "callback"),
+    ("async", "step", "last"),
+    ("bytegrad", "backward", "callback"),
+    ("decentralized", "step", "callback"),
+]
+
+
+@slow
+@pytest.mark.parametrize(("algorithm", "where", "rescue"), INEXACT)
+def test_algorithms_that_are_not_exact_end_and_resume(algorithm, where, rescue, cluster):
+    ranks = cluster.start(Program("bagua", Mishap(where, program.die), rescue, strategy={"algorithm": algorithm}))
+    assert wait_for(ranks) == [1, -signal.SIGKILL], outputs(ranks)
+    ranks = cluster.run(Program("bagua", strategy={"algorithm": algorithm}))
+    assert all(f"starting at step {LAST_SAVED_STEP}\n" in rank.output for rank in ranks), outputs(ranks)
+    assert_same(*cluster.weights(), 0)

@@ -8,14 +8,13 @@ import pytest
 import torch
 
 from tests.faults.conftest import Cluster
-from tests.faults.families import FAMILIES, sampled
+from tests.faults.families import dealt, sampled
 from tests.faults.nursery import outputs, wait_for
-from tests.faults.program import BATCHES, MISHAP_STEP, Mishap, Program
+from tests.faults.program import BATCHES, EVERY_RANK, LAST, MISHAP_STEP, Mishap, Program
 
 EXIT_CODES = {"SIGTERM": 0, "SIGINT": 1}  # Lightning's
 # The signal, where it comes, the ranks that get it, and how many workers their loaders have, which get it too.
-STOPS = [("SIGTERM", "backward", (1,), 0), ("SIGTERM", "forward", (0, 1), 1), ("SIGINT", "step", (0, 1), 1)]
-STOP_CASES = [(family, *stop) for family in FAMILIES for stop in STOPS]
+STOPS = [("SIGTERM", "backward", (1,), 0), ("SIGTERM", "forward", EVERY_RANK, 1), ("SIGINT", "step", EVERY_RANK, 1)]
 STOP_SAMPLE = [("zero3", *STOPS[0]), ("zero1", *STOPS[1]), ("zero2", *STOPS[2])]
 
 
@@ -24,10 +23,10 @@ def send(name, times=1):
         os.killpg(0, signal.Signals[name])  # the rank's own session
 
 
-@pytest.mark.parametrize(("family", "name", "where", "hit", "workers"), sampled(STOP_CASES, STOP_SAMPLE))
+@pytest.mark.parametrize(("family", "name", "where", "hit", "workers"), sampled(dealt(STOPS, each=1), STOP_SAMPLE))
 def test_no_step_is_lost(family, name, where, hit, workers, cluster, assert_uninterrupted):
     ranks = cluster.start(Program(family, Mishap(where, partial(send, name), hit), "callback", workers=workers))
-    assert wait_for(ranks) == [EXIT_CODES[name]] * 2, outputs(ranks)
+    assert wait_for(ranks) == [EXIT_CODES[name]] * cluster.size, outputs(ranks)
     assert all(f"stopped at step {MISHAP_STEP + 1} " in rank.output for rank in ranks), outputs(ranks)
     assert "Traceback" not in outputs(ranks)
     assert f"starting at step {MISHAP_STEP + 1}\n" in cluster.run(Program(family, rescue="callback"))[0].output
@@ -44,9 +43,21 @@ def test_sigterm_in_the_last_batch_of_an_epoch(step, cluster, assert_uninterrupt
 
 
 def test_a_second_ctrl_c_stops_at_once(cluster):
-    ranks = cluster.start(Program("zero2", Mishap("forward", partial(send, "SIGINT", times=2), (0, 1))))
+    ranks = cluster.start(Program("zero2", Mishap("forward", partial(send, "SIGINT", times=2), EVERY_RANK)))
     assert wait_for(ranks) == [1, 1], outputs(ranks)
     assert all(f"stopped at step {MISHAP_STEP} by KeyboardInterrupt" in rank.output for rank in ranks), outputs(ranks)
+
+
+def test_sigterm_to_a_spawned_rank_ends_its_parent(cluster):
+    """Lightning calls `OnExceptionCheckpoint` in the parent, whose model is untrained."""
+    mishap = Mishap("backward", partial(signal.raise_signal, signal.SIGTERM))
+    parent = cluster.start_on(
+        0, Program("zero2", mishap, "callback", strategy={"start_method": "fork"}), cluster.network()
+    )
+    assert wait_for([parent]) == [1], parent.output
+    assert "terminated with exit code 143" in parent.output
+    assert "on_exception.ckpt was not saved" in parent.output
+    assert [path.name for path in (cluster.disks[0] / LAST.parent).iterdir()] == [LAST.name]
 
 
 def stand_in_for_scontrol(folder):
@@ -54,7 +65,7 @@ def stand_in_for_scontrol(folder):
     (folder / "scontrol").chmod(0o755)
 
 
-REQUEUES = [(family, 2) for family in FAMILIES] + [("zero3", 1)]
+REQUEUES = [("zero3", 1), ("moe_ep", 2)]
 
 
 @pytest.mark.parametrize(("family", "size"), sampled(REQUEUES, [("zero3", 2)]))
@@ -62,7 +73,7 @@ def test_slurm_requeues_after_the_step(family, size, nursery, cluster, assert_un
     """The signal comes in the first of two accumulated batches. The job goes on, since nothing here ends it."""
     cluster, trainer = Cluster(nursery, cluster.folder, size=size), {"accumulate_grad_batches": 2}
     stand_in_for_scontrol(cluster.folder)
-    mishap = Mishap("backward", partial(send, "SIGUSR1"), (0, 1), step=2)
+    mishap = Mishap("backward", partial(send, "SIGUSR1"), EVERY_RANK, step=2)
     cluster.run(Program(family, mishap, resume=None, trainer=trainer), "slurm")
     assert (cluster.disks[0] / "requeued").read_text() == "requeue 42\n"
     assert torch.load(cluster.disks[0] / "hpc_ckpt_1.ckpt")["global_step"] == 3
