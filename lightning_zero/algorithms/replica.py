@@ -179,6 +179,10 @@ class Replica:
         """Make the replicas equal, if they have drifted since the last time (or `again`, if they ever have)."""
         if not (self._has_drifted() or (again and self._ever_drifted)):
             return False
+        if self._arrange() != self._arrangement:  # a parameter was unfrozen within the last step
+            self._drifted = True
+            self.follow()
+            return True
         self._settle()
         self._replace_weights(lambda weights: self.network.send(weights.read(), self.network.peers.average))
         self.engine.broadcast_buffers()

@@ -192,9 +192,18 @@ class Clamps(Module):
         assert self.global_step == 0 or (self.net.last.bias - 3).abs().max() < 0.02
 
 
+class ThawsInTheLastStep(Module):
+    def setup(self, stage):
+        self.net.first.requires_grad_(False)
+
+    def training_step(self, batch, index):
+        self.net.first.requires_grad_(self.global_step == 7)
+        return loss_of(self, batch)
+
+
 def handle_weights_by_hand():
     for algorithm in DRIFTING:
-        for cls in (TwoPlayers, Clamps):
+        for cls in (TwoPlayers, Clamps, ThawsInTheLastStep):
             quiet_trainer(strategy_for(algorithm)).fit(module := module_for(algorithm, cls))
             assert_equal_everywhere(weights_of(module))
 
