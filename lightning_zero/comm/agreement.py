@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from lightning_zero.comm import streams
 from lightning_zero.comm.transfer import Transfer
 
 
@@ -19,18 +20,16 @@ class Tally:
 
     def __init__(self, values: Sequence[int], device: torch.device, group: dist.ProcessGroup | None = None) -> None:
         host = torch.frombuffer(array("q", values), dtype=torch.int64)
-        self._values = host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host.to(device)
+        self._values = streams.to_device(host, device)
         work = dist.all_reduce(self._values, dist.ReduceOp.MAX, group, async_op=True)
         self._transfer = Transfer([work], [self._values], device)
         self._copied: torch.cuda.Event | None = None
 
     def prefetch(self) -> None:
         """Queue the copy to the host now, so that a later `read` need not wait for the work queued in between."""
-        if self._values.is_cuda:
+        if streams.has_streams(self._values.device):
             self._transfer.wait()
-            stream = torch.cuda.current_stream(self._values.device)
-            self._values = self._values.to("cpu", non_blocking=True)  # into pinned memory
-            self._copied = stream.record_event()
+            self._values, self._copied = streams.to_host(self._values)
 
     def is_done(self) -> bool:
         return self._copied is not None and self._copied.query()

@@ -18,6 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_zero import _private_torch
+from lightning_zero.comm import streams
 from lightning_zero.comm.lanes import Lane, StreamLane, ThreadLane, on_lane_thread
 from lightning_zero.comm.transfer import Transfer
 
@@ -41,7 +42,7 @@ class Collectives:
     @functools.cached_property
     def lane(self) -> Lane:
         """Where transfers of several stages run."""
-        return StreamLane(self.device, self.window_size) if self.device.type == "cuda" else Lane()
+        return StreamLane(self.device, self.window_size) if streams.has_streams(self.device) else Lane()
 
     def expect(self, sizes: Sequence[int], bounds: Sequence[int], output: Tensor, tag: int) -> None:
         """A hint: segments of these sizes will be reduced into `output`, which is free until then, under `tag`."""

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_zero import _private_torch
-from lightning_zero.comm import progress
+from lightning_zero.comm import progress, streams
 from lightning_zero.comm.board import BRIEF_SECONDS, Board
 from lightning_zero.errors import RanksAbsentError
 
@@ -25,7 +25,7 @@ class Rounds:
     def __init__(self, name: str, device: torch.device, timeout: timedelta) -> None:
         self._name, self._device, self._timeout = name, device, timeout
         self._group = dist.new_group(timeout=timeout)
-        self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
+        self._stream = torch.cuda.Stream(device, priority=-1) if streams.has_streams(device) else None
         self._count = 0
         self.failure: str | None = None  # after one, the ranks no longer agree on which round this is
         self.largest([0])  # NCCL connects on first use, and that cannot time out
@@ -42,7 +42,7 @@ class Rounds:
         progress.count(self._group)
         limit = min(limit or self._timeout, self._timeout)
         with torch.cuda.stream(self._stream) if self._stream is not None else contextlib.nullcontext():
-            tensor = torch.tensor(values, dtype=torch.int64, device=self._device)
+            tensor = streams.to_device(torch.tensor(values, dtype=torch.int64, device="cpu"), self._device)
             work = _private_torch.all_reduce_max(tensor, self._group, limit)
             try:
                 self._wait(work, limit)
@@ -51,6 +51,9 @@ class Rounds:
                 if self._stream is not None:
                     self._group.abort()  # or its kernel would spin for ever
                 raise RanksAbsentError(self.failure) from error
+            if self._stream is not None:  # `tolist` alone would trip `torch.cuda.set_sync_debug_mode`
+                tensor, copied = streams.to_host(tensor)
+                copied.synchronize()
             return tensor.tolist()
 
     def _wait(self, work: Any, limit: timedelta) -> None:

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_zero.comm import streams
+
 
 class Transfer:
     """Started collectives, the tensors that they use, and what to do once they are done.
@@ -22,7 +24,7 @@ class Transfer:
         self._works = list(works)
         self._buffers = list(buffers)
         self._steps: list[Callable[[], object]] = []
-        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        self._stream = torch.cuda.current_stream(device) if streams.has_streams(device) else None
 
     def then(self, step: Callable[[], object]) -> Transfer:
         self._steps.append(step)

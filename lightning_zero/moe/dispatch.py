@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from lightning_zero._private_torch import in_backward
+from lightning_zero.comm import streams
 from lightning_zero.core.backward import before_exchange
 from lightning_zero.moe.find import expert_count
 from lightning_zero.moe.ledger import is_training_pass
@@ -127,7 +128,7 @@ class _Exchange(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         layer = ctx.route.layer
         before_exchange(next(layer.experts.parameters()))
-        if ctx.route.is_return and gradient.is_cpu:  # on a GPU it would make the host wait
+        if ctx.route.is_return and not streams.has_streams(gradient.device):  # it would make the host wait
             layer.turns.check(layer.turns.call(Pass.BACKWARD, layer.number))
         return _Exchange.apply(gradient, ctx.route.back()), None
 

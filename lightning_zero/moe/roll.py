@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from lightning_zero import _private_torch
+from lightning_zero.comm import streams
 from lightning_zero.comm.topology import Team
 from lightning_zero.errors import RanksAbsentError
 
@@ -62,7 +63,7 @@ def take_roll(team: Team, call: Call, numbers: Tensor | None, width: int, limit:
 
 def _share(table: Tensor, team: Team, limit: timedelta) -> None:
     work = _private_torch.all_reduce_max(table, team.group, limit)
-    if table.is_cuda and not _completes(work, limit):
+    if streams.has_streams(team.device) and not _completes(work, limit):
         team.group.abort()  # or its kernel would spin for ever
         raise _absent(limit)
     try:
