@@ -101,7 +101,7 @@ def _room(nbytes: int, target: Place) -> Iterator[torch.UntypedStorage]:
     with tempfile.NamedTemporaryFile(dir=folder, prefix=".", suffix=".part") as file:
         if hasattr(os, "posix_fallocate"):  # on a full disk, writing to a mapping kills the process
             os.posix_fallocate(file.fileno(), 0, nbytes)
-        yield torch.UntypedStorage.from_file(file.name, True, nbytes)
+        yield torch.from_file(file.name, shared=True, size=nbytes, dtype=torch.uint8).untyped_storage()
 
 
 def _aligned(nbytes: int) -> int:

@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-import fsspec
+import fsspec  # type: ignore[import-untyped]
 import torch
-from fsspec.implementations.local import LocalFileSystem
+from fsspec.implementations.local import LocalFileSystem  # type: ignore[import-untyped]
 
 from lightning_zero.core.heap import libc
 from lightning_zero.errors import SetupError

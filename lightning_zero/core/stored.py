@@ -29,20 +29,20 @@ class StoredTensor(Tensor):
     """Loading it reads only what this rank keeps. Any other use, such as a hook's, reads it whole and for good."""
 
     _fill: Fill
-    _values: Tensor | None  # once there, they are the truth: a hook may have written to them
+    _kept_values: Tensor | None  # once there, they are the truth: a hook may have written to them
 
     def __new__(cls, geometry: Geometry, fill: Fill) -> StoredTensor:
         like = torch.empty(0, dtype=geometry.dtype, device="cpu")
         stored = _private_torch.make_wrapper(cls, geometry.shape, geometry.stride, like)
-        stored._fill, stored._values = fill, None
+        stored._fill, stored._kept_values = fill, None
         return stored
 
     def __init__(self, geometry: Geometry, fill: Fill) -> None:
         pass
 
     def read(self) -> Tensor:
-        if self._values is not None:
-            return self._values
+        if self._kept_values is not None:
+            return self._kept_values
         return self.read_into(torch.empty_strided(self.shape, self.stride(), dtype=self.dtype, device="cpu"))
 
     def read_into(self, whole: Tensor) -> Tensor:
@@ -52,27 +52,27 @@ class StoredTensor(Tensor):
 
     def read_piece(self, piece: Piece, split: Split | None = None) -> Tensor:
         """What `piece.of_whole` would give, of this tensor or of this rank's part of it, in memory of its own."""
-        if self._values is not None:
-            return piece.of_whole(self._values if split is None else split.cut(self._values)).clone()
+        if self._kept_values is not None:
+            return piece.of_whole(self._kept_values if split is None else split.cut(self._kept_values)).clone()
         flat = torch.zeros(piece.stop - piece.start, dtype=self.dtype, device="cpu")
         values = piece.geometry.view(flat) if piece.is_whole else flat
         self._fill(in_whole(blocks_of_piece(values, piece), split))
         return values
 
     def read_part(self, split: Split) -> Tensor:
-        if self._values is not None:
-            return split.cut(self._values)
+        if self._kept_values is not None:
+            return split.cut(self._kept_values)
         part = torch.zeros(split.part_shape, dtype=self.dtype, device="cpu")
         self._fill(in_whole([Block.whole(part)], split))
         return part
 
     def _kept(self) -> Tensor:
-        self._values = self.read()
-        return self._values
+        self._kept_values = self.read()
+        return self._kept_values
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in NEEDS_NO_VALUES and args[0]._values is None:
+        if func in NEEDS_NO_VALUES and args[0]._kept_values is None:
             with _private_torch.without_torch_function():
                 return func(*args, **(kwargs or {}))
         if func is Tensor.copy_ and len(args) == 2 and not isinstance(args[0], StoredTensor):

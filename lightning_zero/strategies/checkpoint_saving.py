@@ -135,7 +135,8 @@ class SaveHooks(StrategyBase):
                 draft = Draft(checkpoint, pieces, target) if self.is_global_zero else None
             order: Order = self._from_rank_0(draft and draft.order)
             with self._saving_together(path):
-                share = Share(order, pieces, self.global_rank, draft and draft.outline, copies=background is not None)
+                outline = None if draft is None else draft.outline
+                share = Share(order, pieces, self.global_rank, outline, copies=background is not None)
             if background is not None:
                 self._write_in_background(background, target, order, share, draft)
                 return
@@ -159,7 +160,7 @@ class SaveHooks(StrategyBase):
             yield
         except Exception as error:
             cause = error
-        if failure := first_failure(cause and f"{problem}: {in_words(cause)}", self.root_device):
+        if failure := first_failure(None if cause is None else f"{problem}: {in_words(cause)}", self.root_device):
             raise self._misconfiguration(f"{failure}.{comfort}") from cause
 
     def _from_rank_0(self, value: Any) -> Any:
