@@ -106,5 +106,4 @@ def test_on_gpus(label, precision):
         precision=precision,
         gradient_clip_val=1.0,
         accumulate_grad_batches=2,
-        atol=None if precision == "32-true" else 2e-3,  # a weight's last bit can decide how its cast is rounded
     )

@@ -92,9 +92,8 @@ class PacedReduction(Reduction):
         if allowed < self._sent:
             self._channel.window.drain()  # a bucket has one staging buffer, which its second trip would take over
             self._sent = allowed
-        self._allowed = (
-            0 if self._keeper.gated else allowed
-        )  # an early bucket could pass an exchange on some ranks only
+        # An early bucket could pass an exchange on some ranks only.
+        self._allowed = 0 if self._keeper.gated else allowed
 
     def observed(self) -> tuple[tuple[int, int], ...]:
         seen = zip(self._last_arrival, self._buckets, strict=True)
