@@ -105,9 +105,11 @@ def run_as_script(call):
 @slow
 def test_lightnings_launcher_on_two_hosts(two_hosts):
     """It starts each host's second rank. In the end SIGTERM reaches only that one."""
-    cluster, names = two_hosts(), list(FAMILIES)
+    cluster, names = two_hosts(), ["zero2", "sharded"]
     stopped = Program("zero3", Mishap("backward", partial(signal.raise_signal, signal.SIGTERM), (3,)), "callback")
-    call = partial(run_as_script, partial(program.in_turn, {**{name: Program(name) for name in names}, "end": stopped}))
+    programs = {name: Program(name) for name in names} | {"end": stopped}
+    in_folders = {cluster.disks[0] / name: each for name, each in programs.items()}
+    call = partial(run_as_script, partial(program.in_turn, in_folders))
     network = cluster.network()
     firsts = [cluster.start_on(host, call, network | {"NODE_RANK": host}) for host in range(2)]
     assert wait_for(firsts, 300) == [0, 0], outputs(firsts)
