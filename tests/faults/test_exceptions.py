@@ -23,7 +23,7 @@ from tests.models import Module, Net, assert_same, quiet_trainer
 
 # Where it is raised, on which rank, and how the program saves on an exception.
 ALONE = [("forward", 1, "link"), ("backward", 0, "last"), ("batch end", 1, "callback"), ("step", 1, "callback")]
-ALONE_SAMPLE = [("zero2", *ALONE[0]), ("zero3", *ALONE[2]), ("zero1", *ALONE[3])]
+ALONE_SAMPLE = [("zero2", *ALONE[0])]
 
 
 @pytest.mark.parametrize(("family", "where", "rank", "rescue"), sampled(dealt(ALONE), ALONE_SAMPLE))
@@ -102,7 +102,7 @@ LONE_SAVES = [
     ("on_before_backward", 0, True),
     ("on_before_optimizer_step", 0, False),
 ]
-LONE_SAMPLE = [("zero3", *LONE_SAVES[0]), ("zero1", *LONE_SAVES[1]), ("zero2", *LONE_SAVES[2])]
+LONE_SAMPLE = [("zero2", *LONE_SAVES[2])]
 
 
 @pytest.mark.parametrize(("family", "hook", "rank", "weights_only"), sampled(dealt(LONE_SAVES), LONE_SAMPLE))

@@ -20,13 +20,7 @@ MISHAPS = {  # where, what, and the exit code of the rank that it befalls
     "killed in a save": ("save", program.die_while_writing, -signal.SIGXFSZ),
     "full disk": ("save", program.fill_the_disk, 1),
 }
-SAMPLE = [
-    ("zero3", "killed in forward"),
-    ("zero2", "killed in backward"),
-    ("zero1", "killed in the step"),
-    ("sharded", "killed in a save"),
-    ("zero3", "full disk"),
-]
+SAMPLE = [("zero2", "killed in backward"), ("zero3", "killed in a save"), ("zero3", "full disk")]
 CUT_TIMEOUT = 8
 
 
@@ -55,7 +49,8 @@ def test_a_rank_that_is_killed_while_the_others_wait_to_save(cluster):
     assert "needs every rank, since they save together, but rank 1 has ended" in ranks[0].output
 
 
-@pytest.mark.parametrize("family", sampled(FAMILIES, ["zero3"]))
+@slow
+@pytest.mark.parametrize("family", FAMILIES)
 def test_a_cut_link(family, two_hosts, assert_uninterrupted):
     """Without namespaces, the second host freezes: it is as silent."""
     cluster = two_hosts()

@@ -65,6 +65,7 @@ def many_fits(family):
     taken = []
     for fit in range(1, FITS + 1):
         Program(family, trainer={"max_epochs": fit, "limit_train_batches": 2})()
+        gc.collect()  # a Trainer is a cycle, and the heap does not shrink after several have piled up
         if fit in (1, WARM_FITS, FITS):
             taken.append(census())
     assert_no_growth(f"over {FITS} fits", *taken[1:])

@@ -43,7 +43,8 @@ SETUPS = [("torchrun", "own disks"), ("slurm", "shared"), ("lightning", "own dis
 @pytest.mark.parametrize(("launcher", "disks"), sampled(SETUPS, SETUPS[:1]))
 def test_every_strategy_trains_and_resumes(launcher, disks, two_hosts):
     cluster = two_hosts(shared=disks == "shared")
-    names = [name for name, family in FAMILIES.items() if disks == "shared" or family.writer == 0]
+    names = sampled(FAMILIES, ["zero3", "moe_ep", "tensor", "shard_size"])
+    names = [name for name in names if disks == "shared" or FAMILIES[name].writer == 0]
     ranks = cluster.run(partial(stop_and_resume, names), launcher)
     assert [rank.output.count(f"starting at step {LAST_SAVED_STEP}\n") for rank in ranks] == [len(names)] * 4
     for name in names:
@@ -51,7 +52,7 @@ def test_every_strategy_trains_and_resumes(launcher, disks, two_hosts):
     if disks == "own disks":
         assert {path.name for path in cluster.disks[1].rglob("*") if path.is_file()} == {"weights-2.pt", "weights-3.pt"}
     if cluster.link:
-        assert all(host.sent_bytes() > 100_000 for host in cluster.link.hosts)
+        assert all(host.sent_bytes() > 10_000 * len(names) for host in cluster.link.hosts)
 
 
 def resume_in_every_way():

@@ -8,14 +8,14 @@ import pytest
 import torch
 
 from tests.faults.conftest import Cluster
-from tests.faults.families import dealt, sampled
+from tests.faults.families import dealt, sampled, slow
 from tests.faults.nursery import outputs, wait_for
 from tests.faults.program import BATCHES, EVERY_RANK, LAST, MISHAP_STEP, Mishap, Program
 
 EXIT_CODES = {"SIGTERM": 0, "SIGINT": 1}  # Lightning's
 # The signal, where it comes, the ranks that get it, and how many workers their loaders have, which get it too.
 STOPS = [("SIGTERM", "backward", (1,), 0), ("SIGTERM", "forward", EVERY_RANK, 1), ("SIGINT", "step", EVERY_RANK, 1)]
-STOP_SAMPLE = [("zero3", *STOPS[0]), ("zero1", *STOPS[1]), ("zero2", *STOPS[2])]
+STOP_SAMPLE = [("zero3", *STOPS[1]), ("zero2", *STOPS[2])]
 
 
 def send(name, times=1):
@@ -33,7 +33,8 @@ def test_no_step_is_lost(family, name, where, hit, workers, cluster, assert_unin
     assert_uninterrupted(cluster, family)
 
 
-@pytest.mark.parametrize("step", sampled([2 * BATCHES - 1, 3 * BATCHES - 1], [2 * BATCHES - 1]))
+@slow
+@pytest.mark.parametrize("step", [2 * BATCHES - 1, 3 * BATCHES - 1])
 def test_sigterm_in_the_last_batch_of_an_epoch(step, cluster, assert_uninterrupted):
     ranks = cluster.start(Program("zero2", Mishap("backward", partial(send, "SIGTERM"), step=step), "callback"))
     wait_for(ranks)
