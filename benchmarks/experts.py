@@ -19,7 +19,8 @@ from lightning_zero.cli.meters import WARM_UP_STEPS
 from lightning_zero.cli.text import python_reference
 from lightning_zero.cli.training import Contender, MixtureModel, Workload
 
-SHAPE = Shape(width=512, layers=2, tokens=256)
+SHAPE = Shape(width=256, layers=4, tokens=256)
+TOP_K = {"gpt": 1, "mixtral": 2}  # Mixtral normalizes its weights, so with one its router would learn from rounding
 
 
 def contenders(model: str) -> dict[str, Contender]:
@@ -34,7 +35,7 @@ def contenders(model: str) -> dict[str, Contender]:
 def main(argv: Sequence[str] | None = None) -> None:
     arguments = parse_arguments(argv)
     shape, device_type = MixtureShape(*arguments.shape), choose_device_type(arguments.world)
-    shape.top_k, shape.expert_widths = arguments.top_k, arguments.expert_widths
+    shape.top_k, shape.expert_widths = arguments.top_k or TOP_K[arguments.model], arguments.expert_widths
     workload = Workload(python_reference(), shape, WARM_UP_STEPS + TIMED_STEPS, arguments.world, device_type)
     known = contenders(arguments.model)
     print(describe(arguments.model, known["ddp"], workload), flush=True)
@@ -54,10 +55,10 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument(
         "--model", choices=["gpt", "mixtral"], default="gpt", help="the demo's GPT (the default), or transformers'"
     )
-    parser.add_argument("--shape", type=parse_shape, default=SHAPE, help="WIDTH,LAYERS,TOKENS (default: 512,2,256)")
-    parser.add_argument("--top-k", type=int, choices=range(1, EXPERTS + 1), default=1, help="(default: 1)")
+    parser.add_argument("--shape", type=parse_shape, default=SHAPE, help="WIDTH,LAYERS,TOKENS (default: 256,4,256)")
+    parser.add_argument("--top-k", type=int, choices=range(1, EXPERTS + 1), help="(default: 1, or 2 for mixtral)")
     parser.add_argument(
-        "--expert-widths", type=positive_int, default=4, help="an expert's inner width over the model's (default: 4)"
+        "--expert-widths", type=positive_int, default=8, help="an expert's inner width over the model's (default: 8)"
     )
     parser.add_argument("--world", type=positive_int, default=2, help="ranks; GPUs if there are enough (default: 2)")
     parser.add_argument("--rounds", type=positive_int, default=3, help="runs of each contender (default: 3)")
