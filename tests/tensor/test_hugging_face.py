@@ -116,13 +116,17 @@ def on_two_ranks(folder):
     saving_after_fit(folder)
 
 
-def on_four_ranks():
-    at_each_stage("bert", "gpt2", "llama", "qwen3", "vit")
+def mixtral_with_experts_spread():
     for stage in (1, 2, 3):
         model = build("mixtral")
         assert_trains_like_one_process(model, stage, Topology(tensor_parallel_size=2, expert_parallel_size=2))
         layer = model.model.layers[0]
         assert (len(layer.mlp.experts.down_proj), len(layer.self_attn.k_proj.weight)) == (2, 4)
+
+
+def on_four_ranks():
+    at_each_stage("bert", "gpt2", "llama", "qwen3", "vit")
+    mixtral_with_experts_spread()
     assert_trains_like_one_process(build("gpt2"), 2, Topology(4))
 
 

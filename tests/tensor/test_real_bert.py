@@ -24,6 +24,7 @@ def adam_allowance(gradient):
 
     So an element may differ by as much as its step changes when its gradient moves by a rounding error, and no more.
     That error is 1e-4 of the tensor's largest gradient, plus 1e-8 for those that are all noise, as a key's bias's is.
+    The exact zeros of any other, such as unused tokens' rows, get no allowance.
     """
     error = 1e-4 * gradient.abs().max() + 1e-8
     low, high = (ADAM_RATE * each / (each.abs() + ADAM_EPSILON) for each in (gradient - error, gradient + error))
