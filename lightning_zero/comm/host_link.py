@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,7 +14,7 @@ from lightning_zero import _private_torch
 from lightning_zero.comm.agreement import is_fake
 from lightning_zero.comm.topology import Team
 
-_links: weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroupGloo] = weakref.WeakKeyDictionary()
+_links: weakref.WeakKeyDictionary[dist.ProcessGroup, Any] = weakref.WeakKeyDictionary()  # gloo groups, by the team's
 
 
 def exchange_between_hosts(message: Tensor, team: Team, limit: timedelta | None) -> list[Tensor]:

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from lightning_zero.comm.transfer import Transfer
 
-Start, Rest = Callable[[], Transfer], Callable[[], object]
+Start = Callable[[], Transfer]
+Rest = Callable[[], object]
 
 _this_thread = threading.local()
 

@@ -163,7 +163,8 @@ def plan_buckets(
     members: Sequence[Member], bucket_bytes: int, rank: int, world_size: int, shard_size: int | None = None
 ) -> list[Bucket]:
     """Buckets for members that are listed in the order their gradients come, in the order they fill up."""
-    seats, owners = {}, {}
+    seats: dict[Partition | None, tuple[int, int]] = {}
+    owners: dict[int, int] = {}
     for replicas in dict.fromkeys(member.replicas for member in members):
         sharers = sharers_among(replicas, world_size, shard_size)
         seats[replicas] = (rank, world_size) if sharers is None else (sharers.position_of(rank), sharers.size)

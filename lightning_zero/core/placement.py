@@ -56,8 +56,8 @@ class Split:
         """The whole tensor, on the team's device. Every rank of the team calls it."""
         own = part.detach().to(self.team.device).contiguous()
         parts, whole = own.new_empty(self.team.size, *own.shape), own.new_empty(self.whole_shape)
-        as_bytes = (tensor.view(-1).view(torch.uint8) for tensor in (parts, own))  # gloo lacks some dtypes
-        _private_torch.all_gather(*as_bytes, self.team.group).wait()
+        all_bytes, own_bytes = (tensor.view(-1).view(torch.uint8) for tensor in (parts, own))  # gloo lacks some dtypes
+        _private_torch.all_gather(all_bytes, own_bytes, self.team.group).wait()
         for number, theirs in enumerate(parts):
             for start, offset, length in self.stretches(number):
                 whole.narrow(self.dim, start, length).copy_(theirs.narrow(self.dim, offset, length))

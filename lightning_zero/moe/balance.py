@@ -53,7 +53,7 @@ def routing_metrics(model: nn.Module) -> dict[str, Tensor]:
     For a layer `x`: `x/max_load` and `x/min_load`, as multiples of an even load; `x/dropped`, the share of the choices
     that found their expert full; and the unweighted `x/aux_loss` and `x/z_loss`.
     """
-    metrics = {}
+    metrics: dict[str, Tensor] = {}
     for name, layer in _layers_of(model, "routing_metrics").items():
         if (latest := layer._ledger.latest) is not None:
             total, prefix = latest.load.sum().clamp(min=1).float(), f"{name}/" if name else ""

@@ -18,7 +18,7 @@ _TINY = 1e-20  # sigmoid scores can all be zero
 
 
 class Choice(NamedTuple):
-    index: Tensor  # (tokens, top_k); see Note [Pairs]
+    experts: Tensor  # their indices, (tokens, top_k); see Note [Pairs]
     weights: Tensor
     load: Tensor  # how many tokens chose each expert
     aux_loss: Tensor

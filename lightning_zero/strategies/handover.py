@@ -98,7 +98,7 @@ def _broadcast(file: IO[bytes] | None, size: int, source: int, device: torch.dev
         dist.broadcast(sent := chunk.to(device), source)
         if file is not None and dist.get_rank() != source:
             with errors:
-                file.write(chunk.copy_(sent).numpy())
+                file.write(chunk.copy_(sent).numpy().data)
                 file.flush()
 
 

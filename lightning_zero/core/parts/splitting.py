@@ -110,9 +110,9 @@ class Splitting:
             check_replicas(self.model, device, with_buffers=False, anywhere=True)
         groups: dict[Team | None, dist.ProcessGroup | None] = {}
         for parameter, placement in self._placements.values():
-            team = placement._split and placement._split.team
+            team = None if placement._split is None else placement._split.team
             if team not in groups:
-                groups[team] = device and self._connect(team, device)
+                groups[team] = None if device is None else self._connect(team, device)
             if placement._split is not None:
                 _private_torch.reshape_parameter(parameter, _part_of_rank_0(parameter, placement._split, device))
             vars(parameter)[PLACEMENT] = replace(placement, replica_group=groups[team], _splitting=self)
