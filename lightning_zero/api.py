@@ -88,16 +88,16 @@ def shard(
     """
     settings = Settings(
         stage,
-        full_gradients,
-        optimizer_kind,
-        bucket_size_mb,
-        reduce_dtype,
-        broadcast_buffers,
-        master_weights,
-        units,
-        rank_timeout,
-        shard_size,
-        compression,
+        full_gradients=full_gradients,
+        optimizer_kind=optimizer_kind,
+        bucket_size_mb=bucket_size_mb,
+        reduce_dtype=reduce_dtype,
+        broadcast_buffers=broadcast_buffers,
+        master_weights=master_weights,
+        units=units,
+        rank_timeout=rank_timeout,
+        shard_size=shard_size,
+        compression=compression,
     )
     optimizers: list[Any] = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
     module = _checked(model, optimizers)

@@ -7,7 +7,6 @@ a memory measurement. Everything travels through pipes, so there is no file to c
 import os
 import pickle
 import queue
-import socket
 import subprocess
 import sys
 import tempfile
@@ -17,10 +16,10 @@ from contextlib import ExitStack, contextmanager
 from typing import IO, Any, TypeVar
 
 from lightning_zero.cli.rank import Kind, Report
+from lightning_zero.comm.loopback import LOOPBACK, free_port, gloo_on_loopback
 
 Result = TypeVar("Result")
 _Inbox = queue.SimpleQueue[tuple[int, Kind, Any]]
-_LOOPBACK_INTERFACES = {"linux": "lo", "darwin": "lo0"}
 
 
 class RankFailedError(RuntimeError):
@@ -30,7 +29,7 @@ class RankFailedError(RuntimeError):
 def launch(job: Callable[[Report], Result], world_size: int, on_report: Callable[[int, Any], None]) -> list[Result]:
     """Return each rank's ``job(report)``. A rank's ``report(value)`` calls ``on_report(rank, value)`` here."""
     inbox: _Inbox = queue.SimpleQueue()
-    pickled_job, port = pickle.dumps(job), _free_port()
+    pickled_job, port = pickle.dumps(job), free_port()
     results: dict[int, Result] = {}
     with ExitStack() as ranks:
         for rank in range(world_size):
@@ -84,23 +83,15 @@ def _relay(rank: int, process: "subprocess.Popen[bytes]", pickled_job: bytes, lo
 
 
 def _environment(rank: int, world_size: int, port: int) -> dict[str, str]:
-    defaults = {"OMP_NUM_THREADS": "1"}
-    if interface := _LOOPBACK_INTERFACES.get(sys.platform):
-        defaults["GLOO_SOCKET_IFNAME"] = interface
     return {
-        **defaults,
+        "OMP_NUM_THREADS": "1",
+        **gloo_on_loopback(),
         **os.environ,
         "PYTHONPATH": os.pathsep.join(sys.path),
-        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_ADDR": LOOPBACK,
         "MASTER_PORT": str(port),
         "WORLD_SIZE": str(world_size),
         "NODE_RANK": "0",
         "RANK": str(rank),
         "LOCAL_RANK": str(rank),
     }
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_zero.core.masters import EXTRA_KEY, EXTRA_VERSION, EXTRAS
-from lightning_zero.core.placement import split_of
+from lightning_zero.core.placement import whole_shape_of
 from lightning_zero.core.shards import OptimizerShards
 from lightning_zero.core.state import Entry
 from lightning_zero.errors import SetupError
@@ -81,7 +81,7 @@ def check_version(saved: Mapping[str, Any]) -> None:
 
 
 def _check_shapes(index: int, entry: Mapping[str, Any], parameter: Tensor) -> None:
-    shape = split.whole_shape if (split := split_of(parameter)) else tuple(parameter.shape)
+    shape = whole_shape_of(parameter)
     for key, value in entry.items():
         is_scalar = isinstance(value, Tensor) and value.shape in ((), (1,)) and "step" in key
         if isinstance(value, Tensor) and value.ndim and not is_scalar and value.shape != shape:

@@ -106,3 +106,7 @@ def placement(parameter: Tensor) -> Placement:
 def split_of(value: object) -> Split | None:
     found = vars(value).get(PLACEMENT) if isinstance(value, Tensor) else None
     return None if found is None else found._split
+
+
+def whole_shape_of(tensor: Tensor) -> tuple[int, ...]:
+    return split.whole_shape if (split := split_of(tensor)) else tuple(tensor.shape)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from datetime import timedelta
 from typing import Literal, get_args
 
@@ -17,12 +17,14 @@ Compression = Literal["int8"]
 
 STAGES = (1, 2, 3)
 RANK_TIMEOUT = timedelta(seconds=20)
+TRAINING_PATIENCE = 3  # times `rank_timeout`: in training, a late rank is more likely to be loading data
 _REDUCE_DTYPES = {name: getattr(torch, name) for name in ("float16", "bfloat16", "float32", "float64")}
 
 
 @dataclass(frozen=True)
 class Settings:
     stage: int = 2
+    _: KW_ONLY
     full_gradients: bool | None = None
     optimizer_kind: OptimizerKind | None = None
     bucket_size_mb: float | None = None

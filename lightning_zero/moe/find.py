@@ -11,9 +11,9 @@ import inspect
 import math
 from collections.abc import Iterator
 
-from torch import Tensor, nn
+from torch import nn
 
-from lightning_zero.core.placement import split_of
+from lightning_zero.core.placement import whole_shape_of
 from lightning_zero.errors import SetupError
 
 _CONTRACT = (
@@ -41,7 +41,7 @@ def near_misses(model: nn.Module) -> list[str]:
 
 def expert_count(experts: nn.Module) -> int:
     """Over all ranks."""
-    return _length(next(experts.parameters()))
+    return whole_shape_of(next(experts.parameters()))[0]
 
 
 def sizes_that_work(model: nn.Module, data_size: int) -> list[int]:
@@ -73,8 +73,3 @@ def _breach(module: nn.Module) -> str | None:
     arguments = list(inspect.signature(type(module).forward).parameters.values())[1:]
     named = [each.name for each in arguments if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
     return None if len(named) == 3 else f"takes ({', '.join(named)}), and not (hidden, index, weights)"
-
-
-def _length(parameter: Tensor) -> int:
-    split = split_of(parameter)
-    return len(parameter) if split is None else split.whole_shape[0]

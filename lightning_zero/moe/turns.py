@@ -17,11 +17,11 @@ from torch import Tensor, nn
 
 from lightning_zero.comm.topology import Team
 from lightning_zero.core.backward import before_exchange
+from lightning_zero.core.settings import TRAINING_PATIENCE
 from lightning_zero.core.units.keeper import Keeper
 from lightning_zero.core.units.whole import providers_of
 from lightning_zero.moe.roll import Call, Pass, Roll, take_roll
 
-_TRAINING_PATIENCE = 3  # times `rank_timeout`
 _MEETING = "a pass through experts"
 _DOING = {
     Pass.NONE: "has finished",
@@ -140,7 +140,7 @@ class Turns:
         starts = call.kind == Pass.TRAINING and call.layer == 1 and self._keeper() is None
         if patient or call.kind == Pass.NONE or (starts and dist.get_rank() > 0):
             return None
-        return self._limit if call.kind == Pass.INFERENCE else _TRAINING_PATIENCE * self._limit
+        return self._limit if call.kind == Pass.INFERENCE else TRAINING_PATIENCE * self._limit
 
     def _keeper(self) -> Keeper | None:
         accesses = providers_of(self._layers[1].experts.parameters())

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 from unittest import mock
+
+from lightning_zero.strategies._private_trainer import replaced
 
 SAVE_BARRIER = "Trainer.save_checkpoint"  # the name of the barrier that follows a save
 
@@ -34,14 +36,9 @@ def is_placeholder(optimizer: Any) -> bool:
     return type(optimizer).__name__ == "_MockOptimizer"
 
 
-@contextmanager
-def staying_on_its_device(module: Any) -> Iterator[None]:
+def staying_on_its_device(module: Any) -> AbstractContextManager[None]:
     """`Strategy.teardown` ends with `module.cpu()`, which a module that stays sharded cannot do."""
-    vars(module)["cpu"] = lambda: module
-    try:
-        yield
-    finally:
-        del vars(module)["cpu"]
+    return replaced(module, "cpu", lambda: module)
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from lightning_zero.core.settings import Settings
 from lightning_zero.strategies import _private_lightning
 from lightning_zero.strategies.arguments import StartMethod, check_launch_arguments
 from lightning_zero.strategies.bagua_steps import BaguaStepHooks
-from lightning_zero.strategies.registry import register_with_aliases
+from lightning_zero.strategies.registry import register_with_aliases, require_own_name
 
 
 class BaguaHooks(BaguaStepHooks):
@@ -101,8 +101,7 @@ class BaguaHooks(BaguaStepHooks):
 
     @classmethod
     def register_strategies(cls, strategy_registry: Any) -> None:
-        if cls.strategy_name == BaguaHooks.strategy_name and BaguaHooks not in cls.__bases__:
-            raise cls._misconfiguration(f'Set `strategy_name = "..."` on {cls.__name__} before you register it.')
+        require_own_name(cls, BaguaHooks)
         register_with_aliases(strategy_registry, cls.strategy_name, cls, cls.__name__)
 
     def _set_up_fit(self, trainer: Any) -> None:

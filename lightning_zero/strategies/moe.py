@@ -13,7 +13,7 @@ from lightning_zero.core.engine import Engine
 from lightning_zero.moe.dispatch import turns_of
 from lightning_zero.moe.parallel import check_expert_parallel_size, default_expert_parallel_size
 from lightning_zero.moe.turns import Turns
-from lightning_zero.strategies.registry import register_with_aliases
+from lightning_zero.strategies.registry import register_with_aliases, require_own_name
 from lightning_zero.strategies.zero import ZeroHooks
 
 
@@ -38,8 +38,7 @@ class MoEHooks(ZeroHooks):
 
     @classmethod
     def register_strategies(cls, strategy_registry: Any) -> None:
-        if cls.strategy_name == MoEHooks.strategy_name and MoEHooks not in cls.__bases__:
-            raise cls._misconfiguration(f'Set `strategy_name = "..."` on {cls.__name__} before you register it.')
+        require_own_name(cls, MoEHooks)
         register_with_aliases(strategy_registry, cls.strategy_name, cls, "Expert parallelism with ZeRO")
 
     def _may_split(self) -> bool:

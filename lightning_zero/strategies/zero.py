@@ -8,17 +8,11 @@ from torch import Tensor
 
 from lightning_zero.comm.topology import Topology
 from lightning_zero.core.masters import hint_at_masters
-from lightning_zero.core.settings import (
-    RANK_TIMEOUT,
-    STAGES,
-    Compression,
-    OptimizerKind,
-    Settings,
-)
+from lightning_zero.core.settings import RANK_TIMEOUT, STAGES, Compression, OptimizerKind, Settings
 from lightning_zero.errors import SetupError
 from lightning_zero.strategies.arguments import StartMethod, check_launch_arguments, explains_unknown_arguments
 from lightning_zero.strategies.gradient_access import find_gradient_reader
-from lightning_zero.strategies.registry import register_with_aliases
+from lightning_zero.strategies.registry import register_with_aliases, require_own_name
 from lightning_zero.strategies.report import Memory, describe, memory_of
 from lightning_zero.strategies.tensor import TensorHooks
 from lightning_zero.tensor.styles import check_plan
@@ -97,16 +91,16 @@ class ZeroHooks(TensorHooks):
         with self._setup_errors():
             self._settings = Settings(
                 stage,
-                full_gradients,
-                optimizer_kind,
-                bucket_size_mb,
-                reduce_dtype,
-                broadcast_buffers,
-                master_weights,
-                units,
-                rank_timeout,
-                shard_size,
-                compression,
+                full_gradients=full_gradients,
+                optimizer_kind=optimizer_kind,
+                bucket_size_mb=bucket_size_mb,
+                reduce_dtype=reduce_dtype,
+                broadcast_buffers=broadcast_buffers,
+                master_weights=master_weights,
+                units=units,
+                rank_timeout=rank_timeout,
+                shard_size=shard_size,
+                compression=compression,
             )
             self._topology = Topology(tensor_parallel_size)
             check_plan(tensor_parallel_plan)
@@ -132,13 +126,12 @@ class ZeroHooks(TensorHooks):
 
     @classmethod
     def register_strategies(cls, strategy_registry: Any) -> None:
+        require_own_name(cls, ZeroHooks)
         if cls.strategy_name != ZeroHooks.strategy_name:
             register_with_aliases(strategy_registry, cls.strategy_name, cls, cls.__name__)
-        elif ZeroHooks in cls.__bases__:
+        else:
             for stage in STAGES:
                 register_with_aliases(strategy_registry, f"zero{stage}", cls, f"ZeRO stage {stage}", stage=stage)
-        else:
-            raise cls._misconfiguration(f'Set `strategy_name = "..."` on {cls.__name__} before you register it.')
 
     def _set_up_fit(self, trainer: Any) -> None:
         uncast = self._float32_weights() if self._settings.master_weights else {}

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from lightning_zero.comm.host_link import exchange_between_hosts
 from lightning_zero.comm.topology import Grid
 from lightning_zero.core.checksum import digest
+from lightning_zero.core.settings import TRAINING_PATIENCE
 from lightning_zero.errors import RanksAbsentError, SetupError
 from lightning_zero.tensor import fingerprint
 from lightning_zero.tensor.randomness import Level, end_fork, fork, generator_of, is_forked
@@ -105,7 +106,7 @@ class MeetingForward:
         model, limit = self._model, self._rank_timeout
         _refuse_attention_weights(model, kwargs)
         if limit is not None and torch.is_grad_enabled():
-            limit *= 3  # the others are more likely to be loading data
+            limit *= TRAINING_PATIENCE
         what = f"A forward pass of {type(model).__name__}"
         with self._meeting.around(what, (args, kwargs), model.training, (what, model.training), limit):
             return self.__wrapped__(*args, **kwargs)

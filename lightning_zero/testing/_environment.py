@@ -1,22 +1,15 @@
 """What makes Lightning believe that a launcher has already started this process as one rank."""
 
 import os
-import socket
 
 from pytorch_lightning.utilities import rank_zero_only
 
-LOOPBACK = "127.0.0.1"
+from lightning_zero.comm.loopback import LOOPBACK
 
 
 def check_world_size(world_size: int) -> None:
     if isinstance(world_size, bool) or not isinstance(world_size, int) or world_size < 1:
         raise ValueError(f"`world_size` must be a positive integer, not {world_size!r}.")
-
-
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind((LOOPBACK, 0))
-        return probe.getsockname()[1]
 
 
 def become_rank(rank: int, world_size: int, port: int) -> None:

@@ -12,8 +12,9 @@ import torch
 import torch.distributed as dist
 from pytorch_lightning.utilities import rank_zero_only
 
+from lightning_zero.comm.loopback import free_port
 from lightning_zero.strategies._private_lightning import any_launcher_in_notebooks
-from lightning_zero.testing._environment import become_rank, check_world_size, free_port
+from lightning_zero.testing._environment import become_rank, check_world_size
 from lightning_zero.testing._private_torch import fake_process_group, observe_collectives
 
 # torch's operator -> our name for it, and the argument that holds the whole buffer.

@@ -22,6 +22,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from lightning_zero.comm.loopback import gloo_on_loopback
 from lightning_zero.testing._environment import become_rank
 from lightning_zero.testing._pickling import dumps
 
@@ -83,9 +84,7 @@ def _outcome(launch: Launch, rank: int) -> Returned | Raised:
 def _set_up_process(launch: Launch, rank: int) -> None:
     # The fork server's environment dates from the first launch.
     os.environ.clear()
-    os.environ.update(launch.environment, OMP_NUM_THREADS="1")
-    if sys.platform != "win32":
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    os.environ.update(gloo_on_loopback() | launch.environment, OMP_NUM_THREADS="1")
     become_rank(rank, launch.world_size, launch.port)
     torch.set_num_threads(1)
     # DataLoader workers start as they would under torchrun, not by the method that started this process.

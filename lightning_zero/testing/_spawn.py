@@ -15,7 +15,8 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
-from lightning_zero.testing._environment import check_world_size, free_port
+from lightning_zero.comm.loopback import free_port
+from lightning_zero.testing._environment import check_world_size
 from lightning_zero.testing._pickling import dumps
 from lightning_zero.testing._rank import Launch, run_rank
 from lightning_zero.testing._supervision import Rank, collect_results

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from benchmarks import namespaces
-from lightning_zero.testing._environment import LOOPBACK, free_port
+from lightning_zero.comm.loopback import LOOPBACK, free_port
 from tests.faults.families import FAMILIES
 from tests.models import assert_same
 

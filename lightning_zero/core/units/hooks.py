@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from lightning_zero import _private_torch
+from lightning_zero.core.settings import TRAINING_PATIENCE
 from lightning_zero.core.units.access import Access, saving_weights
 from lightning_zero.core.units.find import REST, UnitMap
 from lightning_zero.core.units.scripts import Script
@@ -72,7 +73,7 @@ class ModuleCall:
         limit: timedelta | None = keeper.pacer.limit
         if trains and keeper.step_name is None:
             # In a plain loop the others may be waiting for rank 0 to save, as they would in DDP's backward pass.
-            limit = 3 * keeper.pacer.limit if keeper.channel.rank == 0 else None
+            limit = TRAINING_PATIENCE * keeper.pacer.limit if keeper.channel.rank == 0 else None
         what = f"A forward pass of {f'`{self._name}`' if self._name else 'the model'}"
         keeper.begin_phase((self._name, trains), guess, what, limit)
 

@@ -14,7 +14,7 @@ from lightning_zero.comm.agreement import first_failure, is_fake
 from lightning_zero.comm.channel import Channel
 from lightning_zero.core import replicas
 from lightning_zero.core.parts.joined import joined_on_use
-from lightning_zero.core.placement import split_of
+from lightning_zero.core.placement import whole_shape_of
 from lightning_zero.core.slots import Slot
 from lightning_zero.core.units.keeper import Keeper
 from lightning_zero.errors import SetupError
@@ -32,7 +32,7 @@ def check_weights(model: nn.Module, weights: Mapping[str, Any], strict: bool = F
             if strict:
                 raise SetupError(f"The weights have no `{name}`.")
         elif isinstance(tensor, Tensor):
-            shape = split.whole_shape if (split := split_of(tensor)) else tuple(tensor.shape)
+            shape = whole_shape_of(tensor)
             if weights[name].shape != shape:
                 raise SetupError(f"`{name}` has shape {shape}, and {tuple(weights[name].shape)} was saved.")
 

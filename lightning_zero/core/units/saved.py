@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from lightning_zero import _private_torch
+from lightning_zero.core.masters import SIXTEEN_BITS
 
 CAST_OF = "_lightning_zero_cast_of"  # marks the cast of a frozen parameter, which autograd does not record
-_HALF = (torch.bfloat16, torch.float16)
 
 
 class Weights(Protocol):
@@ -90,7 +90,7 @@ def _unpacker(otherwise: Callable[[Any], Tensor]) -> Callable[[Any], Tensor]:
 
 
 def _locate_cast(weights: Weights, tensor: Tensor) -> tuple[Tensor, int] | None:
-    if tensor.dtype not in _HALF or tensor.layout != torch.strided:
+    if tensor.dtype not in SIXTEEN_BITS or tensor.layout != torch.strided:
         return None
     cast = _private_torch.base_of(tensor)
     source = getattr(cast, CAST_OF, None) if cast.grad_fn is None else _private_torch.cast_source(cast)
