@@ -6,7 +6,7 @@ import contextlib
 import math
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch.distributed as dist
 
@@ -15,9 +15,10 @@ from lightning_zero.algorithms.replica import Replica, outside_autograd
 from lightning_zero.algorithms.roster import LEAVING, Roster
 from lightning_zero.comm import progress
 from lightning_zero.comm.pulse import Pulse
+from lightning_zero.comm.waiting import Pace, poll
 from lightning_zero.errors import RanksAbsentError, SetupError
 
-T = TypeVar("T")
+_PACE = Pace(0.0002, 0.02)  # ranks may meet in every step
 
 # What a rank signs
 DUE, TRAINING = "d", "t"  # it trains, and wants an average or doesn't
@@ -156,7 +157,7 @@ class AsyncReplica(Replica):
                 raise RanksAbsentError(f"This rank waited for the others, but {loss}.")
             return letters
 
-        if not (letters := _poll(decision, timeout)):
+        if not (letters := poll(decision, timeout, _PACE)):
             raise RanksAbsentError(
                 f"This rank waited {timeout:g} s for the others, which have ended or are stuck. Under `async` every "
                 "rank must still come to the same validations, checkpoints and `sync_dist` logs."
@@ -191,13 +192,5 @@ class AsyncReplica(Replica):
             if DUE in letters and not {LEAVING, SIGNALLED} & set(letters):
                 self._start_average()
         self._roster.sign(LEAVING)
-        if _poll(self._has_arrived, LEAVING_SECONDS):
+        if poll(self._has_arrived, LEAVING_SECONDS, _PACE):
             self._finish_average()
-
-
-def _poll(ask: Callable[[], T], seconds: float) -> T:
-    """The first answer that is true, or the last one."""
-    start = time.monotonic()
-    while not (answer := ask()) and (waited := time.monotonic() - start) < seconds:
-        time.sleep(min(0.0002 + waited / 10, 0.02))
-    return answer

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from lightning_zero.algorithms.base import Algorithm, Cargo
 from lightning_zero.algorithms.buckets import BucketWeights, ExchangedGradients
 from lightning_zero.algorithms.peers import Network
-from lightning_zero.comm.agreement import Tally, same_everywhere
+from lightning_zero.comm.agreement import Tally, on_any_rank, same_everywhere
 from lightning_zero.comm.transfer import Transfer
 from lightning_zero.core.engine import Engine
 from lightning_zero.core.footprint import state_tensors_of
@@ -215,7 +215,7 @@ class Replica:
         return self._drifted
 
     def _on_any_rank(self, flag: bool) -> bool:
-        return bool(Tally([flag], self.engine.channel.device, self.engine.channel.group).read()[0])
+        return on_any_rank(flag, self.engine.channel.device, self.engine.channel.group)
 
     def abandon(self, exception: BaseException) -> None:
         """Only this rank may have raised, so it must not wait for the others."""

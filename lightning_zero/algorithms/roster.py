@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import secrets
-
 import torch.distributed as dist
 
 from lightning_zero import _private_torch
-from lightning_zero.comm.agreement import Tally, is_fake
+from lightning_zero.comm.agreement import fresh_name, is_fake
 from lightning_zero.comm.channel import Channel
 
 LEAVING = "!"
@@ -22,9 +20,7 @@ class Roster:
 
     def __init__(self, channel: Channel) -> None:
         self._size, self._rank, self._round = channel.size, channel.rank, 0
-        # The store outlives a restarted job, so its keys need a name that is new each time.
-        name = Tally([secrets.randbits(62)], channel.device, channel.group).read()[0]
-        self._store = dist.PrefixStore(f"lightning_zero/{name}", _private_torch.default_store())
+        self._store = dist.PrefixStore(fresh_name(channel.device, channel.group), _private_torch.default_store())
         self.has_signed = False  # in this round
 
     def sign(self, letter: str) -> None:

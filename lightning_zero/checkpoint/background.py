@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import math
 import threading
 import time
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from torch import Tensor
 from lightning_zero.checkpoint.trees import Path, rebuilt
 from lightning_zero.checkpoint.writing import Draft, Share
 from lightning_zero.comm.board import Board
+from lightning_zero.comm.waiting import naps
 from lightning_zero.errors import SetupError
 
 MOST_SAVES = 2  # each holds a copy, and `ModelCheckpoint` saves a best one and a last one in a row
@@ -92,14 +92,13 @@ class Background:
             draft.commit(size)
 
     def _wait_for_all(self, board: Board, size: int, seconds: float, own_seconds: float) -> None:
-        start, last_call = time.monotonic(), math.inf
-        while (done := board.add("done", 0)) < size:
-            now = time.monotonic()
+        for waited in naps():
+            if (done := board.add("done", 0)) >= size:
+                return
             if self._run_has_failed or not threading.main_thread().is_alive():
-                last_call = min(last_call, now + max(LAST_SECONDS, own_seconds))
-            if now > min(start + seconds, last_call):
-                raise SetupError(f"only {done} of {size} ranks had written their pieces after {now - start:.0f} s")
-            time.sleep(min(0.005 + (now - start) / 10, 0.5))
+                seconds = min(seconds, waited + max(LAST_SECONDS, own_seconds))
+            if waited > seconds:
+                raise SetupError(f"only {done} of {size} ranks had written their pieces after {waited:.0f} s")
 
 
 def snapshot(checkpoint: dict[str, Any]) -> dict[str, Any]:

@@ -12,7 +12,6 @@ import io
 import json
 import os
 import secrets
-import time
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
@@ -24,6 +23,7 @@ from lightning_zero.checkpoint.index import OUTLINE, REFERENCE, Index, SavedBloc
 from lightning_zero.checkpoint.pieces import Pieces, SpreadTensor, is_plain
 from lightning_zero.checkpoint.places import METADATA, Place
 from lightning_zero.checkpoint.trees import Path, rebuilt
+from lightning_zero.comm.waiting import poll
 from lightning_zero.core.layout import is_dense
 from lightning_zero.errors import SetupError
 
@@ -171,14 +171,11 @@ def remove_mark(folder: Place, stamp: str) -> None:
 
 
 def require_mark(folder: Place, stamp: str) -> None:
-    deadline = time.monotonic() + SIGHT_SECONDS
-    while not (folder.is_directory() and folder.files.exists(folder.child(f"{stamp}_begun"))):
-        if time.monotonic() > deadline:
-            raise SetupError(
-                "this rank does not see rank 0's files. A sharded checkpoint needs storage that all hosts see; "
-                '`checkpoint_format="full"` does not'
-            )
-        time.sleep(0.1)
+    if not poll(lambda: folder.is_directory() and folder.files.exists(folder.child(f"{stamp}_begun")), SIGHT_SECONDS):
+        raise SetupError(
+            "this rank does not see rank 0's files. A sharded checkpoint needs storage that all hosts see; "
+            '`checkpoint_format="full"` does not'
+        )
 
 
 def new_stamp() -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import secrets
 from array import array
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -58,9 +59,18 @@ def same_everywhere(value: object, device: torch.device, group: dist.ProcessGrou
     return Tally([digest, -digest], device, group).read() == [digest, -digest]
 
 
+def on_any_rank(flag: bool, device: torch.device, group: dist.ProcessGroup | None = None) -> bool:
+    return bool(Tally([flag], device, group).read()[0])
+
+
+def fresh_name(device: torch.device, group: dist.ProcessGroup) -> str:
+    """For the ranks' keys in the store, which outlives a restarted job."""
+    return f"lightning_zero/{Tally([secrets.randbits(62)], device, group).read()[0]}"
+
+
 def first_failure(message: str | None, device: torch.device) -> str | None:
     """Every rank reports its failure or None, and learns the lowest failing rank's."""
-    if not Tally([message is not None], device).read()[0]:
+    if not on_any_rank(message is not None, device):
         return None
     failures = {rank: text for rank, text in enumerate(gather_objects(message, device)) if text is not None}
     rank = min(failures)

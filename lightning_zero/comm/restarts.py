@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import os
 import secrets
-import time
 from datetime import timedelta
 
 import torch.distributed as dist
+
+from lightning_zero.comm.waiting import naps
 
 _GREETINGS = "lightning_zero/greetings"
 
@@ -37,16 +38,17 @@ def _ask_for_prefix(store: dist.Store) -> str:
 
 
 def _hand_out_prefix(store: dist.Store, size: int, timeout: timedelta) -> str:
-    prefix, answered, start = _new_key(), 0, time.monotonic()
+    prefix, answered = _new_key(), 0
     store.append(_GREETINGS, " ")  # type: ignore[attr-defined]
-    while (present := store.add(prefix, 0) + 1) < size:
-        if (waited := time.monotonic() - start) > timeout.total_seconds():
+    for waited in naps():
+        if (present := store.add(prefix, 0) + 1) >= size:
+            break
+        if waited > timeout.total_seconds():
             raise dist.DistStoreError(f"Only {present} of {size} ranks started within {waited:.0f} s.")
         keys = store.get(_GREETINGS).decode().split()
         for key in keys[answered:]:
             store.set(key, prefix)
         answered = len(keys)
-        time.sleep(min(0.001 + waited / 10, 0.2))
     return prefix
 
 

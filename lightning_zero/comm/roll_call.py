@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import json
-import secrets
-import time
 from collections.abc import Mapping
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
-from lightning_zero.comm.agreement import Tally, is_fake
+from lightning_zero.comm.agreement import fresh_name, is_fake
 from lightning_zero.comm.board import Board, StoreLostError
 from lightning_zero.comm.progress import Position
 from lightning_zero.comm.pulse import Pulse
+from lightning_zero.comm.waiting import naps
 from lightning_zero.errors import RanksAbsentError
 
 ALONE_SECONDS = 20.0
@@ -34,8 +33,7 @@ class RollCall:
     def __init__(self, group: dist.ProcessGroup, device: torch.device, timeout: timedelta) -> None:
         self._rank, self._size, self._seconds = group.rank(), group.size(), timeout.total_seconds()
         self.has_others = self._size > 1 and not is_fake()
-        # The store outlives a restarted job, so its keys need a name that is new each time.
-        self.name = f"lightning_zero/{Tally([secrets.randbits(62)], device, group).read()[0]}"
+        self.name = fresh_name(device, group)
         self._number, self._neighbour = 0, dist.get_global_rank(group, (self._rank + 1) % self._size)
 
     def __call__(
@@ -73,11 +71,12 @@ class RollCall:
 
     def _attend(self, board: Board, seconds: float, hasty: bool, position: Position | None) -> str | None:
         number, self._number = self._number, self._number + 1
-        key, count, start = verdict_key(number), f"{number}/present", time.monotonic()
+        key, count = verdict_key(number), f"{number}/present"
         verdict = board.claim(key, _ALL_CAME) if board.add(count, 1) == self._size else ""
         pulse = Pulse(self._neighbour)
-        while not verdict:
-            waited = time.monotonic() - start
+        for waited in naps():
+            if verdict := verdict or board.read(key):
+                break
             if position is not None and waited > _POST_AFTER_SECONDS:
                 board.write(WAITING_KEY, json.dumps([number, self._rank, position]))
                 position = None
@@ -85,6 +84,4 @@ class RollCall:
                 board.claim(key, f"only {board.add(count, 0)} of {self._size} came within {waited:.0f} s")
             if loss := pulse.loss():
                 board.claim(key, loss)
-            time.sleep(min(0.001 + waited / 10, 0.2))
-            verdict = board.read(key)
         return None if verdict == _ALL_CAME else verdict

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -14,6 +13,7 @@ import torch.distributed as dist
 from lightning_zero import _private_torch
 from lightning_zero.comm import progress, streams
 from lightning_zero.comm.board import BRIEF_SECONDS, Board
+from lightning_zero.comm.waiting import completes_on_device
 from lightning_zero.errors import RanksAbsentError
 
 _SIGN_IN_AFTER = timedelta(seconds=0.5)
@@ -70,10 +70,7 @@ class Rounds:
                 work.wait(limit)
                 return True
             return bool(work.is_completed())
-        start = time.monotonic()  # NCCL's `wait(timeout)` would tear the communicator down
-        while not work.is_completed() and (waited := time.monotonic() - start) < limit.total_seconds():
-            time.sleep(min(waited / 20, 0.01))
-        return bool(work.is_completed())
+        return completes_on_device(work, limit)
 
     @property
     def _key(self) -> str:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import time
 from datetime import timedelta
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,10 +12,10 @@ from torch import Tensor
 from lightning_zero import _private_torch
 from lightning_zero.comm import streams
 from lightning_zero.comm.topology import Team
+from lightning_zero.comm.waiting import completes_on_device
 from lightning_zero.errors import RanksAbsentError
 
 _LEAST_WIDTH = 256  # so that tables have one size, and pair up even between different models
-_SPIN_SECONDS = 0.1
 
 
 class Pass(IntEnum):
@@ -63,23 +62,13 @@ def take_roll(team: Team, call: Call, numbers: Tensor | None, width: int, limit:
 
 def _share(table: Tensor, team: Team, limit: timedelta) -> None:
     work = _private_torch.all_reduce_max(table, team.group, limit)
-    if streams.has_streams(team.device) and not _completes(work, limit):
+    if streams.has_streams(team.device) and not completes_on_device(work, limit):
         team.group.abort()  # or its kernel would spin for ever
         raise _absent(limit)
     try:
         work.wait()
     except RuntimeError as error:
         raise _absent(limit) from error
-
-
-def _completes(work: Any, limit: timedelta) -> bool:
-    """Waiting on the stream could not time out. Until the host goes on, the device is idle, so it does not nap soon."""
-    start = time.monotonic()
-    while not work.is_completed():
-        if (waited := time.monotonic() - start) > limit.total_seconds():
-            return False
-        time.sleep(0 if waited < _SPIN_SECONDS else 0.001)
-    return True
 
 
 def _absent(limit: timedelta) -> RanksAbsentError:

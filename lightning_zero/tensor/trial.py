@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_zero import _private_torch
-from lightning_zero.comm.agreement import Tally, is_fake
+from lightning_zero.comm.agreement import is_fake, on_any_rank
 from lightning_zero.comm.topology import Team
 from lightning_zero.errors import SetupError
 from lightning_zero.tensor.layers import Probe, probe
@@ -74,7 +74,7 @@ class TrialForward:
         return [*found.inputs, *(each for each in outputs if isinstance(each, Tensor))], is_random
 
     def _on_any_peer(self, condition: bool) -> bool:
-        return bool(Tally([condition], self._team.device, self._team.group).read()[0])
+        return on_any_rank(condition, self._team.device, self._team.group)
 
     def _complaint(self, problem: str) -> str:
         return (
