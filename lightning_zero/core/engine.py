@@ -21,7 +21,7 @@ from lightning_zero.core.masters import check_masters
 from lightning_zero.core.optimizer import shard_optimizer, unshard
 from lightning_zero.core.placement import placement, split_of
 from lightning_zero.core.plan import GradientAccess, GradientsFor, Plan
-from lightning_zero.core.reduction import Observation, Reduction
+from lightning_zero.core.reduction import Observation, Reduction, Task
 from lightning_zero.core.settings import OptimizerKind, Settings
 from lightning_zero.core.shards import OptimizerShards
 from lightning_zero.core.slots import Slot, find_new_slots, mark_shared_memory, synchronized_parameters
@@ -255,10 +255,10 @@ class Engine:
             if gradients.unreduced or any(parameter.requires_grad for parameter in gradients.parameters)
         ]
         if reduces:
-            arguments = active, self._slots, self.channel, not self.syncing, self._finish
+            task = Task(active, self._slots, self.channel, mid_window=not self.syncing, on_finish=self._finish)
             if self.parameters is None or forward is None:
-                return (GatedReduction if self._gated else Reduction)(*arguments)
-            return PacedReduction(*arguments, self.parameters.keeper, forward)
+                return (GatedReduction if self._gated else Reduction)(task)
+            return PacedReduction(task, self.parameters.keeper, forward)
         for gradients in active:
             gradients.unreduced = True
         return self._local_pass()

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
 from itertools import accumulate
 
-from lightning_zero.comm.channel import Channel
-from lightning_zero.core.gradients import BucketGradients
-from lightning_zero.core.reduction import Observation, Reduction
-from lightning_zero.core.slots import NEVER, Slot
+from lightning_zero.core.reduction import Reduction, Task
+from lightning_zero.core.slots import NEVER
 
 
 class GatedReduction(Reduction):
@@ -19,16 +16,9 @@ class GatedReduction(Reduction):
     for that bucket. Until their places have been observed, buckets go at the end.
     """
 
-    def __init__(
-        self,
-        buckets: Sequence[BucketGradients],
-        slots: Sequence[Slot],
-        channel: Channel,
-        mid_window: bool,
-        on_finish: Callable[[dict[int, Observation]], None],
-    ) -> None:
-        super().__init__(buckets, slots, channel, mid_window, on_finish)
-        places = [0] * len(buckets)
+    def __init__(self, task: Task) -> None:
+        super().__init__(task)
+        places = [0] * len(task.buckets)
         for slot in self._expected:
             position = self._position[slot.key]
             places[position] = max(places[position], slot.exchanges)

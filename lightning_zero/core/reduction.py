@@ -24,27 +24,26 @@ class Observation(NamedTuple):
     exchanges: int = NEVER
 
 
+class Task(NamedTuple):
+    """What one backward pass is to reduce."""
+
+    buckets: Sequence[BucketGradients]
+    slots: Sequence[Slot]
+    channel: Channel
+    mid_window: bool  # DDP would not reduce in this pass
+    on_finish: Callable[[dict[int, Observation]], None]  # by key, if a parameter took part for the first time
+
+
 class Reduction(BackwardPass):
     """Sends buckets strictly in order, so that the order of collectives never depends on a rank's data.
 
     At the end the ranks tally what they saw. Reading the tally makes the host wait for the device, so a rank reads it
     only if it cannot know the answer: mostly, when one of its own parameters had no gradient.
-
-    Args:
-        mid_window: DDP would not reduce in this pass.
-        on_finish: Gets observations by key if a parameter took part for the first time, and otherwise none.
     """
 
-    def __init__(
-        self,
-        buckets: Sequence[BucketGradients],
-        slots: Sequence[Slot],
-        channel: Channel,
-        mid_window: bool,
-        on_finish: Callable[[dict[int, Observation]], None],
-    ) -> None:
-        self._buckets, self._slots, self._channel = buckets, slots, channel
-        self._mid_window, self._on_finish = mid_window, on_finish
+    def __init__(self, task: Task) -> None:
+        buckets, slots, channel, mid_window, self._on_finish = task
+        self._buckets, self._slots, self._channel, self._mid_window = buckets, slots, channel, mid_window
         channel.lockstep.announce(
             claims.operation("a backward pass"), claims.window(mid_window), claims.gradients_kept(buckets)
         )

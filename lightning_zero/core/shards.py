@@ -15,6 +15,7 @@ from lightning_zero.comm.agreement import same_everywhere
 from lightning_zero.comm.channel import Channel
 from lightning_zero.comm.partition import Partition
 from lightning_zero.core import claims, state
+from lightning_zero.core.checksum import checksum
 from lightning_zero.core.gradients import BucketGradients
 from lightning_zero.core.layout import Bucket, Piece
 from lightning_zero.core.mapped import unmapped
@@ -270,7 +271,6 @@ class OptimizerShards:
             )
 
 
-def _fingerprint(gradients: Sequence[Tensor | None]) -> list[Any]:
-    present = [gradient.detach().to_dense() for gradient in gradients if gradient is not None]
-    sums = [torch.stack([gradient.sum().real.double(), gradient.abs().sum().double()]) for gradient in present]
-    return [[gradient is None for gradient in gradients], torch.stack(sums).tolist() if sums else []]
+def _fingerprint(gradients: Sequence[Tensor | None]) -> tuple[list[bool], int]:
+    present = (gradient.detach().to_dense() for gradient in gradients if gradient is not None)
+    return [gradient is None for gradient in gradients], checksum(present)

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
 
 from lightning_zero import _private_torch
-from lightning_zero.comm.channel import Channel
 from lightning_zero.core.backward import BackwardPass, running_passes
 from lightning_zero.core.checksum import digest
 from lightning_zero.core.gradients import BucketGradients
-from lightning_zero.core.reduction import Observation, Reduction
-from lightning_zero.core.slots import NEVER, Slot
+from lightning_zero.core.reduction import Reduction, Task
+from lightning_zero.core.slots import NEVER
 from lightning_zero.core.units.keeper import Keeper
 from lightning_zero.core.units.scripts import Forward, Script, guess_backward
 
@@ -41,30 +39,21 @@ class PacedReduction(Reduction):
     A gradient that comes after its bucket's place goes in a second round. Call it right after the ranks have met.
     """
 
-    def __init__(
-        self,
-        buckets: Sequence[BucketGradients],
-        slots: Sequence[Slot],
-        channel: Channel,
-        mid_window: bool,
-        on_finish: Callable[[dict[int, Observation]], None],
-        keeper: Keeper,
-        forward: Forward,
-    ) -> None:
+    def __init__(self, task: Task, keeper: Keeper, forward: Forward) -> None:
         by_unit: dict[int, list[int]] = {}
-        for gradients in buckets:
+        for gradients in task.buckets:
             if (unit := gradients.bucket.unit) is not None:
                 by_unit.setdefault(unit, []).append(gradients.bucket.key)
         key = "backward", digest((forward, by_unit))
         script = keeper.pacer.scripts.get(key) or guess_backward(forward, by_unit)
         places = {bucket: count for count, bucket in script.due}
         end = NEVER if keeper.gated and not script.gathers else len(script.gathers) + 1
-        ordered = sorted(buckets, key=lambda gradients: places.get(gradients.bucket.key, end))
+        ordered = sorted(task.buckets, key=lambda gradients: places.get(gradients.bucket.key, end))
         with _private_torch.without_torch_function():  # on a released parameter, even `.grad` goes through Python
-            super().__init__(ordered, slots, channel, mid_window, on_finish)
+            super().__init__(task._replace(buckets=ordered))
         self._keeper, self._allows_late = keeper, True
         self._places = [places.get(gradients.bucket.key, end) for gradients in ordered]
-        self._frees_early = channel.collectives.blocks_host and not running_passes()
+        self._frees_early = task.channel.collectives.blocks_host and not running_passes()
         self._last_arrival = [NEVER] * len(ordered)
         keeper.pacer.begin_together(key, script, self)
         assert keeper.pacer.phase is not None
