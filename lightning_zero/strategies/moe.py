@@ -70,9 +70,9 @@ class MoEHooks(ZeroHooks):
         super()._end_run()
 
     @contextmanager
-    def _step(self, name: str) -> Iterator[None]:
+    def _step(self, name: str, args: tuple[Any, ...]) -> Iterator[None]:
         trains = name == "training_step"
-        with super()._step(name), nullcontext() if self._turns is None else self._turns.in_step(trains):
+        with super()._step(name, args), nullcontext() if self._turns is None else self._turns.in_step(trains):
             yield
 
     def _meet(self, what: str) -> None:

@@ -40,22 +40,23 @@ class Stage3Hooks(CheckpointHooks):
                 yield
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._step("training_step"):
+        with self._step("training_step", args):
             return super().training_step(*args, **kwargs)
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._step("validation_step"):
+        with self._step("validation_step", args):
             return super().validation_step(*args, **kwargs)
 
     def test_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._step("test_step"):
+        with self._step("test_step", args):
             return super().test_step(*args, **kwargs)
 
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._step("predict_step"):
+        with self._step("predict_step", args):
             return super().predict_step(*args, **kwargs)
 
-    def _step(self, name: str) -> AbstractContextManager[None]:
+    def _step(self, name: str, args: tuple[Any, ...]) -> AbstractContextManager[None]:
+        """Around each of Lightning's four steps."""
         return nullcontext() if self._keeper is None else self._keeper.in_step(name)
 
     # A rank that waits in one of these could not serve a rank that still needs parameters.

@@ -5,7 +5,7 @@ import os
 import random
 import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -82,29 +82,14 @@ class TensorHooks(SplitHooks):
 
     # Steps
 
-    def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._with_peers("training_step", args):
-            return super().training_step(*args, **kwargs)
-
-    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._with_peers("validation_step", args):
-            return super().validation_step(*args, **kwargs)
-
-    def test_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._with_peers("test_step", args):
-            return super().test_step(*args, **kwargs)
-
-    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._with_peers("predict_step", args):
-            return super().predict_step(*args, **kwargs)
-
-    def _with_peers(self, name: str, args: tuple[Any, ...]) -> AbstractContextManager[None]:
-        return nullcontext() if self._meeting is None else self._in_meeting(self._meeting, name, args)
+    def _step(self, name: str, args: tuple[Any, ...]) -> AbstractContextManager[None]:
+        return super()._step(name, args) if self._meeting is None else self._in_meeting(self._meeting, name, args)
 
     @contextmanager
     def _in_meeting(self, meeting: Meeting, name: str, args: tuple[Any, ...]) -> Iterator[None]:
         series = name, self._trainer.current_epoch, args[2:]  # the last is the loader's index
-        with self._setup_errors(), meeting.around(f"`{name}`", args[:1], name == "training_step", series):
+        with_peers = meeting.around(f"`{name}`", args[:1], name == "training_step", series)
+        with self._setup_errors(), with_peers, super()._step(name, args):
             yield
 
     # Each sample counts once
