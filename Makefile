@@ -1,18 +1,20 @@
 # Every target installs what it needs into $(VENV).
 PYTHON ?= python3
 VENV ?= .venv
+# Tests mostly wait for their ranks, so three at a time suit two cores. 0 runs them in one process.
+WORKERS ?= 3
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints-dev.txt
 
 .PHONY: demo test faults lint benchmark benchmark-large benchmark-experts benchmark-scaling benchmark-link convergence
-.PHONY: benchmark-overhead test-install benchmark-peers gpu-report
+.PHONY: benchmark-tensor benchmark-overhead test-install benchmark-peers gpu-report
 
 demo: $(VENV)/.package-installed
 	$(BIN)/python -m lightning_zero demo $(ARGS)
 
 test: $(VENV)/.dev-installed
-	$(BIN)/python -m pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile $(ARGS)
 
 test-install:
 	PYTHON=$(PYTHON) .ci/install
@@ -39,6 +41,9 @@ benchmark-link: $(VENV)/.package-installed
 
 convergence: $(VENV)/.dev-installed
 	$(BIN)/python benchmarks/convergence.py --plot docs/convergence.png $(ARGS)
+
+benchmark-tensor: $(VENV)/.dev-installed
+	$(BIN)/python benchmarks/tensor_parallel.py $(ARGS)
 
 benchmark-overhead: $(VENV)/.package-installed
 	$(BIN)/python benchmarks/overhead.py $(ARGS)
