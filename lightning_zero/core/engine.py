@@ -116,7 +116,9 @@ class Engine:
         for slot in self._slots:
             if slot.planned and id(slot.parameter) in originals:
                 whole = originals[id(slot.parameter)].to(self.channel.device)
-                replicas.broadcast_from_rank_0([whole], self.channel)
+                is_part = whole.shape == slot.parameter.shape  # if the model was split before the cast
+                among = placement(slot.parameter)._replicas if is_part else None
+                replicas.broadcast_from_rank_0([whole], self.channel, among)
                 for shards in self._shards.values():
                     shards.set_master(slot.parameter, whole)
 

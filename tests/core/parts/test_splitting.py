@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from lightning_zero import Topology, full_state_dict, gathered, placement, shard
 from lightning_zero.comm.topology import Grid
 from lightning_zero.core.backward import before_exchange
+from lightning_zero.core.engine import engines
 from lightning_zero.core.parts.loss_check import check_loss
 from lightning_zero.core.parts.splitting import Splitting
 from lightning_zero.errors import SetupError
@@ -140,6 +141,15 @@ def notices_a_penalty_on_parts():
         check_loss(loss + model.layers[1].linear.weight.square().sum(), model)
 
 
+def masters_of_a_split_model_start_from_each_ranks_own_part():
+    split(model := Net())
+    expected, uncast = full_state_dict(model), {id(p): p.data for p in model.parameters()}
+    model, optimizer = shard(model.bfloat16(), momentum_sgd(model.parameters()), master_weights=True)
+    engines[model].set_masters(uncast)
+    masters = optimizer.state_dict()["lightning_zero"]["master_weights"]
+    torch.testing.assert_close(list(masters.values()), list(expected.values()), rtol=0, atol=0)
+
+
 def all_cases():
     for stage in (1, 2, 3):
         for model_class in (Net, Uneven):
@@ -147,6 +157,7 @@ def all_cases():
         torch.testing.assert_close(built_on_meta(stage, True), built_on_meta(3, False), rtol=0, atol=0)
     undoing_gives_rank_0s_model()
     notices_a_penalty_on_parts()
+    masters_of_a_split_model_start_from_each_ranks_own_part()
     refuses_an_optimizer_that_needs_whole_tensors()
 
 
