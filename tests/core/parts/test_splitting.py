@@ -142,6 +142,7 @@ def notices_a_penalty_on_parts():
 
 
 def masters_of_a_split_model_start_from_each_ranks_own_part():
+    torch.manual_seed(0)
     split(model := Net())
     expected, uncast = full_state_dict(model), {id(p): p.data for p in model.parameters()}
     model, optimizer = shard(model.bfloat16(), momentum_sgd(model.parameters()), master_weights=True)
