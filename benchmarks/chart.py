@@ -16,7 +16,7 @@ def main() -> None:
     figure, axes = plt.subplots(1, 2, figsize=(9, 3.6), sharey=True, layout="constrained")
     for axis, title, ratios in zip(axes, ("Step time", "Peak memory per rank"), columns, strict=True):
         axis.bar_label(axis.barh(names, list(map(float, ratios)), color=colors), ratios, padding=3)
-        axis.set(title=f"{title}, as a multiple of DDP's", xticks=[], xmargin=0.12)
+        axis.set(title=f"{title} / DDP's", xticks=[], xmargin=0.12)
         axis.spines[["top", "right", "bottom"]].set_visible(False)
     axes[0].invert_yaxis()
     figure.savefig(DOCS / "benchmark.svg", metadata={"Date": None})
