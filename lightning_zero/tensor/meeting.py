@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -23,6 +24,11 @@ from lightning_zero.tensor.randomness import Level, end_fork, fork, generator_of
 _have_met = ContextVar("have_met", default=False)
 
 _ALL_CALL = "Call it on every rank, or on one inside `with lightning_zero.gathered(model):`, which all enter."
+_PLAN_HINT = (
+    "This model's layers are split over ranks. If it runs unsplit, its tensor-parallel plan does not suit this "
+    "configuration: between a colwise layer and its rowwise layer, a rank has only some features or heads. Pass a "
+    "`tensor_parallel_plan` that leaves the failing block whole."
+)
 
 
 class Meeting:
@@ -109,7 +115,18 @@ class MeetingForward:
             limit *= TRAINING_PATIENCE
         what = f"A forward pass of {type(model).__name__}"
         with self._meeting.around(what, (args, kwargs), model.training, (what, model.training), limit):
-            return self.__wrapped__(*args, **kwargs)
+            try:
+                return self.__wrapped__(*args, **kwargs)
+            except RuntimeError as error:
+                _point_at_the_plan(error)
+                raise
+
+
+def _point_at_the_plan(error: RuntimeError) -> None:
+    """Hugging Face's plans, and blocks that take a cache, get no trial: a misfit shows as torch's own error."""
+    is_about_shapes = type(error) is RuntimeError and re.search(r"\b(size|shape)", str(error))
+    if is_about_shapes and _PLAN_HINT not in getattr(error, "__notes__", ()):
+        error.add_note(_PLAN_HINT)
 
 
 def _refuse_attention_weights(model: nn.Module, kwargs: dict[str, Any]) -> None:

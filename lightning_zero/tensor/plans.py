@@ -81,7 +81,18 @@ def _own_rules(module: nn.Module, prefix: str, plan: Mapping[str, str], author: 
     for pattern, style in plan.items():
         if "experts" not in pattern.split("."):  # those are expert parallelism's, or stay whole
             for name in _matches(pattern, targets, prefix, anywhere=False):  # some name optional layers
-                yield Rule(name, targets[name], parse_style(style, f"`{name}` in {source}"), author)
+                yield Rule(name, targets[name], _supplied_style(style, f"`{name}` in {source}"), author)
+
+
+def _supplied_style(text: str, where: str) -> Style:
+    try:
+        return parse_style(text, where)
+    except SetupError:
+        raise SetupError(
+            f"{where} has the unknown style {text!r}. Replace that plan by a `tensor_parallel_plan` that leaves this "
+            'block whole, such as {"mlp.gate_proj": "colwise", "mlp.up_proj": "colwise", "mlp.down_proj": "rowwise"} '
+            "for the feed-forward layers alone."
+        ) from None
 
 
 def _user_rules(plan: Mapping[str, str], targets: Targets, source: str, prefix: str) -> Iterator[Rule]:

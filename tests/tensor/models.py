@@ -62,6 +62,7 @@ def hugging_face(name, **changes):
     text = sizes | {"vocab_size": VOCABULARY, "pad_token_id": 1, "bos_token_id": 2, "eos_token_id": 3}
     encoder = {"intermediate_size": 24, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
     decoder = text | {"intermediate_size": 24, "num_key_value_heads": 2, "head_dim": 4}
+    latent = dict.fromkeys(("num_key_value_heads", "kv_lora_rank", "q_lora_rank", "qk_rope_head_dim"), HEADS)
     class_name, settings = {
         "bert": ("BertForMaskedLM", text | encoder),
         "roberta": ("RobertaForMaskedLM", text | encoder),
@@ -71,6 +72,8 @@ def hugging_face(name, **changes):
         "qwen3": ("Qwen3ForCausalLM", decoder | {"tie_word_embeddings": True}),
         "phi3": ("Phi3ForCausalLM", decoder),
         "gemma": ("GemmaForCausalLM", decoder),
+        "cohere": ("CohereForCausalLM", decoder | {"logit_scale": 1.0}),
+        "deepseek_v3": ("DeepseekV3ForCausalLM", text | latent | {"intermediate_size": 24}),
         "mixtral": ("MixtralForCausalLM", decoder | {"num_local_experts": 4}),
     }[name]
     model_class = getattr(hf, class_name)

@@ -36,6 +36,18 @@ def other_families():
         assert_trains_like_one_process(build(name), 2)
 
 
+def own_plans_that_do_not_suit():
+    feed_forward = {"mlp.gate_proj": "colwise", "mlp.up_proj": "colwise", "mlp.down_proj": "rowwise"}
+    model, _ = split(build("cohere", use_qk_norm=True))
+    with pytest.raises(RuntimeError, match="plan does not suit this configuration") as caught:
+        loss_of(model, tokens(2))
+    assert len(caught.value.__notes__) == 1
+    with pytest.raises(SetupError, match=r"unknown style.*leaves this block whole"):
+        split(build("deepseek_v3"))
+    for model in build("cohere", use_qk_norm=True), build("deepseek_v3"):
+        assert_trains_like_one_process(model, 2, plan=feed_forward)
+
+
 def cross_attention():
     def loss(model, batch):
         memory = model.get_input_embeddings()(batch.flip(1))
@@ -108,6 +120,7 @@ def saving_after_fit(folder):
 def on_two_ranks(folder):
     at_each_stage("bert", "gpt2", "llama", "qwen3", "vit")
     other_families()
+    own_plans_that_do_not_suit()
     cross_attention()
     lora()
     generation()
