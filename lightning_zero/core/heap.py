@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 _TOLERATED_BYTES = 128 * 2**20  # trimmed pages must be faulted in again, so a steady step should stay below this
+_GROWTH_BETWEEN_COUNTS = 8 * 2**20
 
 
 class _MallocInfo(ctypes.Structure):
@@ -40,21 +41,31 @@ def libc() -> Any:
 
 
 class HeapTrimmer:
+    """Counting the heap walks all its holes, whose number grows with the model. So it is done only after growth."""
+
     def __init__(self) -> None:
         self._least_waste = sys.maxsize
+        self._least_resident = 0  # since the last count
 
     def trim_if_wasteful(self) -> None:
         if not hasattr(libc(), "mallinfo2"):
             return
-        waste = _resident_but_not_allocated()
-        if waste - self._least_waste > _TOLERATED_BYTES:
+        if (resident := _resident_bytes()) < self._least_resident + _GROWTH_BETWEEN_COUNTS:
+            self._least_resident = min(self._least_resident, resident)
+            return
+        allocated = _allocated_bytes()
+        if resident - allocated - self._least_waste > _TOLERATED_BYTES:
             libc().malloc_trim(ctypes.c_size_t(0))
-            waste = self._least_waste = _resident_but_not_allocated()
-        self._least_waste = min(self._least_waste, waste)
+            resident, self._least_waste = _resident_bytes(), sys.maxsize
+        self._least_resident, self._least_waste = resident, min(self._least_waste, resident - allocated)
 
 
-def _resident_but_not_allocated() -> int:
+def _resident_bytes() -> int:
+    _, resident, from_files = map(int, Path("/proc/self/statm").read_text().split()[:3])
+    return (resident - from_files) * mmap.PAGESIZE
+
+
+def _allocated_bytes() -> int:
     libc().mallinfo2.restype = _MallocInfo
     heap = libc().mallinfo2()
-    _, resident, from_files = map(int, Path("/proc/self/statm").read_text().split()[:3])
-    return (resident - from_files) * mmap.PAGESIZE - heap.uordblks - heap.hblkhd
+    return heap.uordblks + heap.hblkhd
