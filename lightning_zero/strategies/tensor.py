@@ -87,7 +87,8 @@ class TensorHooks(SplitHooks):
 
     @contextmanager
     def _in_meeting(self, meeting: Meeting, name: str, args: tuple[Any, ...]) -> Iterator[None]:
-        series = name, self._trainer.current_epoch, args[2:]  # the last is the loader's index
+        meeting.begin_epoch(self._trainer.current_epoch)
+        series = name, args[2:]  # the last is the loader's index
         with_peers = meeting.around(f"`{name}`", args[:1], name == "training_step", series)
         with self._setup_errors(), with_peers, super()._step(name, args):
             yield

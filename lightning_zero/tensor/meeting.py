@@ -37,9 +37,16 @@ class Meeting:
     def __init__(self, grid: Grid, sampler_hint: str) -> None:
         self._grid, self._sampler_hint = grid, sampler_hint
         self._counts: Counter[Hashable] = Counter()
+        self._epoch = 0
 
     def __deepcopy__(self, memo: Any) -> Meeting:
         return self
+
+    def begin_epoch(self, epoch: int) -> None:
+        """If it is a new one, every series starts again."""
+        if epoch != self._epoch:
+            self._epoch = epoch
+            self._counts.clear()
 
     @contextmanager
     def around(

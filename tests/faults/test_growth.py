@@ -4,6 +4,8 @@ import gc
 import itertools
 import os
 import sys
+import time
+from collections import Counter
 from functools import partial
 
 import psutil
@@ -22,14 +24,22 @@ SLACK = {"objects": 30, "Python blocks": 500, "resident KiB": 1024, "tensors": 0
 
 
 def census():
+    """The least of a few looks: a call to the store, or a finished collective, holds on to things for a moment."""
     gc.collect()
+    looks = [look() for _ in range(3)]
+    return {name: min(each[name] for each in looks) for name in SLACK}
+
+
+def look():
+    time.sleep(0.05)
+    sys._clear_type_cache()  # it keeps up to a few thousand attribute names alive
     objects, process = gc.get_objects(), psutil.Process()
     return {
         "objects": len(objects),
         "Python blocks": sys.getallocatedblocks(),
         "resident KiB": process.memory_info().rss // 1024,
-        "tensors": sum(issubclass(type(each), torch.Tensor) for each in objects),
-        "threads": min(process.num_threads() for _ in range(200)),  # a call to the store has one for a moment
+        "tensors": sum(count for kind, count in Counter(map(type, objects)).items() if issubclass(kind, torch.Tensor)),
+        "threads": process.num_threads(),
         "files": process.num_fds(),
         "groups": len(_private_torch.process_groups()),
     }
