@@ -104,6 +104,8 @@ def shard(
     _check_topology(module, topology)
     if weights is not None:
         check_weights(module, weights)
+    for each in optimizers:
+        _forget_meta_state(each)
     engine = Engine(module, settings, _device_of(module, device), weights)
     access = GradientAccess(whole=stage == 1 if full_gradients is None else full_gradients, norms=True)
     try:
@@ -166,6 +168,18 @@ def _checked(model: nn.Module, optimizers: list[Any]) -> nn.Module:
             raise SetupError(f"This {type(each).__name__} holds none of the model's parameters. Build it from them.")
     _require_process_group("shard")
     return module
+
+
+def _forget_meta_state(optimizer: Optimizer) -> None:
+    """torch's Adagrad makes its state at once, and again in the step if that finds none."""
+    for parameter, entry in list(optimizer.state.items()):
+        if any(isinstance(value, torch.Tensor) and value.is_meta for value in _private_torch.flatten(entry)):
+            if not isinstance(optimizer, torch.optim.Adagrad):
+                raise SetupError(
+                    f"This {type(optimizer).__name__} has made its state on the meta device, where it has no values. "
+                    "Build the model on the CPU, or use an optimizer that makes its state in its first step."
+                )
+            del optimizer.state[parameter]
 
 
 def _require_process_group(function: str) -> None:

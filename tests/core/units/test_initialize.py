@@ -62,6 +62,28 @@ def test_a_hugging_face_model_keeps_its_ties_and_buffers_and_loads():
     spawn(body)
 
 
+def test_state_that_an_optimizer_made_on_the_meta_device():
+    def adagrad(model):
+        return torch.optim.Adagrad(model.parameters(), lr=0.1, initial_accumulator_value=0.5)
+
+    def body():
+        torch.manual_seed(0)
+        reference, inputs = Net(), torch.randn(2, 4, 6)
+        with torch.device("meta"):
+            model = Net()
+        eager = momentum_sgd(model.parameters())
+        eager.state[model.last.weight]["momentum_buffer"] = torch.ones_like(model.last.weight)
+        with pytest.raises(ValueError, match=r"SGD has made its state on the meta device"):
+            shard(model, eager, 3)
+        _, optimizer = shard(model, adagrad(model), 3, weights=reference.state_dict())
+        for net, stepper, batch in (model, optimizer, inputs[dist.get_rank()]), (reference, adagrad(reference), inputs):
+            net(batch).square().mean().backward()
+            stepper.step()
+        assert_same(full_state_dict(model), dict(reference.state_dict()))
+
+    spawn(body)
+
+
 def test_a_tensor_that_nothing_initializes_is_named():
     def build():
         net = Net()
