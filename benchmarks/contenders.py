@@ -1,5 +1,7 @@
 """Our strategies and their peers, all in the same Trainer with the same fused AdamW."""
 
+import copy
+import os
 import pkgutil
 
 import torch
@@ -7,7 +9,8 @@ from pytorch_lightning.strategies import DDPStrategy, ModelParallelStrategy
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
-from lightning_zero.cli.training import LEARNING_RATE, Contender, LanguageModel
+from lightning_zero.cli.gpt import MixtureShape
+from lightning_zero.cli.training import LEARNING_RATE, Contender, LanguageModel, MixtureModel
 
 OPTIONAL_PEERS = {
     "deepspeed1": "peer_deepspeed:Stage1",
@@ -41,6 +44,16 @@ class FSDP2Model(LanguageModel):
 
 class FSDP2NoReshardModel(FSDP2Model):
     reshard_after_forward = False
+
+
+class OwnExpertsOnly(MixtureModel):
+    """The arithmetic of expert parallelism alone: a rank's tokens choose among its share of the experts."""
+
+    def __init__(self, shape: MixtureShape) -> None:
+        own = copy.copy(shape)
+        own.experts = max(shape.experts // int(os.environ["WORLD_SIZE"]), shape.top_k)
+        super().__init__(own)
+        torch.empty(31 * 2**20, dtype=torch.uint8)  # as `GlooCollectives` does, to spare page faults
 
 
 def optional_peer(name: str) -> Contender:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import torch
 from compare import LOSS_TOLERANCE, TIMED_STEPS, Rounds, format_rounds, parse_shape, with_another_loss
-from contenders import RanksOnly
+from contenders import OwnExpertsOnly, RanksOnly
 
 from lightning_zero.cli.command import Parser, exit_on_failure, positive_int
 from lightning_zero.cli.gpt import EXPERTS, MixtureShape, Shape
@@ -21,11 +21,13 @@ from lightning_zero.cli.training import Contender, MixtureModel, Workload
 
 SHAPE = Shape(width=256, layers=4, tokens=256)
 TOP_K = {"gpt": 1, "mixtral": 2}  # Mixtral normalizes its weights, so with one its router would learn from rounding
+BOUND = "no_exchange"
 
 
 def contenders(model: str) -> dict[str, Contender]:
     if model == "gpt":
-        return {name: Contender(name, MixtureModel) for name in ("ddp", "zero2", "moe_ep")}
+        ours = {name: Contender(name, MixtureModel) for name in ("ddp", "zero2", "moe_ep")}
+        return ours | {BOUND: Contender(RanksOnly(), OwnExpertsOnly)}
     from peer_transformers import Mixtral, OwnParallelism
 
     ours = {name: Contender(name, Mixtral) for name in ("ddp", "zero2", "moe_ep")}
@@ -45,13 +47,13 @@ def main(argv: Sequence[str] | None = None) -> None:
             for name, runs in rounds.items():
                 runs.append(measure(workload, known[name], f"round {number}/{arguments.rounds} {name:15}"))
     print(f"\n{format_rounds(rounds)}")
-    if wrong := with_another_loss(rounds):
+    if wrong := with_another_loss({name: runs for name, runs in rounds.items() if name != BOUND}):
         sys.exit(f"The loss differs from DDP's by more than {LOSS_TOLERANCE} under: {', '.join(wrong)}")
 
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = Parser(description=__doc__)
-    parser.add_argument("contenders", nargs="*", help="zero2, moe_ep, or for mixtral transformers_ep (default: all)")
+    parser.add_argument("contenders", nargs="*", help="zero2, moe_ep, no_exchange or transformers_ep (default: all)")
     parser.add_argument(
         "--model", choices=["gpt", "mixtral"], default="gpt", help="the demo's GPT (the default), or transformers'"
     )

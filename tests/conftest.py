@@ -1,3 +1,4 @@
+import contextlib
 import os
 from unittest import mock
 
@@ -10,6 +11,13 @@ pytest_plugins = ["lightning_zero.testing.plugin", "pytester"]
 
 def pytest_addoption(parser):
     parser.addoption("--only-gpu-tests", action="store_true", help="run only the tests behind RunIf(min_gpus=...)")
+
+
+def pytest_configure():
+    """Gloo's thread spins for a whole time slice if it preempts a rank that holds its lock. Batch threads never
+    preempt, which makes a small collective several times quicker where ranks outnumber cores. Children inherit it."""
+    with contextlib.suppress(AttributeError, OSError):  # Linux only
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def pytest_collection_modifyitems(config, items):

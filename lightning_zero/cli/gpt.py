@@ -27,6 +27,7 @@ class Shape(NamedTuple):
 class MixtureShape(Shape):
     """Each block has gated experts in place of its MLP."""
 
+    experts = EXPERTS
     top_k = 2
     expert_widths = 2
     """An expert's inner width, in widths of the model."""
@@ -42,7 +43,7 @@ class Block(nn.Module):
         self.attention_output = nn.Linear(width, width)
         self.mlp = nn.Sequential(nn.LayerNorm(width))
         if isinstance(shape, MixtureShape):
-            self.mlp.append(MoE(width, shape.expert_widths * width, EXPERTS, shape.top_k, bias_update_rate=0.01))
+            self.mlp.append(MoE(width, shape.expert_widths * width, shape.experts, shape.top_k, bias_update_rate=0.01))
         else:
             self.mlp.extend([nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)])
 

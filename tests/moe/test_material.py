@@ -49,6 +49,7 @@ def train_each_contender():
         losses = {}
         for name, contender in importlib.import_module("experts").contenders(model).items():
             train(workload, contender, losses.setdefault(name, []).append, keep_weights=False)
+        assert losses.pop("no_exchange", None) != losses["ddp"]  # it is another model
         assert list(losses.values()) == [pytest.approx(losses["ddp"], abs=1e-4)] * count
 
 
