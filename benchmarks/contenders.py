@@ -5,6 +5,7 @@ import os
 import pkgutil
 
 import torch
+import torch.distributed as dist
 from pytorch_lightning.strategies import DDPStrategy, ModelParallelStrategy
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -50,8 +51,9 @@ class OwnExpertsOnly(MixtureModel):
     """The arithmetic of expert parallelism alone: a rank's tokens choose among its share of the experts."""
 
     def __init__(self, shape: MixtureShape) -> None:
+        ranks = dist.get_world_size() if dist.is_initialized() else int(os.environ["WORLD_SIZE"])
         own = copy.copy(shape)
-        own.experts = max(shape.experts // int(os.environ["WORLD_SIZE"]), shape.top_k)
+        own.experts = max(shape.experts // ranks, shape.top_k)
         super().__init__(own)
         torch.empty(31 * 2**20, dtype=torch.uint8)  # as `GlooCollectives` does, to spare page faults
 
