@@ -1,4 +1,4 @@
-"""Every private or version-dependent torch API that the package relies on."""
+"""Every private or version-dependent torch API of the core, each recorded with the feature that needs it."""
 
 from __future__ import annotations
 
@@ -11,62 +11,87 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils import _foreach_utils, _pytree
 
-foreach_copy_ = torch._foreach_copy_
-foreach_div_ = torch._foreach_div_
-foreach_mul_ = torch._foreach_mul_
-foreach_zero_ = torch._foreach_zero_
-foreach_clamp_min_ = torch._foreach_clamp_min_
-foreach_clamp_max_ = torch._foreach_clamp_max_
-foreach_norm = torch._foreach_norm
-check_and_unscale_ = torch._amp_foreach_non_finite_check_and_unscale_
-disabled_torch_function = torch._C._disabled_torch_function_impl
+from lightning_zero.compatibility import Feature, Missing
+
+TRAINING = Feature("Training")
+STAGE_3 = Feature("Stage 3")
+SPLITTING = Feature("Tensor or expert parallelism")
+
+# Lists of tensors
+
+foreach_copy_ = TRAINING.needs("torch:_foreach_copy_")
+foreach_div_ = TRAINING.needs("torch:_foreach_div_")
+foreach_mul_ = TRAINING.needs("torch:_foreach_mul_")
+foreach_zero_ = TRAINING.needs("torch:_foreach_zero_")
+foreach_clamp_min_ = TRAINING.needs("torch:_foreach_clamp_min_")
+foreach_clamp_max_ = TRAINING.needs("torch:_foreach_clamp_max_")
+foreach_norm = TRAINING.needs("torch:_foreach_norm")
+check_and_unscale_ = TRAINING.needs("torch:_amp_foreach_non_finite_check_and_unscale_")
+_tree_map_only = TRAINING.needs("torch.utils._pytree:tree_map_only")
+_tree_leaves = TRAINING.needs("torch.utils._pytree:tree_leaves")
 
 
 def foreach(operation: str) -> Callable[..., Any]:
-    return getattr(torch, f"_foreach_{operation}")
+    return TRAINING.attribute(torch, f"_foreach_{operation}", "torch")
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
-    return _pytree.tree_map_only(Tensor, function, value)
+    return _tree_map_only(Tensor, function, value)
 
 
 def flatten(value: Any) -> list[Any]:
-    return _pytree.tree_leaves(value)
+    return _tree_leaves(value)
 
 
 # Tensor subclasses
 
+disabled_torch_function = TRAINING.needs("torch:_C._disabled_torch_function_impl")
+without_torch_function = TRAINING.needs("torch:_C.DisableTorchFunctionSubclass")
+_make_wrapper_subclass = TRAINING.needs("torch:Tensor._make_wrapper_subclass")
+_foreach_types = TRAINING.needs("torch.utils._foreach_utils:_foreach_supported_types")
+
 
 def make_wrapper(cls: type[Any], shape: Sequence[int], stride: Sequence[int], like: Tensor) -> Any:
     """A tensor of class `cls` that has a shape, and no storage."""
-    return Tensor._make_wrapper_subclass(cls, shape, strides=stride, dtype=like.dtype, device=like.device)
+    return _make_wrapper_subclass(cls, shape, strides=stride, dtype=like.dtype, device=like.device)
 
 
 def allow_foreach(cls: type[Any]) -> None:
     """Let torch's clipping functions hand over tensors of this class in one call, not one at a time."""
-    _foreach_utils._foreach_supported_types.append(cls)
+    if not isinstance(_foreach_types, Missing):  # this runs on import
+        _foreach_types.append(cls)
 
 
 # Autograd
 
+_current_graph_task_id = TRAINING.needs("torch:_C._current_graph_task_id")
+_current_autograd_node = TRAINING.needs("torch:_C._current_autograd_node")
+_queue_callback = TRAINING.needs("torch.autograd:Variable._execution_engine.queue_callback")
+TRAINING.needs("torch:Tensor._version")
+
 
 def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return _current_graph_task_id() != -1
 
 
 def running_node() -> Any:
     """The autograd node that this thread is executing, or None."""
-    return torch._C._current_autograd_node()
+    return _current_autograd_node()
 
 
 def call_after_backward(callback: Callable[[], None]) -> None:
     """Run `callback` when the innermost running backward ends, on the streams of its caller."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
+    _queue_callback(callback)
 
 
-# Optimizers
+def version(tensor: Tensor) -> int:
+    return tensor._version
+
+
+# Optimizers. A scheduler reads `_opt_called` and `_wrapped_by_lr_sched` only to decide whether to warn.
+
+_profile_hook_step = TRAINING.needs("torch.optim:Optimizer.profile_hook_step")
 
 
 def without_step_hooks(step: Callable[..., Any]) -> Callable[..., Any]:
@@ -75,14 +100,11 @@ def without_step_hooks(step: Callable[..., Any]) -> Callable[..., Any]:
 
 def with_step_hooks(step: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap a `step` method as torch would, and tell schedulers that it reports its own calls."""
-    wrapped = Optimizer.profile_hook_step(step)
+    if isinstance(_profile_hook_step, Missing):  # this runs on import
+        return step
+    wrapped = _profile_hook_step(step)
     vars(wrapped).update(hooked=True, _wrapped_by_lr_sched=True)
     return wrapped
-
-
-def has_step_hooks(optimizer: Optimizer) -> bool:
-    """One that wraps another may never have called `Optimizer.__init__`."""
-    return hasattr(optimizer, "_optimizer_step_pre_hooks")
 
 
 def tell_schedulers_of_step(optimizer: Optimizer) -> None:
@@ -95,13 +117,18 @@ def is_scheduler_patch(step: Callable[..., Any]) -> bool:
 
 # DistributedDataParallel's conventions
 
+TRAINING.needs("torch.nn.parallel:DistributedDataParallel._set_params_and_buffers_to_ignore_for_model")
+TRAINING.needs("torch.nn.parallel:DistributedDataParallel._active_ddp_module")
+
 
 def names_ddp_ignores(module: nn.Module) -> set[str]:
+    """Users set this attribute themselves, or through the method above."""
     return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
 
 
 def uncompiled(module: nn.Module) -> nn.Module:
-    return getattr(module, "_orig_mod", module)
+    is_compiled = type(module).__name__ == "OptimizedModule"
+    return TRAINING.attribute(module, "_orig_mod", "torch") if is_compiled else module
 
 
 @contextmanager
@@ -120,9 +147,12 @@ def split_compiled_graphs(wrapper: Any) -> Iterator[None]:
 
 # Process groups
 
-
-def default_store() -> dist.Store:
-    return dist.distributed_c10d._get_default_store()
+default_store = TRAINING.needs("torch.distributed.distributed_c10d:_get_default_store")
+_broadcast_coalesced = TRAINING.needs("torch.distributed:_broadcast_coalesced")
+TRAINING.needs("torch.distributed.distributed_c10d:_world.pg_map")
+TRAINING.needs("torch.distributed:ProcessGroup._get_backend")
+TRAINING.needs("torch:_C._distributed_c10d.Backend._get_sequence_number_for_group")
+TRAINING.needs("torch:_C._distributed_c10d.Backend.Options._timeout")
 
 
 def backend_name(group: dist.ProcessGroup, device: torch.device) -> str:
@@ -146,11 +176,11 @@ def nccl_collectives(group: dist.ProcessGroup, device: torch.device) -> int:
 
 def group_timeout(group: dist.ProcessGroup, device: torch.device) -> timedelta:
     options = getattr(group._get_backend(device), "options", None)
-    return getattr(options, "_timeout", dist.constants.default_pg_timeout)
+    return dist.constants.default_pg_timeout if options is None else options._timeout
 
 
 def broadcast_coalesced(group: dist.ProcessGroup, tensors: list[Tensor], buffer_bytes: int) -> None:
-    dist._broadcast_coalesced(group, tensors, buffer_bytes, 0)
+    _broadcast_coalesced(group, tensors, buffer_bytes, 0)
 
 
 def reduce_scatter(output: Tensor, source: Tensor, group: dist.ProcessGroup) -> Any:
@@ -163,7 +193,15 @@ def all_gather(output: Tensor, source: Tensor, group: dist.ProcessGroup) -> Any:
     return function(output, source, group=group, async_op=True)
 
 
+def all_reduce_max(values: Tensor, group: dist.ProcessGroup, timeout: timedelta) -> Any:
+    options = dist.AllreduceOptions()
+    options.reduceOp, options.timeout = dist.ReduceOp.MAX, timeout  # type: ignore[assignment]
+    return group.allreduce([values], options)
+
+
 # Split parameters
+
+SPLITTING.needs("torch.nn:Module._register_state_dict_hook")
 
 
 def reshape_parameter(parameter: Tensor, data: Tensor) -> None:
@@ -174,30 +212,31 @@ def reshape_parameter(parameter: Tensor, data: Tensor) -> None:
 
 
 def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
-    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+    tables = (SPLITTING.attribute(module, name, "torch") for name in ("_forward_pre_hooks", "_forward_hooks"))
+    return [hook for table in tables for hook in table.values()]
 
 
 def hook_state_dict(module: nn.Module, hook: Callable[..., None]) -> Any:
     return module._register_state_dict_hook(hook)
 
 
-# Released parameters
+# Sharded parameters
 
-without_torch_function = torch._C.DisableTorchFunctionSubclass
+_GRADIENT_HOOKS = [STAGE_3.needs("torch:Tensor._backward_hooks"), STAGE_3.needs("torch:Tensor._post_accumulate_grad_hooks")]
 
 # What autograd and `nn.Module` ask of a parameter without reading its values, as `__torch_function__` gets it.
 METADATA_FUNCTIONS = (
-    torch._has_compatible_shallow_copy_type,
-    *(
-        getattr(Tensor, name).__get__
-        for name in ("_version", "_base", "_backward_hooks", "_post_accumulate_grad_hooks")
-    ),
-    *(getattr(Tensor, name).__set__ for name in ("_backward_hooks", "_post_accumulate_grad_hooks")),
+    STAGE_3.needs("torch:_has_compatible_shallow_copy_type"),
+    STAGE_3.needs("torch:Tensor._version").__get__,
+    STAGE_3.needs("torch:Tensor._base").__get__,
+    *(hooks.__get__ for hooks in _GRADIENT_HOOKS),
+    *(hooks.__set__ for hooks in _GRADIENT_HOOKS),
 )
 
-
-def version(tensor: Tensor) -> int:
-    return tensor._version
+saved_tensor_hooks_allowed = STAGE_3.needs("torch:_C._autograd._saved_tensors_hooks_is_enabled")
+_top_saved_tensor_hooks = STAGE_3.needs("torch:_C._autograd._top_saved_tensors_default_hooks")
+_storage_use_count = STAGE_3.needs("torch:_C._storage_Use_Count")
+STAGE_3.needs("torch:UntypedStorage._cdata")
 
 
 def base_of(tensor: Tensor) -> Tensor:
@@ -209,19 +248,15 @@ def storage_id(storage: torch.UntypedStorage) -> int:
 
 
 def storage_users(storage: torch.UntypedStorage) -> int:
-    return torch._C._storage_Use_Count(storage._cdata)
+    return _storage_use_count(storage._cdata)
 
 
 def innermost_saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
-    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return _top_saved_tensor_hooks(False)
 
 
 def is_checkpoint_hook(pack: Callable[[Tensor], Any]) -> bool:
     return getattr(pack, "__module__", None) == "torch.utils.checkpoint"
-
-
-def saved_tensor_hooks_allowed() -> bool:
-    return torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
 
 
 def cast_source(tensor: Tensor) -> Tensor | None:
@@ -230,9 +265,3 @@ def cast_source(tensor: Tensor) -> Tensor | None:
     if node is None or node.name() != "ToCopyBackward0":
         return None
     return getattr(node.next_functions[0][0], "variable", None)
-
-
-def all_reduce_max(values: Tensor, group: dist.ProcessGroup, timeout: timedelta) -> Any:
-    options = dist.AllreduceOptions()
-    options.reduceOp, options.timeout = dist.ReduceOp.MAX, timeout  # type: ignore[assignment]
-    return group.allreduce([values], options)

@@ -27,7 +27,9 @@ LAYERS = [
     ["core.parts"],
     ["core"],
     ["comm"],
-    ["_private_torch", "errors", "_version"],
+    ["_private_torch"],
+    ["compatibility"],
+    ["errors", "_version"],
 ]
 ROWS = {name: row for row, names in enumerate(LAYERS) for name in names}
 LIGHTNING = {"lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "torchmetrics"}

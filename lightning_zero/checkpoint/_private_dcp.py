@@ -15,13 +15,22 @@ import torch
 from torch import Tensor
 from torch.distributed.checkpoint import DefaultSavePlanner, filesystem
 from torch.distributed.checkpoint import metadata as md
-from torch.distributed.checkpoint._fsspec_filesystem import FsspecWriter
 from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
 
 from lightning_zero.checkpoint.index import OUTLINE, VERSION, Index, SavedBlock, SavedTensor, Span
+from lightning_zero.compatibility import Feature
 from lightning_zero.errors import SetupError
 
+SHARDED_FORMAT = Feature("A sharded checkpoint")
+
+_FsspecWriter = SHARDED_FORMAT.needs("torch.distributed.checkpoint._fsspec_filesystem:FsspecWriter")
+_StorageInfo = SHARDED_FORMAT.needs("torch.distributed.checkpoint.filesystem:_StorageInfo")
+_StoragePrefix = SHARDED_FORMAT.needs("torch.distributed.checkpoint.filesystem:_StoragePrefix")
+_MemoryFormat = SHARDED_FORMAT.needs("torch.distributed.checkpoint.metadata:_MEM_FORMAT_ENCODING")
+_get_layout = SHARDED_FORMAT.needs("torch.serialization:_get_layout")
+
 _VERSION_KEY = "lightning_zero.version"
+_DCP_VERSION = "1.0.0"  # of the layout that we write, whichever torch is installed
 _ALLOWED: dict[tuple[str, str], Any] = {
     **{
         (md.__name__, name): getattr(md, name)
@@ -33,11 +42,11 @@ _ALLOWED: dict[tuple[str, str], Any] = {
             "BytesStorageMetadata",
             "ChunkStorageMetadata",
             "TensorProperties",
-            "_MEM_FORMAT_ENCODING",
         )
     },
-    (filesystem.__name__, "_StorageInfo"): filesystem._StorageInfo,
-    ("torch.serialization", "_get_layout"): torch.serialization._get_layout,
+    (md.__name__, "_MEM_FORMAT_ENCODING"): _MemoryFormat,
+    (filesystem.__name__, "_StorageInfo"): _StorageInfo,
+    ("torch.serialization", "_get_layout"): _get_layout,
     ("torch", "Size"): torch.Size,
     **{("torch", name): value for name, value in vars(torch).items() if isinstance(value, torch.dtype)},
 }
@@ -54,8 +63,8 @@ class _Planner(DefaultSavePlanner):
 
 def write_file(folder: str, prefix: str, values: Sequence[Tensor | bytes]) -> list[Span]:
     """Write one data file, and return where each value lies."""
-    writer = FsspecWriter(folder, sync_files=False, per_thread_copy_ahead=0)  # its sync may be of the whole machine
-    plan = SavePlan([_item(*each) for each in enumerate(values)], filesystem._StoragePrefix(prefix))
+    writer = _FsspecWriter(folder, sync_files=False, per_thread_copy_ahead=0)  # its sync may be of the whole machine
+    plan = SavePlan([_item(*each) for each in enumerate(values)], _StoragePrefix(prefix))
     results = {int(each.index.fqn): each.storage_data for each in writer.write_data(plan, _Planner(values)).wait()}
     return [_span(results[number]) for number in range(len(values))]
 
@@ -74,13 +83,14 @@ def _span(info: Any) -> Span:
 
 def dumps(index: Index) -> bytes:
     items: dict[str, Any] = {OUTLINE: md.BytesStorageMetadata()}
-    storage = {md.MetadataIndex(OUTLINE): filesystem._StorageInfo(*index.outline)}
+    storage = {md.MetadataIndex(OUTLINE): _StorageInfo(*index.outline)}
     for key, (shape, dtype, blocks) in index.tensors.items():
         chunks = [md.ChunkStorageMetadata(torch.Size(block.offsets), torch.Size(block.sizes)) for block in blocks]
         items[key] = md.TensorStorageMetadata(md.TensorProperties(dtype), torch.Size(shape), chunks)
         for number, block in enumerate(blocks):
-            storage[md.MetadataIndex(key, block.offsets, number)] = filesystem._StorageInfo(*block.span)
-    metadata = md.Metadata(items, {_VERSION_KEY: VERSION}, storage, version=filesystem.CURRENT_DCP_VERSION)
+            storage[md.MetadataIndex(key, block.offsets, number)] = _StorageInfo(*block.span)
+    metadata = md.Metadata(items, {_VERSION_KEY: VERSION}, storage)
+    metadata.version = _DCP_VERSION  # not an argument before torch 2.9, whose reader ignores it
     return pickle.dumps(metadata, protocol=4)
 
 
@@ -95,6 +105,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def loads(data: bytes) -> Index:
+    SHARDED_FORMAT.check()
     try:
         return _index_of(_Unpickler(io.BytesIO(data)).load())
     except SetupError:

@@ -154,6 +154,13 @@ class Share:
         folder.files.pipe_file(folder.child(f"{self._prefix}report"), json.dumps(report).encode())
 
 
+def check_torch() -> None:
+    """Raise unless this torch can write a sharded checkpoint."""
+    from lightning_zero.checkpoint import _private_dcp
+
+    _private_dcp.SHARDED_FORMAT.check()
+
+
 def _keep_only(names: set[str], folder: Place) -> None:
     for name in filter(places.is_ours, folder.listing().keys() - names - {METADATA}):
         with contextlib.suppress(OSError):  # the checkpoint is whole, and the next save tries again

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import torch.distributed as dist
 
+from lightning_zero import _private_torch
+from lightning_zero.compatibility import check_torch_version
 from lightning_zero.errors import SetupError
 
 
 def check_distributed() -> None:
     if not dist.is_available():
         raise SetupError("This build of torch has no `torch.distributed`. Install one that has, from pytorch.org.")
+    check_torch_version()
+    _private_torch.TRAINING.check()
 
 
 def check_device(device_type: str) -> None:

@@ -55,6 +55,8 @@ class Engine:
         gradients_for: GradientsFor = WholeGradients,
     ) -> None:
         """`gradients_for` makes the buckets whose gradients stay whole."""
+        if settings.stage == 3:
+            _private_torch.STAGE_3.check()
         places = places_model(module, settings)
         replicas.check_replicas(module, device, settings.broadcast_buffers, anywhere=places)
         self.settings = settings

@@ -8,10 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_zero.compatibility import Feature
+
+MOE_LAYER = Feature("The MoE layer")
+
+_is_forward_grad_enabled = MOE_LAYER.needs("torch:_C._is_fwd_grad_enabled")
+MOE_LAYER.needs("torch.nn:Module._apply")
+
 
 def in_reentrant_checkpoint() -> bool:
     """Its first pass runs in an autograd function, which unlike `no_grad` also turns forward-mode gradients off."""
-    return not (torch._C._is_fwd_grad_enabled() or torch.is_grad_enabled() or torch.is_inference_mode_enabled())
+    return not (_is_forward_grad_enabled() or torch.is_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 class KeepsBufferDtypes(nn.Module):

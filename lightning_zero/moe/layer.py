@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from lightning_zero.errors import SetupError
+from lightning_zero.moe._private_torch import MOE_LAYER
 from lightning_zero.moe.experts import Activation, Experts, SharedExperts
 from lightning_zero.moe.grouped import autocast_dtype
 from lightning_zero.moe.ledger import Ledger, Statistics
@@ -63,6 +64,7 @@ class MoE(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
+        MOE_LAYER.check()
         _require_integers(1, hidden_size=hidden_size, expert_size=expert_size, num_experts=num_experts)
         _require_integers(0, shared_experts=shared_experts, min_capacity=min_capacity)
         _require_rates(aux_loss_weight=aux_loss_weight, z_loss_weight=z_loss_weight, bias_update_rate=bias_update_rate)

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
-from lightning_zero.strategies._private_trainer import replaced
+from lightning_zero.strategies._private_trainer import STRATEGY, replaced
 
 SAVE_BARRIER = "Trainer.save_checkpoint"  # the name of the barrier that follows a save
 
@@ -23,12 +23,14 @@ def backend_of(strategy: Any) -> str:
 
 
 def set_start_method(strategy: Any, start_method: str) -> None:
+    STRATEGY.attribute(strategy, "_start_method", strategy._trainer_package)
     strategy._start_method = start_method
 
 
 def real_optimizer(optimizer: Any) -> Any:
     """What is behind a `LightningOptimizer`."""
-    return optimizer.optimizer if "_on_before_step" in vars(optimizer) else optimizer
+    is_proxy = any(cls.__name__ == "LightningOptimizer" for cls in type(optimizer).__mro__)
+    return optimizer.optimizer if is_proxy else optimizer
 
 
 def is_placeholder(optimizer: Any) -> bool:
@@ -47,5 +49,6 @@ def any_launcher_in_notebooks() -> Iterator[None]:
     with ExitStack() as patches:
         for package in ("pytorch_lightning", "lightning.pytorch"):
             if connector := sys.modules.get(f"{package}.trainer.connectors.accelerator_connector"):
+                STRATEGY.resolve(f"{connector.__name__}:_IS_INTERACTIVE")
                 patches.enter_context(mock.patch.object(connector, "_IS_INTERACTIVE", False))
         yield

@@ -9,6 +9,10 @@ from typing import Any
 import torchmetrics.metric
 from torch import Tensor
 
+from lightning_zero.compatibility import Feature
+
+_METRICS = Feature("Tensor parallelism")
+
 
 @contextmanager
 def gathering_every(step: int) -> Iterator[None]:
@@ -17,7 +21,7 @@ def gathering_every(step: int) -> Iterator[None]:
     Metrics are built at any time and kept anywhere, and some copy themselves, so setting theirs would miss some.
     """
     names = vars(torchmetrics.metric)
-    original = names["gather_all_tensors"]
+    original = _METRICS.resolve("torchmetrics.metric:gather_all_tensors")
 
     def gather(result: Tensor, group: Any = None) -> list[Tensor]:
         return original(result, group)[:: step if group is None else 1]

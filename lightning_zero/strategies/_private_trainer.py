@@ -8,7 +8,39 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from lightning_zero.compatibility import Feature
+
 RUN_BARRIER = "run-stage"  # the name of the barrier between Lightning's signal handlers and its loops
+
+STRATEGY = Feature("This strategy")
+
+# What the strategies use or replace: inside Lightning's package, and on a strategy, a module and a Trainer.
+_PACKAGE_NAMES = ("core.optimizer:_MockOptimizer", "strategies.ddp:_init_dist_connection")
+_STRATEGY_NAMES = ("_get_process_group_backend", "_start_method", "_timeout")
+_MODULE_NAMES = ("_trainer",)
+_TRAINER_NAMES = (
+    "_checkpoint_connector._ckpt_path",
+    "_checkpoint_connector._loaded_checkpoint",
+    "_checkpoint_connector.resume_start",
+    "_signal_connector._sigterm_notifier_fn",
+    "_signal_connector._slurm_sigusr_handler_fn",
+    "_signal_connector.received_sigterm",
+    "fit_loop.epoch_loop._broadcast_sigterm_tensor",
+    "fit_loop.epoch_loop.advance",
+    "fit_loop.epoch_loop.batch_progress.current.ready",
+    "fit_loop.on_run_end",
+)
+
+
+def check_lightning(strategy: Any) -> None:
+    """Before a run, since some of these names serve only after a signal or a failure."""
+    package, module = strategy._trainer_package, strategy.lightning_module
+    for name in _PACKAGE_NAMES:
+        STRATEGY.resolve(f"{package}.{name}")
+    trainer = getattr(module, "_trainer", None)
+    for owner, names in (strategy, _STRATEGY_NAMES), (module, _MODULE_NAMES), (trainer, _TRAINER_NAMES):
+        for name in names if owner is not None else ():
+            STRATEGY.attribute(owner, name, package)
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from torch import Tensor
@@ -94,8 +95,10 @@ class BaguaStepHooks(TrainingHooks):
         """For steps that go past Lightning's proxy. An optimizer that wraps another may have no hooks."""
         for hook in self._step_hooks:
             hook.remove()
-        hookable = [each for each in optimizers if _private_torch.has_step_hooks(each)]
-        self._step_hooks = tuple(each.register_step_pre_hook(self._before_step) for each in hookable)
+        self._step_hooks = ()
+        for optimizer in optimizers:
+            with suppress(AttributeError):  # it has never called `Optimizer.__init__`
+                self._step_hooks += (optimizer.register_step_pre_hook(self._before_step),)
 
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._replica is not None:

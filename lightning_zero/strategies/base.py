@@ -89,6 +89,8 @@ class StrategyBase(DDPStrategy):
 
     def setup_environment(self) -> None:
         self._close_run()
+        with self._setup_errors():
+            _private_trainer.check_lightning(self)
         super().setup_environment()
         if self._trainer is not None and dist.is_initialized():
             self._run = Run(self._trainer)

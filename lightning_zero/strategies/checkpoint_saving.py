@@ -42,6 +42,9 @@ class SaveHooks(StrategyBase):
                 f'`checkpoint_format="sharded"` writes its own files, and would bypass the plugin '
                 f'{type(self._innermost_io).__name__}. Remove that, or use `checkpoint_format="full"`.'
             )
+        if self._checkpoint_format == "sharded":  # the first save may be hours away
+            with self._setup_errors():
+                writing.check_torch()
         super().setup_environment()
 
     def setup(self, trainer: Any) -> None:

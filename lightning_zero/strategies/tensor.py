@@ -55,7 +55,8 @@ class TensorHooks(SplitHooks):
             grid = Grid.of(self._topology)
             self._follow_first_peer(grid.tensor.connect(self.root_device))
             self._meeting, self._run_changes = Meeting(grid, _SAMPLER_HINT), ExitStack()
-            self._run_changes.enter_context(_private_torchmetrics.gathering_every(self._peers))
+            with self._setup_errors():
+                self._run_changes.enter_context(_private_torchmetrics.gathering_every(self._peers))
             if trainer.state.fn == "predict" and self.is_global_zero:
                 _warn_of_prediction_writers(trainer.callbacks, self._peers)
 

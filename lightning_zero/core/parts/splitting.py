@@ -40,6 +40,7 @@ class Splitting:
     """
 
     def __init__(self, model: nn.Module, grid: Grid, rank_timeout: timedelta = RANK_TIMEOUT) -> None:
+        _private_torch.SPLITTING.check()
         self.grid, self.rank_timeout = grid, rank_timeout
         self.notes: list[str] = []
         self.built_sharded = any(parameter.is_meta for parameter in model.parameters())
