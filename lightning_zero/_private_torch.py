@@ -222,7 +222,10 @@ def hook_state_dict(module: nn.Module, hook: Callable[..., None]) -> Any:
 
 # Sharded parameters
 
-_GRADIENT_HOOKS = [STAGE_3.needs("torch:Tensor._backward_hooks"), STAGE_3.needs("torch:Tensor._post_accumulate_grad_hooks")]
+_GRADIENT_HOOKS = [
+    STAGE_3.needs("torch:Tensor._backward_hooks"),
+    STAGE_3.needs("torch:Tensor._post_accumulate_grad_hooks"),
+]
 
 # What autograd and `nn.Module` ask of a parameter without reading its values, as `__torch_function__` gets it.
 METADATA_FUNCTIONS = (

@@ -11,10 +11,11 @@ from pytorch_lightning.strategies import StrategyRegistry
 from lightning_zero.algorithms.catalog import ALGORITHMS
 from lightning_zero.cli.command import positive_int
 from lightning_zero.cli.gpt import MixtureShape, Shape, tensor_parallel_plan
-from lightning_zero.cli.measure import Measurement, choose_device_type, describe, measure
+from lightning_zero.cli.measure import Measurement, describe, measure
 from lightning_zero.cli.table import format_table, mebibytes, milliseconds, ratio
 from lightning_zero.cli.text import UnusableTextError, python_reference, read_text
 from lightning_zero.cli.training import Contender, LanguageModel, MixtureModel, QAdamModel, Workload
+from lightning_zero.comm.loopback import has_nccl
 from lightning_zero.core.settings import Compression
 from lightning_zero.strategies.for_pytorch_lightning import BaguaStrategy
 
@@ -44,7 +45,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
         type=positive_int,
         default=2,
         metavar="N",
-        help="the number of ranks: GPUs if there are that many, otherwise CPU processes (default: %(default)s)",
+        help="the number of ranks; they share the GPUs if there are too few (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--accelerator",
+        type=str.lower,
+        choices=["auto", "cpu", "cuda", "gpu"],
+        default="auto",
+        help="where the ranks run (default: on GPUs if there is one)",
     )
     parser.add_argument(
         "--tensor-parallel-size",
@@ -63,15 +71,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    shape = MIXTURE_SHAPE if arguments.strategy == "moe_ep" else SHAPE
-    contenders = _contenders(arguments, shape)
+    shape = shape_for(arguments.strategy)
+    both = contenders(arguments, shape)
     steps = max(FINAL_STEPS, TOTAL_BATCHES // max(2, arguments.devices))
     text = arguments.text or python_reference()
-    workload = Workload(text, shape, steps, arguments.devices, choose_device_type(arguments.devices))
+    workload = Workload(text, shape, steps, arguments.devices, _device_type(arguments))
     print(f"{describe(workload)}\nThe text has {len(text):,} bytes.\n", flush=True)
     ddp, ours = (
         measure(workload, contender, label=name.ljust(len(arguments.strategy)), keep_weights=True)
-        for name, contender in zip(("ddp", arguments.strategy), contenders, strict=True)
+        for name, contender in zip(("ddp", arguments.strategy), both, strict=True)
     )
     print(f"\n{format_comparison(ddp, ours, arguments.strategy)}")
 
@@ -95,7 +103,17 @@ def format_comparison(ddp: Measurement, ours: Measurement, name: str) -> str:
     )
 
 
-def _contenders(arguments: argparse.Namespace, shape: Shape) -> tuple[Contender, Contender]:
+def _device_type(arguments: argparse.Namespace) -> str:
+    if arguments.accelerator in ("cuda", "gpu") and not has_nccl():
+        arguments.error("torch sees no CUDA GPU, or was built without NCCL; use --accelerator cpu")
+    return "cuda" if arguments.accelerator != "cpu" and has_nccl() else "cpu"
+
+
+def shape_for(strategy: str) -> Shape:
+    return MIXTURE_SHAPE if strategy == "moe_ep" else SHAPE
+
+
+def contenders(arguments: argparse.Namespace, shape: Shape) -> tuple[Contender, Contender]:
     """DDP, and what the arguments ask for."""
     name, module_class = arguments.strategy, MixtureModel if isinstance(shape, MixtureShape) else LanguageModel
     ddp, options = Contender("ddp", module_class), _zero_options(arguments, shape)

@@ -16,7 +16,7 @@ from contextlib import ExitStack, contextmanager
 from typing import IO, Any, TypeVar
 
 from lightning_zero.cli.rank import Kind, Report
-from lightning_zero.comm.loopback import LOOPBACK, free_port, gloo_on_loopback
+from lightning_zero.comm.loopback import LOOPBACK, free_port, rank_environment
 
 Result = TypeVar("Result")
 _Inbox = queue.SimpleQueue[tuple[int, Kind, Any]]
@@ -85,8 +85,7 @@ def _relay(rank: int, process: "subprocess.Popen[bytes]", pickled_job: bytes, lo
 def _environment(rank: int, world_size: int, port: int) -> dict[str, str]:
     return {
         "OMP_NUM_THREADS": "1",
-        **gloo_on_loopback(),
-        **os.environ,
+        **rank_environment(dict(os.environ), rank, world_size),
         "PYTHONPATH": os.pathsep.join(sys.path),
         "MASTER_ADDR": LOOPBACK,
         "MASTER_PORT": str(port),

@@ -13,6 +13,7 @@ from lightning_zero.cli.gpt import EXPERTS, MixtureShape, parameter_sizes
 from lightning_zero.cli.launch import launch
 from lightning_zero.cli.meters import Costs
 from lightning_zero.cli.training import Contender, Workload, train
+from lightning_zero.comm.loopback import shares_gpus
 
 
 class Measurement(NamedTuple):
@@ -36,6 +37,7 @@ def measure(workload: Workload, contender: Contender, label: str, keep_weights: 
 
 
 def choose_device_type(world_size: int) -> str:
+    """For a benchmark, in which ranks that share a GPU would only measure each other."""
     return "cuda" if torch.cuda.device_count() >= world_size else "cpu"
 
 
@@ -43,9 +45,12 @@ def describe(workload: Workload) -> str:
     sizes = parameter_sizes(workload.shape)
     ranks = f"{workload.world_size} {workload.device_type.upper()} rank{'s' if workload.world_size > 1 else ''}"
     experts = f" with {EXPERTS} experts a block," if isinstance(workload.shape, MixtureShape) else ""
+    sharing = ""
+    if workload.device_type == "cuda" and shares_gpus(workload.world_size):
+        sharing = "\nRanks share a GPU and talk through sockets, so the times say nothing about a real cluster."
     return (
         f"A GPT of {sum(sizes) / 1e6:.1f}M parameters in {len(sizes):,} tensors,{experts} on {ranks}: "
-        f"{workload.steps} steps of {workload.shape.tokens} tokens per rank."
+        f"{workload.steps} steps of {workload.shape.tokens} tokens per rank.{sharing}"
     )
 
 

@@ -16,7 +16,9 @@ from lightning_zero.algorithms.qadam import QAdamOptimizer
 from lightning_zero.cli.gpt import ByteGPT, Shape
 from lightning_zero.cli.meters import Costs, Meter
 from lightning_zero.cli.rank import Report
+from lightning_zero.comm.loopback import gpu_of
 from lightning_zero.moe import update_biases
+from lightning_zero.strategies.shared_gpu import let_trainers_share_gpus
 
 LEARNING_RATE = 3e-4
 
@@ -96,7 +98,11 @@ class _Recorder(pl.Callback):
 def train(workload: Workload, contender: Contender, report: Report, *, keep_weights: bool) -> RankResult:
     """Report every step's loss. Only rank 0 returns weights."""
     rank = int(os.environ["RANK"])
-    recorder = _Recorder(Meter(torch.device(workload.device_type, rank)), report)
+    device = torch.device("cpu")
+    if workload.device_type == "cuda":
+        device = gpu_of(rank)
+        let_trainers_share_gpus(workload.world_size)
+    recorder = _Recorder(Meter(device), report)
     torch.manual_seed(0)
     module = contender.module_class(workload.shape)
     trainer = pl.Trainer(

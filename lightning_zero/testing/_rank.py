@@ -22,7 +22,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from lightning_zero.comm.loopback import gloo_on_loopback
+from lightning_zero.comm.loopback import gpu_of, rank_environment
+from lightning_zero.strategies.shared_gpu import let_trainers_share_gpus
 from lightning_zero.testing._environment import become_rank
 from lightning_zero.testing._pickling import dumps
 
@@ -32,17 +33,23 @@ DUMP_STACK_SIGNAL: int | None = getattr(signal, "SIGUSR2", None)
 
 @dataclass(frozen=True)
 class Launch:
-    """What all ranks of one ``spawn`` call have in common."""
+    """What all ranks of one launch have in common."""
 
-    pickled_call: bytes
     world_size: int
     backend: str
     port: int
     folder: Path
-    environment: dict[str, str]
 
     def stack_file(self, rank: int) -> Path:
         return self.folder / f"stack-{rank}.txt"
+
+
+class Call(NamedTuple):
+    """What every rank is to run next, and the caller's surroundings."""
+
+    pickled_call: bytes
+    environment: dict[str, str]
+    working_directory: str
 
 
 class Returned(NamedTuple):
@@ -59,32 +66,33 @@ def run_rank(launch: Launch, rank: int, parent: Connection, output_streams: dict
         os.dup2(stream.fileno(), descriptor)
     _record_stacks_in(launch.stack_file(rank))
     threading.Thread(target=_exit_with_parent, name="exit-with-parent", daemon=True).start()
-    outcome = _outcome(launch, rank)
-    sys.stdout.flush()
-    sys.stderr.flush()
-    parent.send(outcome)
-    # Leaving before the others would close connections that they may still be reading from.
+    # A rank stays until it is dismissed: leaving early would close connections that others may still be reading from.
     with contextlib.suppress(EOFError):
-        parent.recv()
+        while (call := parent.recv()) is not None:
+            outcome = _outcome(launch, rank, call)
+            sys.stdout.flush()
+            sys.stderr.flush()
+            parent.send(outcome)
         if dist.is_initialized():
             dist.destroy_process_group()
 
 
-def _outcome(launch: Launch, rank: int) -> Returned | Raised:
+def _outcome(launch: Launch, rank: int, call: Call) -> Returned | Raised:
     try:
-        _set_up_process(launch, rank)
-        function, args = pickle.loads(launch.pickled_call)
-        _join_process_group(launch, rank)
-        value = function(rank, *args) if _wants_rank(function, args) else function(*args)
-        return Returned(dumps(value, "the return value"))
+        _set_up_process(launch, rank, call)
+        function, args = pickle.loads(call.pickled_call)
+        if not dist.is_initialized():
+            _join_process_group(launch, rank)
+        return Returned(dumps(call_on_rank(function, args, rank), "the return value"))
     except BaseException:  # pytest's failures and SystemExit are not Exceptions
         return Raised(time.monotonic(), traceback.format_exc())
 
 
-def _set_up_process(launch: Launch, rank: int) -> None:
+def _set_up_process(launch: Launch, rank: int, call: Call) -> None:
     # The fork server's environment dates from the first launch.
     os.environ.clear()
-    os.environ.update(gloo_on_loopback() | launch.environment, OMP_NUM_THREADS="1")
+    os.environ.update(rank_environment(call.environment, rank, launch.world_size), OMP_NUM_THREADS="1")
+    os.chdir(call.working_directory)
     become_rank(rank, launch.world_size, launch.port)
     torch.set_num_threads(1)
     # DataLoader workers start as they would under torchrun, not by the method that started this process.
@@ -98,11 +106,16 @@ def _set_up_process(launch: Launch, rank: int) -> None:
 def _join_process_group(launch: Launch, rank: int) -> None:
     device = None
     if launch.backend == "nccl":
-        device = torch.device("cuda", rank)
+        device = gpu_of(rank)
         torch.cuda.set_device(device)
+        let_trainers_share_gpus(launch.world_size)
     # A file, unlike a port, cannot be taken by a launch that runs beside this one.
     store = dist.FileStore(str(launch.folder / "store"), launch.world_size)
     dist.init_process_group(launch.backend, store=store, rank=rank, world_size=launch.world_size, device_id=device)
+
+
+def call_on_rank(function: Callable[..., Any], args: tuple[Any, ...], rank: int) -> Any:
+    return function(rank, *args) if _wants_rank(function, args) else function(*args)
 
 
 def _wants_rank(function: Callable[..., Any], args: tuple[Any, ...]) -> bool:

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 import torch
 from lightning_utilities.core.imports import compare_version
 
+from lightning_zero.comm.loopback import has_nccl
+
 if TYPE_CHECKING:
     import pytest
 
@@ -24,6 +26,7 @@ _NOTHING_ISOLATES_THE_TEST = (
 def RunIf(
     *,
     min_gpus: int = 0,
+    nccl: bool = False,
     min_torch: str | None = None,
     packages: str | Sequence[str] = (),
     skip_windows: bool = False,
@@ -33,6 +36,7 @@ def RunIf(
 
     Args:
         min_gpus: The number of CUDA devices that the test needs.
+        nccl: It starts NCCL ranks with ``spawn`` or ``assert_same_as_ddp``, for which one GPU is enough.
         min_torch: The oldest torch that it works with, such as ``"2.14"``.
         packages: The import names of the packages that it needs.
         skip_windows: It cannot run on Windows.
@@ -42,8 +46,8 @@ def RunIf(
     import pytest
 
     skipif: pytest.MarkDecorator = pytest.mark.skipif  # takes any keyword, which its own type hides
-    skipif = skipif(min_gpus=min_gpus)
-    if missing := list(_missing_requirements(min_gpus, min_torch, packages, skip_windows)):
+    skipif = skipif(min_gpus=min_gpus, nccl=nccl)  # so that a `conftest.py` can select the tests that need a GPU
+    if missing := list(_missing_requirements(min_gpus, nccl, min_torch, packages, skip_windows)):
         return skipif(True, reason=f"Requires {', '.join(missing)}", standalone=standalone)
     if standalone:
         reason = (
@@ -54,10 +58,12 @@ def RunIf(
 
 
 def _missing_requirements(
-    min_gpus: int, min_torch: str | None, packages: str | Sequence[str], skip_windows: bool
+    min_gpus: int, nccl: bool, min_torch: str | None, packages: str | Sequence[str], skip_windows: bool
 ) -> Iterator[str]:
     if min_gpus and torch.cuda.device_count() < min_gpus:
         yield f"GPUs>={min_gpus}"
+    if nccl and not has_nccl():
+        yield "NCCL and a GPU"
     if min_torch and compare_version("torch", operator.lt, min_torch, use_base_version=True):
         yield f"torch>={min_torch}"
     yield from (name for name in ([packages] if isinstance(packages, str) else packages) if not _is_installed(name))

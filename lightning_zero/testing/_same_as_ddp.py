@@ -67,7 +67,8 @@ def assert_same_as_ddp(
         rtol: By default 1e-4, or 2e-2 for 16-bit tensors.
         atol: By default 1e-5, or 2e-3 for 16-bit tensors. For optimizer state below 1, it shrinks with that state.
         timeout: Seconds for both runs together.
-        trainer_arguments: For ``Trainer``. By default it takes four steps on the CPU.
+        trainer_arguments: For ``Trainer``. By default it takes four steps on the CPU. With
+            ``accelerator="cuda"`` the ranks use NCCL, and one GPU is enough for them all.
 
     Raises:
         AssertionError: The results differ. The message names each tensor, its rank and the size of the difference.

@@ -10,20 +10,20 @@ from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
 from multiprocessing.context import ForkServerContext, SpawnContext
 from pathlib import Path
-from typing import TypeVar
+from typing import Self, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from lightning_zero.comm.loopback import free_port
+from lightning_zero.comm.loopback import free_port, has_nccl
 from lightning_zero.testing._environment import check_world_size
 from lightning_zero.testing._pickling import dumps
-from lightning_zero.testing._rank import Launch, run_rank
+from lightning_zero.testing._rank import Call, Launch, run_rank
 from lightning_zero.testing._supervision import Rank, collect_results
 
 T = TypeVar("T")
 
-_PRELOADED_MODULES = ["torch", "torch._dynamo", "pytorch_lightning", "lightning_zero.testing"]
+PRELOADED_MODULES = ["torch", "torch._dynamo", "pytorch_lightning", "lightning_zero.testing"]
 _SECONDS_TO_EXIT = 10.0
 
 
@@ -43,35 +43,75 @@ def spawn(
         function: Called as ``function(*args)``, or as ``function(rank, *args)`` if it requires one more argument.
         world_size: The number of ranks.
         args: Every rank gets its own copy.
-        backend: With ``"nccl"``, rank ``i`` uses CUDA device ``i``.
+        backend: With ``"nccl"``, rank ``i`` uses CUDA device ``i``. If there are too few, ranks share them in turn.
         timeout: Seconds after which the ranks count as hung, or ``None`` to wait for ever.
 
     Raises:
         RuntimeError: A rank raised or died. The message holds the traceback of the first one that did.
         TimeoutError: The time ran out. The message holds every rank's stack.
     """
-    _check_arguments(function, world_size, backend, timeout)
-    pickled_call = dumps((function, tuple(args)), "the function and its arguments")
-    with tempfile.TemporaryDirectory(prefix="lightning-zero-") as folder, contextlib.ExitStack() as running:
-        launch = Launch(pickled_call, world_size, backend, free_port(), Path(folder), dict(os.environ))
-        ranks = [running.enter_context(_running_rank(launch, index)) for index in range(world_size)]
-        results = collect_results(ranks, timeout)
-        _dismiss(ranks)
-    return [pickle.loads(result) for result in results]
+    with Ranks(world_size, backend) as ranks:
+        return ranks.run(function, args, timeout)
 
 
-def _check_arguments(function: object, world_size: int, backend: str, timeout: float | None) -> None:
+class Ranks:
+    """Processes that start with the first call, and can serve more. After a failure, the next call starts new ones."""
+
+    def __init__(self, world_size: int, backend: str) -> None:
+        check_world_size(world_size)
+        _check_backend(backend)
+        self._world_size, self._backend = world_size, backend
+        self._ranks: list[Rank] = []
+        self._running = contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def run(self, function: Callable[..., T], args: Sequence[object], timeout: float | None) -> list[T]:
+        _check_call(function, timeout)
+        call = Call(dumps((function, tuple(args)), "the function and its arguments"), dict(os.environ), os.getcwd())
+        try:
+            if not self._ranks:
+                self._start()
+            for rank in self._ranks:
+                rank.begin(call)
+            return [pickle.loads(result) for result in collect_results(self._ranks, timeout)]
+        except BaseException:
+            self._kill()
+            raise
+
+    def close(self) -> None:
+        try:
+            _dismiss(self._ranks)
+        finally:
+            self._kill()
+
+    def _start(self) -> None:
+        folder = self._running.enter_context(tempfile.TemporaryDirectory(prefix="lightning-zero-"))
+        launch = Launch(self._world_size, self._backend, free_port(), Path(folder))
+        self._ranks = [self._running.enter_context(_running_rank(launch, index)) for index in range(self._world_size)]
+
+    def _kill(self) -> None:
+        self._ranks = []
+        self._running.close()
+
+
+def _check_call(function: object, timeout: float | None) -> None:
     if not callable(function):
         raise TypeError(f"`function` must be callable, not {function!r}.")
-    check_world_size(world_size)
     if timeout is not None and timeout <= 0:
         raise ValueError(f"`timeout` must be a positive number of seconds or None, not {timeout!r}.")
+
+
+def _check_backend(backend: str) -> None:
     if not dist.is_available() or not dist.is_backend_available(backend):
         raise RuntimeError(f"This build of torch has no distributed backend {backend!r}.")
-    if backend == "nccl" and torch.cuda.device_count() < world_size:
+    if backend == "nccl" and not has_nccl():
         raise RuntimeError(
-            f"NCCL needs a GPU for each of the {world_size} ranks, and there are {torch.cuda.device_count()}."
-            f" Use `backend='gloo'`, or mark the test with `RunIf(min_gpus={world_size})`."
+            "NCCL needs a GPU, and torch sees none. Use `backend='gloo'`, or mark the test with `RunIf(nccl=True)`."
         )
 
 
@@ -81,7 +121,7 @@ def _process_context() -> ForkServerContext | SpawnContext:
         return multiprocessing.get_context("spawn")
     # The server pays for the imports once. Unlike this process, it has never run autograd or OpenMP threads.
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(_PRELOADED_MODULES + (["pytest"] if "pytest" in sys.modules else []))
+    context.set_forkserver_preload(PRELOADED_MODULES + (["pytest"] if "pytest" in sys.modules else []))
     return context
 
 

@@ -11,7 +11,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import NamedTuple
 
-from lightning_zero.testing._rank import DUMP_STACK_SIGNAL, Raised, Returned
+from lightning_zero.testing._rank import DUMP_STACK_SIGNAL, Call, Raised, Returned
 
 _LOST_PEER = re.compile(r"(closed|reset) by (remote )?peer|Broken pipe|remote process exited", re.IGNORECASE)
 _SECONDS_TO_FIND_CAUSE = 2.0
@@ -29,6 +29,11 @@ class Rank:
     connection: Connection
     stack_file: Path
     outcome: Returned | Raised | Died | None = None
+
+    def begin(self, call: Call) -> None:
+        self.outcome = None
+        with contextlib.suppress(ConnectionError):  # `poll` finds out how it died
+            self.connection.send(call)
 
     def poll(self) -> None:
         is_alive = self.process.is_alive()

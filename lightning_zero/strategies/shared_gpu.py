@@ -1,0 +1,34 @@
+"""Lets a Trainer have more CUDA ranks than there are GPUs, in ranks that the demo or a test has started."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import torch
+
+from lightning_zero.comm.loopback import gpu_of, shares_gpus
+
+_NAMESPACES = ("pytorch_lightning", "lightning.pytorch")
+
+
+class _RepeatedDevices:
+    """Comes before `CUDAAccelerator`, which refuses a count above the number of GPUs."""
+
+    @staticmethod
+    def parse_devices(devices: Any) -> list[int]:
+        return list(range(int(devices))) if isinstance(devices, int | str) else list(devices)
+
+    @staticmethod
+    def get_parallel_devices(devices: list[int]) -> list[torch.device]:
+        return [gpu_of(rank) for rank in devices]
+
+
+def let_trainers_share_gpus(world_size: int) -> None:
+    """From now on, `Trainer(accelerator="cuda", devices=world_size)` deals the GPUs out to the ranks in turn."""
+    if not shares_gpus(world_size):
+        return
+    for namespace in filter(sys.modules.__contains__, _NAMESPACES):
+        accelerators = sys.modules[namespace].accelerators
+        accelerator = type("SharedCUDAAccelerator", (_RepeatedDevices, accelerators.CUDAAccelerator), {})
+        accelerators.AcceleratorRegistry.register("cuda", accelerator, override=True)
