@@ -25,10 +25,21 @@ MASTER, WEIGHT_ERROR, GRADIENT_ERROR = EXTRAS
 
 
 @torch.no_grad()
-def reconcile(masters: Sequence[Tensor], weights: Sequence[Tensor]) -> None:
-    """Parameters are the truth: where something has overwritten one, its master follows."""
-    for master, weight in zip(masters, weights, strict=True):
-        torch.where(master.to(weight.dtype) == weight, master, weight, out=master)
+def reconcile(master: Tensor, weight: Tensor, error: Tensor | None) -> None:
+    """Parameters are the truth: where something has overwritten one, its master follows.
+
+    A weight is untouched if it is its master rounded, or if it lags behind by the `error` that compression left.
+    """
+    untouched = master.to(weight.dtype) == weight
+    if error is not None:
+        untouched |= weight_error(master, weight) == error
+        error.masked_fill_(~untouched, 0)
+    torch.where(untouched, master, weight, out=master)
+
+
+def weight_error(exact: Tensor, weight: Tensor) -> Tensor:
+    """Their difference, in float32 at least. A weight that stays infinite, as in a mask, has none."""
+    return (exact.to(torch.promote_types(exact.dtype, torch.float32)) - weight).masked_fill_(exact == weight, 0)
 
 
 @torch.no_grad()

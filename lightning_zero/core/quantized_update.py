@@ -12,7 +12,7 @@ from lightning_zero.comm.quantization import BLOCK, ROW_BYTES, blocks_in, decode
 from lightning_zero.comm.quantized import QuantizedCollectives
 from lightning_zero.comm.transfer import Window
 from lightning_zero.core.gradients import BucketGradients
-from lightning_zero.core.masters import MASTER, WEIGHT_ERROR
+from lightning_zero.core.masters import MASTER, WEIGHT_ERROR, weight_error
 from lightning_zero.core.update import BucketUpdate
 
 
@@ -26,10 +26,6 @@ class QuantizedUpdate(BucketUpdate):
     @property
     def has_copies(self) -> bool:
         return True
-
-    @property
-    def extra_keys(self) -> list[str]:
-        return [*super().extra_keys, WEIGHT_ERROR]
 
     def _new_pieces(self) -> list[Tensor]:
         bucket = self.bucket
@@ -65,11 +61,11 @@ class QuantizedUpdate(BucketUpdate):
     def extras(self, with_errors: bool) -> list[dict[str, Tensor]]:
         extras = super().extras(with_errors)
         for extra, exact, seen in zip(extras, self.pieces, self._seen_pieces, strict=True):
-            extra[WEIGHT_ERROR] = _difference(exact.detach(), seen)
+            extra[WEIGHT_ERROR] = weight_error(exact.detach(), seen)
         return extras
 
     def restore(self, index: int, extras: dict[str, Tensor]) -> None:
-        super().restore(index, extras)
+        super().restore(index, {key: value for key, value in extras.items() if key != WEIGHT_ERROR})
         if self.gradients is None or WEIGHT_ERROR not in extras:
             return
         exact, seen, weight = self._exact_pieces[index], self._seen_pieces[index], self._weights[index]
@@ -103,7 +99,7 @@ class QuantizedUpdate(BucketUpdate):
 
     def _change(self, skipped: Tensor | None) -> Tensor:
         """A weight that the optimizer has not stepped stays as it is."""
-        change = _difference(self._exact, self._seen)
+        change = weight_error(self._exact, self._seen)
         if self._idle:
             _private_torch.foreach_zero_([self.bucket.pieces[index].of_chunk(change) for index in self._idle])
         return change if skipped is None else change.masked_fill_(skipped, 0)
@@ -112,8 +108,3 @@ class QuantizedUpdate(BucketUpdate):
 def update_for(gradients: BucketGradients, chunk: Tensor | None, wants_masters: bool) -> BucketUpdate:
     is_quantized = isinstance(gradients.collectives, QuantizedCollectives)
     return (QuantizedUpdate if is_quantized else BucketUpdate)(gradients, chunk, wants_masters)
-
-
-def _difference(exact: Tensor, weights: Tensor) -> Tensor:
-    """In float32 at least. A weight that stays infinite, as in a mask, has not changed."""
-    return (exact.to(torch.promote_types(exact.dtype, torch.float32)) - weights).masked_fill_(exact == weights, 0)

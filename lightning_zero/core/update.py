@@ -26,6 +26,8 @@ class BucketUpdate:
         self.gradients: BucketGradients | None = gradients
         self.has_masters = wants_masters and self.bucket.dtype in masters.SIXTEEN_BITS
         self.seen_reductions = 0
+        # By piece, how far a compressed run's checkpoint left the weights behind their masters, until they next step.
+        self._weight_errors: dict[int, Tensor] = {}
         self.collectives, self.feedback = gradients.collectives, gradients.feedback
         self._wire = Wire(self.bucket, self.collectives) if chunk is None and self.collectives.size > 1 else None
         own = {piece.position: piece.is_whole for piece in self.bucket.pieces}
@@ -44,7 +46,8 @@ class BucketUpdate:
 
     @property
     def extra_keys(self) -> list[str]:
-        return [masters.MASTER] * self.has_masters + [masters.GRADIENT_ERROR] * (self.feedback is not None)
+        keys = [masters.MASTER] * self.has_masters + [masters.WEIGHT_ERROR] * self.has_copies
+        return keys if self.feedback is None else [*keys, masters.GRADIENT_ERROR]
 
     def _new_pieces(self) -> list[Tensor]:
         return [weight.float() if self.has_masters else weight.data for weight in self._weights]
@@ -69,17 +72,21 @@ class BucketUpdate:
         self.gradients, self.chunk, self._data, self._weights = None, None, [], []
         for tensor in self.pieces:
             tensor.grad, tensor.data = None, tensor.data.cpu() if self.has_copies else tensor.new_empty(0)
+        self._weight_errors = {index: error.cpu() for index, error in self._weight_errors.items()}
         if self.feedback is not None:
             self.feedback.move_to_cpu()
 
     def reconcile(self) -> None:
         if self.has_masters and self.gradients is not None:
-            masters.reconcile(self.pieces, self._weights)
+            for index, (master, weight) in enumerate(zip(self.pieces, self._weights, strict=True)):
+                masters.reconcile(master, weight, self._weight_errors.get(index))
 
     def extras(self, with_errors: bool) -> list[dict[str, Tensor]]:
         """Per piece, our state besides the optimizer's. `with_errors` it communicates."""
         self.reconcile()
         extras = [{masters.MASTER: piece.detach()} if self.has_masters else {} for piece in self.pieces]
+        for index, error in self._weight_errors.items():
+            extras[index][masters.WEIGHT_ERROR] = error
         if with_errors and self.feedback is not None:
             unsent = self.feedback.unsent()
             for extra, piece in zip(extras, self.bucket.pieces, strict=True):
@@ -89,7 +96,10 @@ class BucketUpdate:
     def restore(self, index: int, extras: dict[str, Tensor]) -> None:
         """Take those extras of a piece that have a use here."""
         if self.has_masters and masters.MASTER in extras:
-            self.pieces[index].data.copy_(extras[masters.MASTER])
+            master = self.pieces[index].data.copy_(extras[masters.MASTER])
+            self._weight_errors.pop(index, None)
+            if masters.WEIGHT_ERROR in extras:
+                self._weight_errors[index] = extras[masters.WEIGHT_ERROR].to(master.device)
         if self.feedback is not None and masters.GRADIENT_ERROR in extras:
             self.feedback.restore(self.bucket.pieces[index], extras[masters.GRADIENT_ERROR])
 
@@ -106,9 +116,14 @@ class BucketUpdate:
 
     @torch.no_grad()
     def take_back(self) -> None:
-        self._take_back_into(self.pieces if self.has_masters else self._weights)
-        if self.has_masters:
-            masters.publish(self.pieces, self._weights)
+        if not self.has_masters:
+            self._take_back_into(self._weights)
+            return
+        # A weight that has not been stepped stays as it is, since a frozen bucket is not sent to the other ranks.
+        self._weight_errors = {i: error for i, error in self._weight_errors.items() if self.pieces[i].grad is None}
+        self._take_back_into(self.pieces)
+        current = [index for index in range(len(self.pieces)) if index not in self._weight_errors]
+        masters.publish([self.pieces[index] for index in current], [self._weights[index] for index in current])
 
     def _take_back_into(self, homes: list[Tensor]) -> None:
         for tensor, home in zip(self.pieces, homes, strict=True):
