@@ -1,20 +1,30 @@
 # Every target installs what it needs into $(VENV).
 PYTHON ?= python3
 VENV ?= .venv
+# `make test-oldest` takes torch from conda-forge, whose CPU build is small. conda and mamba work too.
+CONDA ?= micromamba
+OLDEST ?= .venv-oldest
 # Tests mostly wait for their ranks, so three at a time suit two cores. 0 runs them in one process.
 WORKERS ?= 3
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints-dev.txt
+PYTEST := -m pytest --numprocesses $(WORKERS) --dist worksteal
 
-.PHONY: demo test faults lint benchmark benchmark-large benchmark-experts benchmark-scaling benchmark-link convergence
+.PHONY: demo test test-slow test-oldest faults lint benchmark benchmark-large benchmark-experts benchmark-scaling benchmark-link convergence
 .PHONY: benchmark-tensor benchmark-overhead test-install benchmark-peers gpu-report
 
 demo: $(VENV)/.package-installed
 	$(BIN)/python -m lightning_zero demo $(ARGS)
 
 test: $(VENV)/.dev-installed
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/.dev-installed
+	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) -m slow $(ARGS)
+
+test-oldest: $(OLDEST)/.installed
+	OMP_NUM_THREADS=1 $(OLDEST)/bin/python $(PYTEST) $(ARGS)
 
 test-install:
 	PYTHON=$(PYTHON) .ci/install
@@ -72,3 +82,9 @@ $(VENV)/.package-installed: $(VENV)/.torch-installed setup.cfg
 $(VENV)/.dev-installed: $(VENV)/.torch-installed setup.cfg
 	$(INSTALL) --editable '.[dev]'
 	@touch $@ $(VENV)/.package-installed
+
+$(OLDEST)/.installed: constraints-oldest.txt setup.cfg
+	test -x $(OLDEST)/bin/pip || \
+		$(CONDA) create --yes --quiet --prefix $(abspath $(OLDEST)) --channel conda-forge python=3.11 pip pytorch-cpu=2.8.0
+	$(OLDEST)/bin/python -m pip install --quiet --constraint constraints-oldest.txt --editable '.[dev]'
+	@touch $@

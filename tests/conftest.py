@@ -1,28 +1,55 @@
 import contextlib
 import os
+import time
 from unittest import mock
 
 import pytest
 import torch.distributed as dist
 from pytorch_lightning.utilities import rank_zero_only
 
+from tests import ranks
+
 pytest_plugins = ["lightning_zero.testing.plugin", "pytester"]
 
 
 def pytest_addoption(parser):
-    parser.addoption("--only-gpu-tests", action="store_true", help="run only the tests behind RunIf(min_gpus=...)")
+    parser.addoption("--device", choices=ranks.BACKENDS, help="run only the tests that take a device, on this one")
+    parser.addoption("--time-limit", type=float, metavar="SECONDS", help="end the ranks and the run after so long")
 
 
-def pytest_configure():
-    """Gloo's thread spins for a whole time slice if it preempts a rank that holds its lock. Batch threads never
-    preempt, which makes a small collective several times quicker where ranks outnumber cores. Children inherit it."""
+def pytest_configure(config):
+    if (seconds := config.getoption("time_limit")) is not None:
+        ranks.deadline = time.monotonic() + seconds
+    # Gloo's thread spins for a whole time slice if it preempts a rank that holds its lock. Batch threads never
+    # preempt, which makes a small collective several times quicker where ranks outnumber cores. Children inherit it.
     with contextlib.suppress(AttributeError, OSError):  # Linux only
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("only_gpu_tests"):
-        items[:] = [item for item in items if any(mark.kwargs.get("min_gpus") for mark in item.iter_markers("skipif"))]
+    if device := config.getoption("device"):
+        chosen = [item for item in items if parameter_of(item, "device") == device]
+        items[:] = sorted(chosen, key=lambda item: parameter_of(item, "world_size") not in (None, 2))  # fewer launches
+
+
+def parameter_of(item, name):
+    return item.callspec.params.get(name) if hasattr(item, "callspec") else None
+
+
+def pytest_runtest_teardown(item, nextitem):
+    if nextitem is not None and time.monotonic() > ranks.deadline:
+        unrun = len(item.session.items) - item.session.items.index(nextitem)
+        item.session.shouldfail = f"The time is up, and {unrun} tests have not run."
+
+
+def pytest_sessionfinish():
+    ranks.dismiss_ranks()
+
+
+@pytest.fixture(params=["cpu", ranks.CUDA])
+def device(request):
+    """Pass it to `on_ranks`. The helpers in `tests.models` then follow the ranks' backend."""
+    return request.param
 
 
 @pytest.fixture(autouse=True)

@@ -3,6 +3,7 @@
 import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
+from pytorch_lightning.plugins import MixedPrecision
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
@@ -55,9 +56,26 @@ def loader(*args, **kwargs):
     return DataLoader(batches(*args, **kwargs), batch_size=None)
 
 
+def rank_device():
+    """Where this rank trains: on its GPU under NCCL, and otherwise on the CPU."""
+    on_gpu = dist.is_initialized() and dist.get_backend() == "nccl"
+    return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+
+
+def device_of(model):
+    """A Trainer leaves its module on the CPU. A mere function is taken to compute on the rank's device."""
+    return next(model.parameters()).device if isinstance(model, nn.Module) else rank_device()
+
+
+def scaled_precision(**options):
+    """What `precision="16-mixed"` is on a GPU. On the CPU, Lightning would take bfloat16 and no scaler."""
+    device = rank_device().type
+    return MixedPrecision("16-mixed", device, torch.amp.GradScaler(device, **options))
+
+
 def loss_of(model, batch):
     x, y = batch
-    output = model(x)
+    output = model(x.to(device_of(model)))
     return F.mse_loss(output, y.to(output))
 
 
@@ -97,7 +115,7 @@ class ValidatedModule(Module):
 
 def quiet_trainer(strategy, trainer_class=pl.Trainer, **arguments):
     defaults = {
-        "accelerator": "cpu",
+        "accelerator": rank_device().type,
         "devices": dist.get_world_size() if dist.is_initialized() else 2,
         "max_epochs": 2,
         "logger": False,

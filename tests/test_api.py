@@ -16,12 +16,23 @@ from torch.utils.checkpoint import checkpoint
 from lightning_zero import full_state_dict, no_sync, placement, shard
 from lightning_zero.comm import roll_call
 from lightning_zero.testing import mock_backend, spawn
-from tests.models import TINY_BUCKET_MB, WIDTH, Net, assert_same, batches, blunt_adam, loss_of, momentum_sgd
+from tests.models import (
+    TINY_BUCKET_MB,
+    WIDTH,
+    Net,
+    assert_same,
+    batches,
+    blunt_adam,
+    loss_of,
+    momentum_sgd,
+    rank_device,
+)
+from tests.ranks import on_ranks
 
 
 def pair(build=Net, optimizer=momentum_sgd, **options):
     """The same model under DDP and sharded, each with its optimizer. Ranks start from different weights."""
-    ours = build()
+    ours = build().to(rank_device())
     theirs = DistributedDataParallel(copy.deepcopy(ours))
     sharded = shard(ours, optimizer(ours.parameters()), **{"bucket_size_mb": TINY_BUCKET_MB, **options})
     return (theirs, optimizer(theirs.parameters())), sharded
@@ -46,13 +57,13 @@ def train(model, optimizer, micro_batches=1):
 
 
 @pytest.mark.parametrize("world_size", [1, 2, 3])
-def test_same_as_ddp(world_size):
+def test_same_as_ddp(world_size, device):
     def body():
         for options in {"stage": 1}, {"stage": 1, "full_gradients": False}, {"stage": 2}, {"stage": 3}:
             theirs, ours = pair(optimizer=blunt_adam, **options)
             assert_same(train(*ours, micro_batches=3), train(*theirs, micro_batches=3))
 
-    spawn(body, world_size)
+    on_ranks(body, world_size, device=device)
 
 
 def test_the_objects_stay_the_users():
@@ -74,7 +85,7 @@ def test_the_objects_stay_the_users():
         with pytest.raises(RuntimeError, match=r"`first.weight` is sharded.*state_dict"):
             optimizer.state[model.first.weight]
 
-    spawn(body)
+    on_ranks(body)
 
 
 def test_each_rank_holds_its_share_of_state_and_gradients():
@@ -92,17 +103,17 @@ def test_each_rank_holds_its_share_of_state_and_gradients():
         assert whole_at_once[-1] <= 4  # of 12: the others were sent and freed while backward ran
         return sum(entry["exp_avg"].untyped_storage().nbytes() // 4 for entry in optimizer.state.values())
 
-    shares, total = spawn(body, 3), 6 * 301 * 300
+    shares, total = on_ranks(body, 3), 6 * 301 * 300
     assert sum(shares) == total
     assert max(shares) < total / 3 + 100
 
 
-def test_no_sync_at_stage_1_is_local_and_may_be_uneven():
+def test_no_sync_at_stage_1_is_local_and_may_be_uneven(device):
     def body(rank):
         theirs, ours = pair(stage=1)
         assert_same(train(*ours, micro_batches=1 + rank), train(*theirs, micro_batches=1 + rank))
 
-    spawn(body, 3)
+    on_ranks(body, 3, device=device)
 
 
 def test_uneven_no_sync_at_stage_2_is_an_error_and_not_a_hang():
@@ -123,10 +134,10 @@ def test_a_step_with_unsynchronized_gradients_is_refused():
         with pytest.raises(RuntimeError, match="differ between ranks"):
             optimizer.step()
 
-    spawn(body)
+    on_ranks(body)
 
 
-def test_two_models_and_optimizer_lists_in_one_backward():
+def test_two_models_and_optimizer_lists_in_one_backward(device):
     def body():
         results, firsts, seconds = [], pair(), pair(stage=1)
         for (first, first_optimizer), (second, second_optimizer) in zip(firsts, seconds, strict=True):
@@ -138,7 +149,7 @@ def test_two_models_and_optimizer_lists_in_one_backward():
             results.append([*first.parameters(), *second.parameters()])
         assert_same(*results)
 
-    spawn(body)
+    on_ranks(body, device=device)
 
 
 def test_two_models_with_a_layer_that_one_rank_skips():
@@ -161,7 +172,7 @@ def test_two_models_with_a_layer_that_one_rank_skips():
                 optimizer.zero_grad()
         assert_same(nn.Sequential(*models).state_dict(), theirs.module.state_dict())
 
-    spawn(body, timeout=60)
+    on_ranks(body, timeout=60)
 
 
 @pytest.mark.parametrize(
@@ -190,13 +201,13 @@ def test_a_rank_that_strays_is_an_error_on_every_rank(stray, message):
     spawn(body, timeout=60)
 
 
-def test_a_compiled_step():
+def test_a_compiled_step(device):
     def body():
         theirs, (model, optimizer) = pair()
         optimizer.step = torch.compile(optimizer.step, backend="eager")
         assert_same(train(model, optimizer), train(*theirs))
 
-    spawn(body)
+    on_ranks(body, device=device)
 
 
 def test_a_buffer_that_changes_after_the_step():
@@ -217,10 +228,10 @@ def test_a_buffer_that_changes_after_the_step():
         if rank == 0:
             assert_same(copy.deepcopy(ours[0])(torch.ones(6)), theirs[0].module(torch.ones(6)))
 
-    spawn(body)
+    on_ranks(body)
 
 
-def test_several_optimizers():
+def test_several_optimizers(device):
     def body():
         def both(parameters):
             parameters = list(parameters)
@@ -239,7 +250,7 @@ def test_several_optimizers():
             results.append([list(model.parameters()), [optimizer.state_dict() for optimizer in optimizers]])
         assert_same(*results)
 
-    spawn(body)
+    on_ranks(body, device=device)
 
 
 def test_nested_backward_passes_reduce_once():
@@ -277,7 +288,7 @@ def test_training_goes_on_after_a_backward_that_failed_on_every_rank():
             optimizer.zero_grad()
             assert_same(train(model, optimizer), train(*theirs))
 
-    spawn(body)
+    on_ranks(body)
 
 
 def test_buffers_follow_rank_0_and_a_forward_alone_does_not_wait():
@@ -292,14 +303,14 @@ def test_buffers_follow_rank_0_and_a_forward_alone_does_not_wait():
                 ours[0](x)
             assert_same(ours[0](x), theirs[0](x))
 
-    spawn(body)
+    on_ranks(body)
 
 
-def test_grad_scaler():
+def test_grad_scaler(device):
     def body(rank):
         results = []
         for model, optimizer in pair():
-            scaler = torch.amp.GradScaler("cpu")
+            scaler = torch.amp.GradScaler(device)
             for step, batch in enumerate(batches()):
                 optimizer.zero_grad()
                 scaler.scale(loss_of(model, batch) * (torch.inf if (rank, step) == (1, 1) else 1)).backward()
@@ -310,10 +321,10 @@ def test_grad_scaler():
             results.append([list(model.parameters()), scaler.get_scale()])
         assert_same(*results)
 
-    spawn(body)
+    on_ranks(body, device=device)
 
 
-def test_reduce_dtype():
+def test_reduce_dtype(device):
     def body():
         for stage, dtype in (1, torch.bfloat16), (2, "float16"):
             theirs, ours = pair(stage=stage, reduce_dtype=dtype)
@@ -321,7 +332,7 @@ def test_reduce_dtype():
             assert_same(actual, expected, 2e-3)
             assert not torch.equal(actual["last.weight"], expected["last.weight"])
 
-    spawn(body)
+    on_ranks(body, device=device)
 
 
 class Unheard(torch.optim.Optimizer):
@@ -348,7 +359,7 @@ def test_an_unknown_optimizer_is_sharded_only_on_the_users_word():
         return shares
 
     total = sum(p.numel() for p in Net().parameters())
-    assert [sum(shares) for shares in zip(*spawn(body), strict=True)] == [2 * total, total]
+    assert [sum(shares) for shares in zip(*on_ranks(body), strict=True)] == [2 * total, total]
 
 
 def test_optimizer_state_dict_on_rank_0_alone_is_an_error_and_not_a_hang():
@@ -374,7 +385,7 @@ def test_a_failed_optimizer_load_changes_nothing():
                 optimizer.load_state_dict(state)
         assert_same(optimizer.state_dict(), before, 0)
 
-    spawn(body)
+    on_ranks(body)
 
 
 def test_models_are_freed_and_their_process_groups_reused():

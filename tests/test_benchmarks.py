@@ -13,6 +13,8 @@ from lightning_zero.cli.meters import Costs
 from lightning_zero.cli.text import python_reference
 from lightning_zero.cli.training import Workload, train
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def compare(monkeypatch):
@@ -120,16 +122,3 @@ def test_only_rank_0_may_hold_the_checkpoint_and_only_while_saving(large_model, 
     peaks["save"][1] = peaks["resume and train"][0] = limit + 1
     with pytest.raises(SystemExit, match=r"^Over budget: 32-true, save, rank 1; 32-true, resume and train, rank 0$"):
         large_model.main(["--precision", "32-true"])
-
-
-def test_the_gpu_report_shows_each_part_and_fails_with_any(compare, monkeypatch, capsys):
-    gpu_report = importlib.import_module("gpu_report")
-    monkeypatch.setattr(sys, "argv", ["gpu_report.py"])
-    monkeypatch.setattr(gpu_report, "TESTS", ("-c", "print('one failed'); raise SystemExit(1)"))
-    monkeypatch.setattr(gpu_report, "BENCHMARK", ("-c", "import sys; print(*sys.argv[1:3])"))
-    monkeypatch.setattr(gpu_report, "describe_machine", lambda: "three GPUs")
-    monkeypatch.setattr(gpu_report.torch.cuda, "device_count", lambda: 3)
-    with pytest.raises(SystemExit, match="True"):
-        gpu_report.main()
-    expected = r"three GPUs.*Tests: FAILED with exit code 1.*one failed.*Benchmark: passed.*--world 3"
-    assert re.search(expected, capsys.readouterr().out, re.DOTALL)

@@ -7,10 +7,16 @@ import torch
 
 from lightning_zero import ZeroStrategy, full_state_dict, shard
 from lightning_zero.moe.grouped import grouped_linear
-from lightning_zero.testing import RunIf, spawn
-from tests.models import Module, Net, ValidatedModule, assert_same, batches, loss_of, quiet_trainer
-
-DEVICES = ["cpu", pytest.param("cuda", marks=RunIf(min_gpus=2))]
+from tests.models import (
+    Module,
+    Net,
+    ValidatedModule,
+    assert_same,
+    batches,
+    loss_of,
+    quiet_trainer,
+)
+from tests.ranks import on_ranks
 
 
 def state_follows_the_model_to_its_device(device):
@@ -44,17 +50,15 @@ def a_sharded_module_trains_on_at_another_stage(device):
     assert_same(train(ZeroStrategy(3, gather_after_run=False), "zero2"), train("ddp", "ddp"))
 
 
-@pytest.mark.parametrize("device", DEVICES)
 def test_moves_between_devices(device):
     def body():
         state_follows_the_model_to_its_device(device)
         state_follows_the_model_back(device)
         a_sharded_module_trains_on_at_another_stage(device)
 
-    spawn(body, backend="nccl" if device == "cuda" else "gloo")
+    on_ranks(body, device=device)
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("experts", [4, 1024])
 def test_grouped_products_with_odd_and_empty_groups(experts, device):
     torch.manual_seed(0)

@@ -7,6 +7,8 @@ import pytest
 
 from lightning_zero.testing import RunIf
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def benchmark(monkeypatch):

@@ -18,7 +18,16 @@ from lightning_zero.errors import RanksAbsentError
 from lightning_zero.testing import BoringModel, spawn
 from tests.algorithms import simulation
 from tests.algorithms.test_rules import Traced, weights_of
-from tests.models import Module, ValidatedModule, batches, loader, loss_of, quiet_trainer
+from tests.models import (
+    Module,
+    ValidatedModule,
+    batches,
+    loader,
+    loss_of,
+    quiet_trainer,
+    rank_device,
+)
+from tests.ranks import on_ranks
 
 
 def fit(module, interval=1e-3, **arguments):
@@ -28,6 +37,7 @@ def fit(module, interval=1e-3, **arguments):
 
 
 def assert_equal_everywhere(tensor):
+    tensor = tensor.to(rank_device())
     everyone = [torch.empty_like(tensor) for _ in range(dist.get_world_size())]
     dist.all_gather(everyone, tensor)
     assert all(torch.equal(tensor, other) for other in everyone)
@@ -40,7 +50,7 @@ def fast_dev_run():
 
 
 def test_fast_dev_run():
-    first, second = spawn(fast_dev_run)
+    first, second = on_ranks(fast_dev_run)
     assert first == second
     assert max(first) < 3
 
@@ -83,7 +93,7 @@ def record_a_run():
 
 def test_averages_follow_the_rule_at_the_moments_that_they_had():
     """x += mean(s) - s, where s is each rank's weights when its all-reduce started."""
-    starts, jumps, histories, finals = zip(*spawn(record_a_run, 3), strict=True)
+    starts, jumps, histories, finals = zip(*on_ranks(record_a_run, 3), strict=True)
     model = simulation.Simulation(3, "async")
     x, updates, expected = list(model.x), [simulation.SGD() for _ in range(3)], [[], [], []]
 
@@ -127,8 +137,8 @@ def overtake(flag):
     assert_equal_everywhere(weights_of(module))
 
 
-def test_a_fast_rank_runs_epochs_ahead(tmp_path):
-    spawn(overtake, args=(tmp_path / "flag",))
+def test_a_fast_rank_runs_epochs_ahead(tmp_path, device):
+    on_ranks(overtake, args=(tmp_path / "flag",), device=device)
 
 
 class Uneven(ValidatedModule):
@@ -167,7 +177,7 @@ def gather_in_every_step():
 
 
 def test_a_collective_between_forward_and_backward():
-    spawn(gather_in_every_step)
+    on_ranks(gather_in_every_step)
 
 
 class Fails(Module):

@@ -19,6 +19,7 @@ from lightning_zero.moe import MoE
 from lightning_zero.testing import spawn
 from tests.checkpoint.tools import At, assert_same_state
 from tests.models import blunt_adam, quiet_trainer
+from tests.ranks import on_ranks
 
 FIXTURES = Path(__file__).with_name("fixtures")
 STEPS = 3
@@ -98,14 +99,14 @@ def test_each_format_and_strategy_has_a_fixture():
     assert {path.stem for path in fixtures() if path.parent.name == f"v{VERSION}"} == set(WRITERS)
 
 
-def test_fixtures_resume():
+def test_fixtures_resume(device):
     def resume(path):
         def check(trainer):
             assert_same_state(state_of(trainer), expected_of(path), 0)
 
         assert run(path.stem, WRITERS[path.stem](), 2, path, on_train_start=check).global_step == 2 * STEPS
 
-    spawn(lambda: [resume(path) for path in fixtures()])
+    on_ranks(lambda: [resume(path) for path in fixtures()], device=device)
 
 
 def test_fixtures_open_with_torch_alone_or_after_a_merge(tmp_path):

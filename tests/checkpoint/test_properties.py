@@ -5,6 +5,7 @@ import os
 import random
 from functools import partial
 from itertools import pairwise
+from unittest import mock
 
 import pytorch_lightning as pl
 import torch
@@ -21,9 +22,9 @@ from lightning_zero.core.blocks import blocks_of_piece, in_whole
 from lightning_zero.core.layout import Geometry, Member, Sharding, is_dense, plan_buckets
 from lightning_zero.core.placement import Split
 from lightning_zero.moe import MoE
-from lightning_zero.testing import RunIf, spawn
 from tests.checkpoint.tools import At, assert_same_state, read
 from tests.models import blunt_adam, momentum_sgd, quiet_trainer
+from tests.ranks import on_ranks
 
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16, torch.complex64]
 
@@ -135,7 +136,7 @@ def random_layout(module, generator):
     }
 
 
-def run_leg(folder, seed, leg, accelerator):
+def run_leg(folder, seed, leg):
     """Resume the last leg's checkpoint in a new layout, train on, and save. Gathering tells what the state is."""
     generator, states = random.Random(f"{seed} {leg}"), []
     module = RandomModule(seed)
@@ -155,7 +156,7 @@ def run_leg(folder, seed, leg, accelerator):
 
     strategy, earlier = MoEStrategy(checkpoint_format=checkpoint_format, **layout), folder / f"{seed}-{leg - 1}.ckpt"
     callbacks = At(on_train_start=note, on_train_end=save)
-    trainer = quiet_trainer(strategy, max_epochs=leg + 1, callbacks=callbacks, accelerator=accelerator)
+    trainer = quiet_trainer(strategy, max_epochs=leg + 1, callbacks=callbacks)
     data = torch.Generator().manual_seed(dist.get_rank() // layout["tensor_parallel_size"])
     try:
         trainer.fit(
@@ -179,18 +180,13 @@ def without_errors(checkpoint):
     return checkpoint
 
 
-def run_legs(folder, seeds, leg, accelerator="cpu"):
+def run_legs(folder, seeds, leg):
     for seed in seeds:
-        run_leg(folder, seed, leg, accelerator)
+        with mock.patch.object(writing, "BLOCK_BYTES"):  # each leg draws its own
+            run_leg(folder, seed, leg)
 
 
-def test_any_layouts_checkpoint_loads_in_any_other(tmp_path):
+def test_any_layouts_checkpoint_loads_in_any_other(tmp_path, device):
     seeds = range(int(os.environ.get("CHECKPOINT_SEEDS", 6)))
     for leg, world_size in enumerate([3, 4, 1, 2]):
-        spawn(partial(run_legs, tmp_path, seeds, leg), world_size, timeout=60 * len(seeds))
-
-
-@RunIf(min_gpus=2)
-def test_any_layouts_checkpoint_loads_in_any_other_on_gpus(tmp_path):
-    for leg, world_size in enumerate([2, 1, 2]):
-        spawn(partial(run_legs, tmp_path, range(6), leg, "cuda"), world_size, backend="nccl")
+        on_ranks(partial(run_legs, tmp_path, seeds, leg), world_size, timeout=60 * len(seeds), device=device)

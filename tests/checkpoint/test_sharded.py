@@ -23,17 +23,25 @@ from lightning_zero import ZeroStrategy, full_state_dict
 from lightning_zero.checkpoint import background, places, writing
 from lightning_zero.testing import spawn
 from tests.checkpoint.tools import At, assert_same_state, fit, full_disk, read, sharded
-from tests.models import Module, Net, ValidatedModule, assert_same, blunt_adam, quiet_trainer
+from tests.models import (
+    Module,
+    Net,
+    ValidatedModule,
+    assert_same,
+    blunt_adam,
+    quiet_trainer,
+)
+from tests.ranks import on_ranks
 
 
-def run_cases(cases, tmp_path, world_size=2):
+def run_cases(cases, tmp_path, device="cpu"):
     def body():
         for number, case in enumerate(cases):
             (folder := tmp_path / str(number)).mkdir(exist_ok=True)
             dist.barrier()
             case(folder)
 
-    spawn(body, world_size)
+    on_ranks(body, device=device)
 
 
 def on_rank_0(function, *args):
@@ -109,10 +117,10 @@ def the_learning_rate_finder_restores_the_weights(folder):
     assert not os.listdir(folder)
 
 
-def test_saves_and_resumes(tmp_path):
+def test_saves_and_resumes(tmp_path, device):
     cases = [partial(resumes_like_ddp, stage) for stage in (1, 2, 3)]
     cases += [loads_into_a_meta_model_and_evaluates, hooks_can_rename_drop_add_and_change, weight_averaging_resumes]
-    run_cases([*cases, the_learning_rate_finder_restores_the_weights], tmp_path)
+    run_cases([*cases, the_learning_rate_finder_restores_the_weights], tmp_path, device)
 
 
 class Bucket(DirFileSystem):
@@ -203,11 +211,11 @@ def a_rank_that_never_writes_is_not_awaited_after_an_exception(folder):
     assert not os.listdir(folder)
 
 
-def test_background_saves(tmp_path):
+def test_background_saves(tmp_path, device):
     cases = [partial(training_goes_on_during_a_background_save, name) for name in ("full", "sharded")]
     for name, epochs in ("full", 1), ("full", 3), ("sharded", 1), ("sharded", 3):
         cases.append(partial(a_failed_background_save_raises_and_removes_nothing, name, epochs))
-    run_cases([*cases, a_rank_that_never_writes_is_not_awaited_after_an_exception], tmp_path)
+    run_cases([*cases, a_rank_that_never_writes_is_not_awaited_after_an_exception], tmp_path, device)
 
 
 def a_failed_save_keeps_the_earlier_checkpoint(folder):

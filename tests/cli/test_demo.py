@@ -11,7 +11,7 @@ from lightning_zero.cli.main import main
 from lightning_zero.cli.measure import Measurement, choose_device_type
 from lightning_zero.cli.meters import Costs
 from lightning_zero.cli.training import Workload, train
-from lightning_zero.testing import spawn
+from tests.ranks import on_ranks
 
 
 def rows(table):
@@ -19,6 +19,7 @@ def rows(table):
     return {name: figures for name, *figures in cells}
 
 
+@pytest.mark.slow
 def test_zero2_learns_a_file_as_ddp_does_in_less_memory(tmp_path, monkeypatch, capfd):
     monkeypatch.setattr(demo, "SHAPE", Shape(width=512, layers=4, tokens=8))
     monkeypatch.setattr(demo, "TOTAL_BATCHES", 24)
@@ -26,7 +27,7 @@ def test_zero2_learns_a_file_as_ddp_does_in_less_memory(tmp_path, monkeypatch, c
     text = tmp_path / "text.txt"
     text.write_text("to be or not to be\n" * 10, encoding="utf-16")
 
-    main(["demo", "--text", "text.txt"])
+    main(["demo", "--text", "text.txt", "--accelerator", "cpu"])
 
     output, progress = capfd.readouterr()
     table = rows(output)
@@ -47,7 +48,7 @@ def train_with_each(rank, options):
     for line in options:
         shape = (MixtureShape if "moe_ep" in line else Shape)(width=128, layers=1, tokens=8)
         run = partial(train, Workload(bytes(range(64)), shape, 5, 2, "cpu"), keep_weights=True)
-        contenders = demo._contenders(parser.parse_args(line.split()), shape)
+        contenders = demo.contenders(parser.parse_args(line.split()), shape)
         ddp, ours = (run(contender, float).weights for contender in contenders)
         results[line] = max(((ours[name] - weight).abs().max() for name, weight in ddp.items()), default=None)
     return results
@@ -56,7 +57,7 @@ def train_with_each(rank, options):
 def test_every_option_reaches_its_strategy():
     exact = ["--strategy moe_ep", "--tensor-parallel-size 2", "--strategy bagua", "--strategy zero3 --shard-size 1"]
     lossy = ["--compression int8", "--strategy qadam", "--strategy decentralized"]
-    differences, _ = spawn(train_with_each, args=(exact + lossy,))
+    differences, _ = on_ranks(train_with_each, args=(exact + lossy,))
     assert [line for line, difference in differences.items() if difference < 3e-5] == exact
     assert all(difference < 0.02 for difference in differences.values())
 
@@ -76,7 +77,7 @@ def test_the_table_shows_what_was_measured():
 
 
 @pytest.mark.parametrize(("gpus", "expected"), [(0, "cpu"), (1, "cpu"), (2, "cuda"), (8, "cuda")])
-def test_gpus_are_used_when_every_rank_gets_one(monkeypatch, gpus, expected):
+def test_benchmarks_use_gpus_when_every_rank_gets_one(monkeypatch, gpus, expected):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
     assert choose_device_type(world_size=2) == expected
 
@@ -90,6 +91,7 @@ def test_gpus_are_used_when_every_rank_gets_one(monkeypatch, gpus, expected):
         (["demo", "--strategy", "bytegrad", "--compression", "int8"], "--compression needs one of zero1.*not bytegrad"),
         (["demo", "--shard-size", "3"], "--shard-size must divide --devices"),
         (["demo", "--devices", "3", "--tensor-parallel-size", "3"], "8 heads"),
+        (["demo", "--accelerator", "GPU"], "no CUDA GPU.*--accelerator cpu"),
         (["demo", "--devices", "0"], "1 or more"),
         (["demo", "--devices", "-1"], "1 or more"),
         (["demo", "--devices", "two"], "1 or more"),
@@ -101,6 +103,7 @@ def test_gpus_are_used_when_every_rank_gets_one(monkeypatch, gpus, expected):
 )
 def test_bad_input_is_one_line_before_any_launch(tmp_path, monkeypatch, capsys, arguments, cause):
     monkeypatch.delattr(demo, "measure")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     monkeypatch.chdir(tmp_path)
     (tmp_path / "empty.txt").touch()
     (tmp_path / "short.txt").write_text("x" * demo.SHAPE.tokens)

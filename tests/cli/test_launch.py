@@ -11,6 +11,8 @@ import pytest
 
 from lightning_zero.cli.launch import RankFailedError, launch
 
+pytestmark = pytest.mark.slow
+
 
 def chatter(report):
     print("printing must not disturb the messages", flush=True)
@@ -47,9 +49,10 @@ def test_a_failing_rank_is_named_and_ends_the_others(failure, cause):
 
 
 @pytest.mark.parametrize(("ending", "code"), [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)])
+@pytest.mark.slow
 def test_an_interrupted_demo_leaves_nothing_behind(tmp_path, ending, code):
     with subprocess.Popen(
-        [sys.executable, "-m", "lightning_zero", "demo", "--strategy", "ddp", "--devices", "1"],
+        [sys.executable, "-m", "lightning_zero", "demo", "--strategy", "ddp", "--devices", "1", "--accelerator", "cpu"],
         cwd=tmp_path,
         env={**os.environ, "TMPDIR": str(tmp_path)},
         stderr=subprocess.PIPE,

@@ -8,9 +8,10 @@ from torch import nn
 
 from lightning_zero.checkpoint import merging
 from lightning_zero.cli.main import main
-from lightning_zero.testing import RunIf, spawn
+from lightning_zero.testing import RunIf
 from tests.checkpoint.tools import assert_same_state, fit, sharded
 from tests.models import Module, assert_same
+from tests.ranks import on_ranks
 
 
 class Varied(Module):
@@ -37,7 +38,7 @@ def saved(tmp_path_factory):
         fit(sharded(3, gather_after_run=False), Varied).save_checkpoint(folder / "sharded.ckpt")
         fit(sharded(), WithAnObject).save_checkpoint(folder / "object.ckpt")
 
-    spawn(body)
+    on_ranks(body)
     return folder
 
 

@@ -12,7 +12,8 @@ from lightning_zero.core.engine import engines
 from lightning_zero.core.stand_in import StandIn
 from lightning_zero.moe import MoE
 from lightning_zero.strategies.report import memory_of
-from lightning_zero.testing import mock_backend, spawn
+from lightning_zero.testing import mock_backend
+from tests.ranks import on_ranks
 
 PAPER = "--parameters 7.5B --devices 64 --precision bf16-true --master-weights"
 PARTS = ("parameters", "gradients", "optimizer_state")
@@ -194,7 +195,7 @@ def weigh_every_case(build):
 
 @pytest.mark.parametrize("build", [small_model, tied_model])
 def test_plan_gives_the_bytes_really_allocated(plan, build):
-    ranks = spawn(weigh_every_case, 3, args=[build])
+    ranks = on_ranks(weigh_every_case, 3, args=[build])
     for (stage, masters), results in zip(CASES, zip(*ranks, strict=True), strict=True):
         options = "--precision bf16-true --master-weights" if masters else ""
         planned = plan(f"{__name__}:{build.__name__} --devices 3 {options} --json")["strategies"][f"zero{stage}"]

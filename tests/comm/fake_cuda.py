@@ -289,6 +289,7 @@ def fake_cuda():
         (streams, "to_host", gpu.to_host),
         (_private_torch, "backend_name", lambda group, device: "nccl"),
         (_private_torch, "_broadcast_coalesced", gpu.broadcast_coalesced),
+        (dist, "_broadcast_coalesced", gpu.broadcast_coalesced),  # which Lightning calls
         (loops.utilities, "dist", mock.Mock(get_backend=lambda: "nccl")),  # or Lightning avoids inference mode
         (torch.cuda, "Stream", lambda device=None, priority=0: Stream(gpu, "a side stream")),
         (torch.cuda, "current_stream", lambda device=None: gpu.current),

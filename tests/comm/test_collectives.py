@@ -6,7 +6,8 @@ import torch
 import torch.distributed as dist
 
 from lightning_zero.comm.collectives import Collectives, GlooCollectives, collectives_for
-from lightning_zero.testing import mock_backend, spawn
+from lightning_zero.testing import mock_backend
+from tests.ranks import on_ranks
 
 CPU = torch.device("cpu")
 
@@ -43,10 +44,10 @@ def check_collectives(rank, cls):
 @pytest.mark.parametrize("cls", [Collectives, GlooCollectives])
 @pytest.mark.parametrize("world_size", [2, 3])
 def test_collectives(world_size, cls):
-    spawn(check_collectives, world_size, args=(cls,))
+    on_ranks(check_collectives, world_size, args=(cls,))
 
 
 def test_only_gloo_gets_gloos_tricks():
-    assert spawn(lambda: type(collectives_for(dist.group.WORLD, CPU))) == [GlooCollectives] * 2
+    assert on_ranks(lambda: type(collectives_for(dist.group.WORLD, CPU))) == [GlooCollectives] * 2
     with mock_backend():
         assert type(collectives_for(dist.group.WORLD, CPU)) is Collectives

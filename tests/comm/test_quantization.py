@@ -8,8 +8,9 @@ import torch.distributed as dist
 from lightning_zero.comm.collectives import Collectives, GlooCollectives
 from lightning_zero.comm.quantization import ERROR_DTYPE, decode, encode
 from lightning_zero.comm.quantized import QuantizedCollectives
-from lightning_zero.testing import RunIf, spawn
 from tests.comm.rounding import rounded
+from tests.models import rank_device
+from tests.ranks import on_ranks
 
 
 def round_trip(values, errors=None):
@@ -53,8 +54,8 @@ def test_error_feedback_gets_across_what_rounding_drops():
     torch.testing.assert_close(total + errors, 100 * values, rtol=0.01, atol=0)
 
 
-def check_reductions(rank, classes, device_type):
-    size, device = dist.get_world_size(), torch.device(device_type, rank if device_type == "cuda" else None)
+def check_reductions(rank, classes):
+    size, device = dist.get_world_size(), rank_device()
     for cls in classes:
         exact = cls(dist.group.WORLD, device)
         for seed in range(8):
@@ -88,10 +89,10 @@ def check_reductions(rank, classes, device_type):
 
 
 @pytest.mark.parametrize("world_size", [2, 3])
-def test_quantized_reductions(world_size):
-    spawn(check_reductions, world_size, args=([Collectives, GlooCollectives], "cpu"))
-
-
-@RunIf(min_gpus=2)
-def test_quantized_reductions_on_nccl():
-    spawn(check_reductions, args=([Collectives], "cuda"), backend="nccl")
+def test_quantized_reductions(world_size, device):
+    on_ranks(
+        check_reductions,
+        world_size,
+        args=([Collectives, GlooCollectives] if device == "cpu" else [Collectives],),
+        device=device,
+    )

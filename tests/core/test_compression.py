@@ -10,9 +10,19 @@ from torch import nn
 
 from lightning_zero import full_state_dict, no_sync, shard
 from lightning_zero.errors import SetupError
-from lightning_zero.testing import RunIf, mock_backend, spawn
+from lightning_zero.testing import mock_backend
 from tests.comm.rounding import rounded
-from tests.models import TINY_BUCKET_MB, Net, assert_same, batches, blunt_adam, loss_of, momentum_sgd
+from tests.models import (
+    TINY_BUCKET_MB,
+    Net,
+    assert_same,
+    batches,
+    blunt_adam,
+    loss_of,
+    momentum_sgd,
+    rank_device,
+)
+from tests.ranks import on_ranks
 
 SIZES, STEPS, LEARNING_RATE = (400, 520, 296), 5, 0.25
 TOTAL = sum(SIZES)
@@ -78,8 +88,8 @@ def simulate_two_hosts():
     return weights
 
 
-def bowl(stage=2, device="cpu", **arguments):
-    model = Bowl().to(device)
+def bowl(stage=2, **arguments):
+    model = Bowl().to(rank_device())
     return shard(model, torch.optim.SGD(model.parameters(), LEARNING_RATE), stage, compression="int8", **arguments)
 
 
@@ -207,9 +217,45 @@ def masters_gather_small_updates():
     assert model.weight.max() < 1
 
 
+def masters_survive_a_resume_without_compression(stage):
+    """The saved weights lag behind their masters by more than rounding, which must not pass for a user's write."""
+
+    def start(stage, saved=None, **arguments):
+        model = Bowl().to(rank_device(), torch.bfloat16)
+        optimizer = torch.optim.SGD(model.parameters(), LEARNING_RATE)
+        shard(model, optimizer, stage, master_weights=True, bucket_size_mb=1e-3, **arguments)
+        if saved is not None:
+            optimizer.load_state_dict(saved[0])
+            model.load_state_dict(saved[1])
+        return model, optimizer
+
+    model, optimizer = start(2, compression="int8")
+    weights, masters = descend(model, optimizer), extra(optimizer, "master_weights")
+    assert all(part.any() for part in (masters.bfloat16() != weights).split(SIZES))
+    for _ in range(2):  # a checkpoint from before the first step is as good
+        model, optimizer = start(stage, (optimizer.state_dict(), full_state_dict(model)))
+        assert_same(extra(optimizer, "master_weights"), masters, 0)
+        assert_same(descend(model, optimizer, []), weights, 0)
+
+    model.parts[0].requires_grad_(False)
+    model.load_state_dict({"parts.1": torch.full((SIZES[1],), 8.0)}, strict=False)
+    model.forward = lambda _: model.flat().sum()
+    stepped, frozen = descend(model, optimizer, [0]), SIZES[0]
+    masters[frozen : frozen + SIZES[1]] = 8
+    masters[frozen:] -= LEARNING_RATE
+    assert_same(extra(optimizer, "master_weights"), masters, 0)
+    assert_same(stepped, torch.cat([weights[:frozen], masters[frozen:].bfloat16()]), 0)
+    assert_replicas_identical(stepped)
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_masters_survive_a_resume_without_compression(stage, device):
+    on_ranks(masters_survive_a_resume_without_compression, args=(stage,), device=device)
+
+
 def train_net(build_optimizer, dtype=torch.float32, **arguments):
     torch.manual_seed(0)
-    model = Net().to(dtype)
+    model = Net().to(rank_device(), dtype)
     optimizer = build_optimizer(model.parameters())
     shard(model, optimizer, bucket_size_mb=TINY_BUCKET_MB, **arguments)
     for index, (x, y) in enumerate(batches(6)):
@@ -259,17 +305,21 @@ def on_two_hosts():
     stays_near_exact_training(shard_size=2)
 
 
-@pytest.mark.parametrize(("body", "world_size"), [(on_two_ranks, 2), (stays_near_exact_training, 3), (on_two_hosts, 4)])
+@pytest.mark.parametrize(("body", "world_size"), [(on_two_ranks, 2), (on_two_hosts, 4)])
 def test_compression(body, world_size):
-    spawn(body, world_size)
+    on_ranks(body, world_size)
 
 
-@RunIf(min_gpus=2)
-@pytest.mark.parametrize("arguments", [{"stage": 1}, {"stage": 2}, {"stage": 3, "shard_size": 1}])
-def test_compression_on_nccl(arguments):
-    on_gpus = spawn(lambda: descend(*bowl(device="cuda", **arguments)), backend="nccl")
-    assert torch.equal(*on_gpus)
-    assert_same(on_gpus, spawn(lambda: descend(*bowl(**arguments))), 1e-2)
+def test_it_stays_near_exact_training(device):
+    on_ranks(stays_near_exact_training, 3, device=device)
+
+
+@pytest.mark.parametrize("arguments", [{"stage": 1}, {"stage": 2}, {"stage": 3, "shard_size": 1}], ids=str)
+def test_replicas_stay_identical_and_near_the_rule(arguments, device):
+    """Within a few steps of int8, since a GPU can round a value to the next code."""
+    first, second = on_ranks(lambda: descend(*bowl(**arguments)), device=device)
+    assert torch.equal(first, second)
+    assert_same(first, simulate_one_level(mean_for_owners)[1], 1e-2)
 
 
 def test_stage_3_needs_a_shard_size():

@@ -6,8 +6,19 @@ import torch.distributed as dist
 from torch import nn
 
 from lightning_zero import ZeroStrategy, full_state_dict, shard
-from lightning_zero.testing import mock_backend, spawn
-from tests.models import TINY_BUCKET_MB, Module, Net, assert_same, batches, blunt_adam, loss_of, quiet_trainer
+from lightning_zero.testing import mock_backend
+from tests.models import (
+    TINY_BUCKET_MB,
+    Module,
+    Net,
+    assert_same,
+    batches,
+    blunt_adam,
+    loss_of,
+    quiet_trainer,
+    rank_device,
+)
+from tests.ranks import on_ranks
 
 
 def small_steps(parameters):
@@ -16,24 +27,24 @@ def small_steps(parameters):
 
 @pytest.mark.parametrize("world_size", [1, 3])
 @pytest.mark.parametrize("stage", [1, 2, 3])
-def test_tiny_updates_accumulate_and_overwritten_weights_count(stage, world_size):
+def test_tiny_updates_accumulate_and_overwritten_weights_count(stage, world_size, device):
     def body():
-        model = nn.Linear(20, 1, bias=False).bfloat16()
+        model = nn.Linear(20, 1, bias=False).to(rank_device(), torch.bfloat16)
         nn.init.ones_(model.weight)
         optimizer = shard(model, torch.optim.SGD(model.parameters(), lr=2**-12), stage, master_weights=True)[1]
         for step in range(64):
-            model(torch.ones(20).bfloat16()).backward()
+            model(torch.ones(20, device=rank_device()).bfloat16()).backward()
             optimizer.step()
             optimizer.zero_grad()
             if step == 31:
                 model.weight.data[0, 0] = 0.5
         return full_state_dict(model)["weight"][0].tolist()
 
-    assert spawn(body, world_size) == [[0.5 - 32 * 2**-12] + [1 - 64 * 2**-12] * 19] * world_size
+    assert on_ranks(body, world_size, device=device) == [[0.5 - 32 * 2**-12] + [1 - 64 * 2**-12] * 19] * world_size
 
 
 @pytest.mark.parametrize("stage", [1, 2, 3])
-def test_a_trainer_follows_the_rule_from_the_uncast_weights(stage, tmp_path):
+def test_a_trainer_follows_the_rule_from_the_uncast_weights(stage, tmp_path, device):
     def body():
         torch.manual_seed(dist.get_rank())
         strategy = ZeroStrategy(stage, master_weights=True, bucket_size_mb=TINY_BUCKET_MB)
@@ -41,13 +52,15 @@ def test_a_trainer_follows_the_rule_from_the_uncast_weights(stage, tmp_path):
         trainer.fit(Module(optimizer=small_steps))
         trainer.save_checkpoint(tmp_path / "end.ckpt")
 
-    spawn(body)
-    spawn(check_against_the_rule, 1, args=(tmp_path / "end.ckpt",))  # with the ranks' one thread, for their rounding
+    on_ranks(body, device=device)
+    on_ranks(
+        check_against_the_rule, 1, args=(tmp_path / "end.ckpt",), device=device
+    )  # with the ranks' one thread, for their rounding
 
 
 def check_against_the_rule(path):
     torch.manual_seed(0)
-    masters = Net()
+    masters = Net().to(rank_device())
     optimizer = small_steps(masters.parameters())
     for joined in zip(batches(rank=0), batches(rank=1), strict=True):
         half = copy.deepcopy(masters).bfloat16()
@@ -65,16 +78,16 @@ def check_against_the_rule(path):
 
 
 @pytest.mark.parametrize("precision", ["bf16-true", "16-true"])
-def test_resume_is_exact_through_any_stage_and_world_size(precision, tmp_path):
+def test_resume_is_exact_through_any_stage_and_world_size(precision, tmp_path, device):
     def train(stage, name, epochs, resume=None):
         torch.manual_seed(0)
         trainer = quiet_trainer(ZeroStrategy(stage, master_weights=True), precision=precision, max_epochs=epochs)
         trainer.fit(Module(optimizer=blunt_adam), ckpt_path=resume and tmp_path / resume)
         trainer.save_checkpoint(tmp_path / name)
 
-    spawn(lambda: (train(2, "whole", 2), train(1, "half", 1)))
-    spawn(train, 3, args=(3, "passed on", 1, "half"))
-    spawn(train, 2, args=(3, "resumed", 2, "passed on"))
+    on_ranks(lambda: (train(2, "whole", 2), train(1, "half", 1)), device=device)
+    on_ranks(train, 3, args=(3, "passed on", 1, "half"), device=device)
+    on_ranks(train, 2, args=(3, "resumed", 2, "passed on"), device=device)
     whole, resumed = (torch.load(tmp_path / name) for name in ("whole", "resumed"))
     assert_same(
         [resumed["state_dict"], resumed["optimizer_states"]], [whole["state_dict"], whole["optimizer_states"]], 0

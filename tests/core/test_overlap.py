@@ -10,8 +10,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lightning_zero import ZeroStrategy, shard
 from lightning_zero.comm.agreement import Tally
 from lightning_zero.comm.lockstep import Lockstep
-from lightning_zero.testing import RunIf, mock_backend, spawn
-from tests.models import TINY_BUCKET_MB, Module, Net, batches, loss_of, momentum_sgd, quiet_trainer
+from lightning_zero.testing import mock_backend
+from tests.models import (
+    TINY_BUCKET_MB,
+    Module,
+    Net,
+    batches,
+    loss_of,
+    momentum_sgd,
+    quiet_trainer,
+)
+from tests.ranks import on_ranks, only_on_gpu
 
 
 def test_reduction_overlaps_backward_whatever_the_order_of_definition():
@@ -75,9 +84,9 @@ def test_a_steady_step_reads_nothing_back(name):
     assert module.seen[1:] == [0, 0, 0]
 
 
-@RunIf(min_gpus=2)
+@only_on_gpu
 @pytest.mark.parametrize("stage", [1, 3])
-def test_the_host_never_waits_for_the_gpu(stage):
+def test_the_host_never_waits_for_the_gpu(stage, device):
     def body():
         model = Net().cuda()
         optimizer = torch.optim.AdamW(model.parameters(), fused=True)
@@ -91,12 +100,12 @@ def test_the_host_never_waits_for_the_gpu(stage):
         torch.cuda.set_sync_debug_mode("default")
         return norm.item()
 
-    first, second = spawn(body, backend="nccl")
+    first, second = on_ranks(body, device=device)
     assert first == second > 0
 
 
-@RunIf(min_gpus=2)
-def test_a_slow_stream_and_a_side_stream_change_nothing():
+@only_on_gpu
+def test_a_slow_stream_and_a_side_stream_change_nothing(device):
     def body(rank):
         def train(disturbed):
             torch.manual_seed(0)
@@ -115,4 +124,4 @@ def test_a_slow_stream_and_a_side_stream_change_nothing():
 
         torch.testing.assert_close(train(disturbed=True), train(disturbed=False), rtol=0, atol=0)
 
-    spawn(body, backend="nccl")
+    on_ranks(body, device=device)

@@ -10,10 +10,9 @@ import torch.distributed as dist
 from torch import nn
 
 from lightning_zero import no_sync, shard
-from lightning_zero.comm import channel
-from lightning_zero.comm.collectives import Collectives
-from lightning_zero.testing import RunIf, spawn
-from tests.models import assert_same, blunt_adam, momentum_sgd
+from tests.comm.native import with_native_collectives
+from tests.models import assert_same, blunt_adam, momentum_sgd, rank_device
+from tests.ranks import on_ranks
 
 
 def random_parameter(generator):
@@ -29,10 +28,12 @@ def random_loss(model, seed):
     return sum((p * generator.uniform(-2, 2)).sin().mean() for p in used)
 
 
-def check_one_case(seed, device):
+def check_one_case(seed):
     generator, world_size = random.Random(seed), dist.get_world_size()
     torch.manual_seed(seed)
-    model = nn.ParameterList([torch.randn(9).double(), *(random_parameter(generator) for _ in range(8))]).to(device)
+    model = nn.ParameterList([torch.randn(9).double(), *(random_parameter(generator) for _ in range(8))]).to(
+        rank_device()
+    )
     reference = copy.deepcopy(model)
     build, split = generator.choice([momentum_sgd, blunt_adam, torch.optim.Adafactor]), generator.randint(1, 8)
     optimizer, expected = (
@@ -65,19 +66,23 @@ def check_one_case(seed, device):
     )
 
 
-def check_cases(native, device="cpu"):
-    if native:
-        channel.collectives_for = Collectives
-    for seed in range(12):
-        check_one_case(100 * dist.get_world_size() + 50 * native + seed, device)
+def check_cases(first_seed):
+    for seed in range(first_seed, first_seed + 12):
+        check_one_case(seed)
 
 
-@pytest.mark.parametrize("native", [False, True], ids=["gloo's path", "NCCL's path"])
 @pytest.mark.parametrize("world_size", [2, 3, 4])
-def test_random_training(world_size, native):
-    spawn(check_cases, world_size, args=(native,))
+def test_random_training(world_size, device):
+    on_ranks(check_cases, world_size, args=(100 * world_size,), device=device)
 
 
-@RunIf(min_gpus=2)
-def test_random_training_on_gpus():
-    spawn(check_cases, 2, args=(False, "cuda"), backend="nccl")
+@pytest.mark.parametrize("world_size", [2, 3, 4])
+def test_random_training_with_nccls_collectives_on_gloo(world_size):
+    on_ranks(
+        with_native_collectives,
+        world_size,
+        args=(
+            check_cases,
+            100 * world_size + 50,
+        ),
+    )

@@ -1,23 +1,30 @@
 """`shard_size`: exact, and only a chunk crosses between hosts."""
 
 from contextlib import nullcontext
-from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from lightning_zero import full_state_dict, no_sync, shard
-from lightning_zero.comm.collectives import Collectives
 from lightning_zero.errors import SetupError
-from lightning_zero.testing import RunIf, mock_backend, spawn
-from tests.models import TINY_BUCKET_MB, Net, assert_same, batches, loss_of, momentum_sgd
+from lightning_zero.testing import mock_backend
+from tests.comm.native import with_native_collectives
+from tests.models import (
+    TINY_BUCKET_MB,
+    Net,
+    assert_same,
+    batches,
+    loss_of,
+    momentum_sgd,
+    rank_device,
+)
+from tests.ranks import on_ranks
 
 
-def build(device="cpu"):
+def build():
     torch.manual_seed(0)
-    model = Net().to(device)
+    model = Net().to(rank_device())
     return model, momentum_sgd(model.parameters())
 
 
@@ -34,45 +41,40 @@ def reference(world_size, ends_in_sync):
     return model.state_dict(), optimizer.state_dict()
 
 
-def train(ends_in_sync=True, device="cpu", **arguments):
-    model, optimizer = shard(*build(device), bucket_size_mb=TINY_BUCKET_MB, **arguments)
+def train(ends_in_sync=True, **arguments):
+    model, optimizer = shard(*build(), bucket_size_mb=TINY_BUCKET_MB, **arguments)
     for step in range(3):
         optimizer.zero_grad()
-        for index, (x, y) in enumerate(batches(2, seed=step)):
+        for index, batch in enumerate(batches(2, seed=step)):
             with nullcontext() if index and ends_in_sync else no_sync(model):
-                loss_of(model, (x.to(device), y)).backward()
+                loss_of(model, batch).backward()
         if ends_in_sync:
             nn.utils.clip_grad_norm_(model.parameters(), 0.5)
         optimizer.step()
     return full_state_dict(model), optimizer.state_dict()
 
 
-def matches_one_process(device="cpu"):
+def matches_one_process():
     cases = [{"stage": stage, "shard_size": size} for stage in (1, 2, 3) for size in (1, 2)]
     cases += [{"shard_size": 2, "optimizer_kind": kind} for kind in ("tensorwise", "global")]
     cases += [{"shard_size": 2, "optimizer_kind": "tensorwise", "stage": 1}, {"shard_size": 4, "compression": "int8"}]
     cases += [{"shard_size": 2, "reduce_dtype": "float64"}]
     expected = reference(4, ends_in_sync=True)
     for arguments in cases:
-        assert_same(train(device=device, **arguments), expected, path=str(arguments))
-    assert_same(train(False, device, shard_size=2), reference(4, ends_in_sync=False))
+        assert_same(train(**arguments), expected, path=str(arguments))
+    assert_same(train(False, shard_size=2), reference(4, ends_in_sync=False))
 
 
-def with_native_collectives():
-    """The calls that NCCL gets."""
-    with mock.patch("lightning_zero.comm.channel.collectives_for", Collectives):
+def test_four_ranks_match_one_process(device):
+    on_ranks(matches_one_process, 4, device=device)
+
+
+def test_four_ranks_match_one_process_with_nccls_collectives_on_gloo():
+    def body():
         for arguments in ({"stage": 1}, {"stage": 2}, {"optimizer_kind": "global"}):
-            assert_same(train(shard_size=2, **arguments), reference(dist.get_world_size(), ends_in_sync=True))
+            assert_same(train(shard_size=2, **arguments), reference(4, ends_in_sync=True))
 
-
-@pytest.mark.parametrize("body", [matches_one_process, with_native_collectives])
-def test_four_ranks_match_one_process(body):
-    spawn(body, 4)
-
-
-@RunIf(min_gpus=4)
-def test_four_gpus_match_one_process():
-    spawn(matches_one_process, 4, args=("cuda",), backend="nccl")
+    on_ranks(with_native_collectives, 4, args=(body,))
 
 
 @pytest.mark.parametrize("stage", [2, 3])

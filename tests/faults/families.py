@@ -62,4 +62,4 @@ def dealt(cases, each=2):
     return [(family, *next(deck)) for family in FAMILIES for _ in range(each)]
 
 
-slow = pytest.mark.skipif(not ALL_FAULTS, reason="`make faults` runs it")
+exhaustive = pytest.mark.skipif(not ALL_FAULTS, reason="`make faults` runs it")

@@ -21,6 +21,8 @@ from tests.faults.nursery import outputs, wait_for
 from tests.faults.program import EVERY_RANK, LAST, LAST_SAVED_STEP, MISHAP_STEP, Mishap, Program
 from tests.models import Module, Net, assert_same, quiet_trainer
 
+pytestmark = pytest.mark.slow
+
 # Where it is raised, on which rank, and how the program saves on an exception.
 ALONE = [("forward", 1, "link"), ("backward", 0, "last"), ("batch end", 1, "callback"), ("step", 1, "callback")]
 ALONE_SAMPLE = [("zero2", *ALONE[0])]

@@ -8,10 +8,12 @@ from functools import partial
 import pytest
 
 from tests.faults import program
-from tests.faults.families import FAMILIES, sampled, slow
+from tests.faults.families import FAMILIES, exhaustive, sampled
 from tests.faults.nursery import outputs, wait_for, wait_until
 from tests.faults.program import LAST_SAVED_STEP, Mishap, Program
 from tests.models import assert_same
+
+pytestmark = pytest.mark.slow
 
 MISHAPS = {  # where, what, and the exit code of the rank that it befalls
     "killed in forward": ("forward", program.die, -signal.SIGKILL),
@@ -49,7 +51,7 @@ def test_a_rank_that_is_killed_while_the_others_wait_to_save(cluster):
     assert "needs every rank, since they save together, but rank 1 has ended" in ranks[0].output
 
 
-@slow
+@exhaustive
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_cut_link(family, two_hosts, assert_uninterrupted):
     """Without namespaces, the second host freezes: it is as silent."""
@@ -98,7 +100,7 @@ INEXACT = [  # under `async`, the other rank then waits to save, and in ModelChe
 ]
 
 
-@slow
+@exhaustive
 @pytest.mark.parametrize(("algorithm", "where", "rescue"), INEXACT)
 def test_algorithms_that_are_not_exact_end_and_resume(algorithm, where, rescue, cluster):
     ranks = cluster.start(Program("bagua", Mishap(where, program.die), rescue, strategy={"algorithm": algorithm}))

@@ -17,6 +17,8 @@ from lightning_zero import _private_torch
 from tests.faults.families import ALL_FAULTS, FAMILIES, sampled
 from tests.faults.program import BATCHES, Program
 
+pytestmark = pytest.mark.slow
+
 STEPS, FITS = (2000, 50) if ALL_FAULTS else (200, 12)
 WARM_FITS = 6
 # What may come on top once caches are warm. One object a step, or a fit, would exceed it in the full run.

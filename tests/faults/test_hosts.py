@@ -12,10 +12,12 @@ import torch
 
 from lightning_zero.strategies import handover
 from tests.faults import program
-from tests.faults.families import FAMILIES, sampled, slow
+from tests.faults.families import FAMILIES, exhaustive, sampled
 from tests.faults.nursery import outputs, wait_for
 from tests.faults.program import BATCHES, EPOCHS, LAST, LAST_SAVED_STEP, Mishap, Program
 from tests.models import assert_same, batches, loss_of, momentum_sgd
+
+pytestmark = pytest.mark.slow
 
 
 def assert_as_plain_torch(cluster, name, folder="."):
@@ -83,7 +85,7 @@ def test_hosts_that_find_different_files(two_hosts):
     assert not list(cluster.disks[1].glob(".*"))
 
 
-@slow
+@exhaustive
 def test_torchrun_restarts_a_job_on_two_hosts(two_hosts):
     cluster = two_hosts(shared=False)
     network, agents = cluster.network(), []
@@ -103,7 +105,7 @@ def run_as_script(call):
     os.execv(sys.executable, [sys.executable, program.script_of(call)])
 
 
-@slow
+@exhaustive
 def test_lightnings_launcher_on_two_hosts(two_hosts):
     """It starts each host's second rank. In the end SIGTERM reaches only that one."""
     cluster, names = two_hosts(), ["zero2", "sharded"]

@@ -8,9 +8,11 @@ import pytest
 import torch
 
 from tests.faults.conftest import Cluster
-from tests.faults.families import dealt, sampled, slow
+from tests.faults.families import dealt, exhaustive, sampled
 from tests.faults.nursery import outputs, wait_for
 from tests.faults.program import BATCHES, EVERY_RANK, LAST, MISHAP_STEP, Mishap, Program
+
+pytestmark = pytest.mark.slow
 
 EXIT_CODES = {"SIGTERM": 0, "SIGINT": 1}  # Lightning's
 # The signal, where it comes, the ranks that get it, and how many workers their loaders have, which get it too.
@@ -33,7 +35,7 @@ def test_no_step_is_lost(family, name, where, hit, workers, cluster, assert_unin
     assert_uninterrupted(cluster, family)
 
 
-@slow
+@exhaustive
 @pytest.mark.parametrize("step", [2 * BATCHES - 1, 3 * BATCHES - 1])
 def test_sigterm_in_the_last_batch_of_an_epoch(step, cluster, assert_uninterrupted):
     ranks = cluster.start(Program("zero2", Mishap("backward", partial(send, "SIGTERM"), step=step), "callback"))

@@ -15,9 +15,9 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_zero.errors import SetupError
 from lightning_zero.moe import MoE, collect_losses, routing_metrics, update_biases
-from lightning_zero.testing import RunIf
 from tests.models import INPUTS
 from tests.moe.models import EVERY_OPTION, Mixture
+from tests.ranks import only_on_gpu
 
 
 def feed_forward(x, up, down, gated):
@@ -230,12 +230,12 @@ def test_bad_calls_are_named():
         routing_metrics(nn.Linear(2, 2))
 
 
-@RunIf(min_gpus=1)
-def test_the_host_never_waits_for_the_gpu():
-    layer = MoE(64, 64, 8, **EVERY_OPTION, device="cuda", dtype=torch.bfloat16)
-    if torch.cuda.get_device_capability()[0] not in (9, 10):
+@only_on_gpu
+def test_the_host_never_waits_for_the_gpu(device):
+    layer = MoE(64, 64, 8, **EVERY_OPTION, device=device, dtype=torch.bfloat16)
+    if torch.cuda.get_device_capability()[0] not in (9, 10) or not hasattr(F, "grouped_mm"):
         pytest.skip("torch's grouped product is a loop on this GPU")
-    hidden = torch.randn(32, 64, device="cuda", dtype=torch.bfloat16)
+    hidden = torch.randn(32, 64, device=device, dtype=torch.bfloat16)
     torch.cuda.set_sync_debug_mode("error")
     try:
         with collect_losses(layer) as losses:

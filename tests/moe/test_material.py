@@ -27,6 +27,7 @@ def test_the_manuals_layers_run_and_can_be_spread():
         assert list(find_experts(names["layer"])) == ["experts"]
 
 
+@pytest.mark.slow
 def test_the_example_learns_and_saves_whole_experts(tmp_path):
     (tmp_path / "text.txt").write_text("to be or not to be\n" * 40)
     command = [sys.executable, ROOT / "examples" / "train_experts.py", "text.txt", "--steps", "25"]
@@ -36,6 +37,7 @@ def test_the_example_learns_and_saves_whole_experts(tmp_path):
     assert len(torch.load(tmp_path / "experts.ckpt")["state_dict"]["network.blocks.0.1.experts.up_proj"]) == 8
 
 
+@pytest.mark.slow
 def test_the_notebook_shows_that_balancing_helps(tmp_path):
     unbalanced, *balanced = map(float, re.findall(r"busiest expert (\S+),", run("experts", tmp_path)))
     assert len(balanced) == 2
@@ -53,5 +55,6 @@ def train_each_contender():
         assert list(losses.values()) == [pytest.approx(losses["ddp"], abs=1e-4)] * count
 
 
+@pytest.mark.slow
 def test_the_benchmarks_contenders_train_alike():
     spawn(train_each_contender)

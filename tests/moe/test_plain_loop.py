@@ -16,8 +16,9 @@ from lightning_zero import Topology, full_state_dict, gathered, parallelize, pla
 from lightning_zero.errors import RanksAbsentError, SetupError
 from lightning_zero.moe import MoE, collect_losses, update_biases
 from lightning_zero.testing import spawn
-from tests.models import INPUTS, TINY_BUCKET_MB, batches, momentum_sgd
+from tests.models import INPUTS, TINY_BUCKET_MB, batches, momentum_sgd, rank_device
 from tests.moe.models import EVERY_OPTION, EXPERTS, HIDDEN, Mixture, be_quiet
+from tests.ranks import on_ranks
 
 
 def spread(model, stage=2, size=2, optimizer=momentum_sgd, rank_timeout=timedelta(seconds=60), **options):
@@ -32,7 +33,7 @@ def train(model, optimizer, feed):
     for step, (x, _) in enumerate(batches(3)):
         optimizer.zero_grad()
         with collect_losses(model) as losses:
-            output = model(*feed(x, step))
+            output = model(*feed(x.to(rank_device()), step))
         ((output - 1).square().sum() + sum(losses)).backward()
         norms.append(nn.utils.clip_grad_norm_(model.parameters(), 0.5))
         optimizer.step()
@@ -42,12 +43,12 @@ def train(model, optimizer, feed):
 
 
 def assert_trains_as_ddp(model, stage, size=2, feed=lambda x, step: (x,), unused=False):
-    reference = DistributedDataParallel(copy.deepcopy(model), find_unused_parameters=unused)
+    reference = DistributedDataParallel(copy.deepcopy(model.to(rank_device())), find_unused_parameters=unused)
     plain = momentum_sgd(reference.parameters())
     model, optimizer = spread(model, stage, size)
     assert_close(train(model, optimizer, feed), train(reference, plain, feed))
-    assert_close(full_state_dict(model), reference.module.state_dict())
-    assert_close(optimizer.state_dict()["state"], plain.state_dict()["state"])
+    assert_close(full_state_dict(model), reference.module.state_dict(), check_device=False)
+    assert_close(optimizer.state_dict()["state"], plain.state_dict()["state"], check_device=False)
     return model, reference.module
 
 
@@ -106,7 +107,7 @@ def corners():
         assert_trains_as_ddp(favouring(0, 1), stage)  # rank 1 receives nothing, and six experts are idle
         assert_trains_as_ddp(Mixture(**EVERY_OPTION), stage, feed=lambda x, step: (x[: 5 * (rank != step)],))
         assert_trains_as_ddp(Branching(), stage, unused=True)
-    assert_trains_as_ddp(Mixture(), 2, feed=lambda x, step: (x, torch.arange(5) < step * rank))
+    assert_trains_as_ddp(Mixture(), 2, feed=lambda x, step: (x, torch.arange(5, device=x.device) < step * rank))
     frozen = Mixture()
     for block in frozen.blocks:
         block.moe.experts.requires_grad_(False)
@@ -116,8 +117,8 @@ def corners():
     assert_trains_as_ddp(own, 2)
 
 
-def test_empty_ranks_idle_experts_unused_parameters_and_own_experts():
-    spawn(corners)
+def test_empty_ranks_idle_experts_unused_parameters_and_own_experts(device):
+    on_ranks(corners, device=device)
 
 
 def side_by_side(stage, optimizer_class):
@@ -158,7 +159,7 @@ def two_models_in_bfloat16():
 
 
 def test_a_split_and_an_unsplit_model_train_side_by_side():
-    spawn(two_models_in_bfloat16)
+    on_ranks(two_models_in_bfloat16)
 
 
 class LargestTensor(TorchDispatchMode):
@@ -199,8 +200,8 @@ def four_ranks():
         spread(Mixture(num_experts=6), size=4)
 
 
-def test_placements_checkpointing_and_the_meta_device_on_four_ranks():
-    spawn(four_ranks, 4)
+def test_placements_checkpointing_and_the_meta_device_on_four_ranks(device):
+    on_ranks(four_ranks, 4, device=device)
 
 
 def mismatches():

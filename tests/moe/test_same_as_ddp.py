@@ -5,9 +5,10 @@ import torch
 import torch.distributed as dist
 
 from lightning_zero import MoEStrategy
-from lightning_zero.testing import RunIf, assert_same_as_ddp, spawn
-from tests.models import TINY_BUCKET_MB, assert_same
+from lightning_zero.testing import RunIf
+from tests.models import TINY_BUCKET_MB, assert_same, scaled_precision
 from tests.moe.models import EVERY_OPTION, EXPERTS, FAMILIES, Mixture, Pretrained, Trained, be_quiet, fit, tiny
+from tests.ranks import on_ranks
 
 CLIP = 0.1
 SIZES = {2: [2], 4: [2, 4]}  # expert-parallel, by world size
@@ -64,26 +65,26 @@ def compare_families(folder):
 
 
 @pytest.mark.parametrize("world_size", SIZES)
-def test_our_layer(world_size, tmp_path):
-    spawn(compare_our_layer, world_size, args=(tmp_path,))
+def test_our_layer(world_size, tmp_path, device):
+    on_ranks(compare_our_layer, world_size, args=(tmp_path,), device=device)
 
 
 @RunIf(packages=["transformers"])
-@pytest.mark.parametrize("world_size", SIZES)
-def test_hugging_face_families(world_size, tmp_path):
-    spawn(compare_families, world_size, args=(tmp_path,), timeout=400)
+@pytest.mark.parametrize("world_size", [2, pytest.param(4, marks=pytest.mark.slow)])
+def test_hugging_face_families(world_size, tmp_path, device):
+    on_ranks(compare_families, world_size, args=(tmp_path,), timeout=400, device=device)
 
 
-@RunIf(min_gpus=2)
-@pytest.mark.parametrize("precision", ["32-true", "16-mixed", "bf16-mixed"])
-@pytest.mark.parametrize("stage", [1, 2, 3])
-def test_on_gpus(stage, precision):
-    assert_same_as_ddp(
-        lambda: Trained(Mixture(**EVERY_OPTION)),
-        partial(MoEStrategy, stage),
-        accelerator="cuda",
-        precision=precision,
-        gradient_clip_val=CLIP,
-        accumulate_grad_batches=2,
-        atol=None if precision == "32-true" else 2e-3,
-    )
+def compare_mixed_precision(folder):
+    be_quiet()
+    for precision in (lambda: {"precision": "bf16-mixed"}, lambda: {"plugins": scaled_precision(init_scale=64.0)}):
+        arguments = {"gradient_clip_val": CLIP, "accumulate_grad_batches": 2, "max_epochs": 2}
+        expected, *ours = (
+            fit(lambda: Trained(Mixture(**EVERY_OPTION)), strategy, folder, **arguments, **precision())["weights"]
+            for strategy in ("ddp", MoEStrategy(1), MoEStrategy(2), MoEStrategy(3))
+        )
+        assert_same(ours, [expected] * 3, 2e-3)
+
+
+def test_mixed_precision(tmp_path, device):
+    on_ranks(compare_mixed_precision, args=(tmp_path,), device=device)

@@ -8,15 +8,24 @@ import pytest
 import torch
 import torch.distributed as dist
 from pytorch_lightning.cli import LightningArgumentParser
-from pytorch_lightning.plugins import MixedPrecision
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from torch import nn
 
 from lightning_zero import MoEStrategy, ZeroStrategy, placement
 from lightning_zero.moe.parallel import default_expert_parallel_size
 from lightning_zero.testing import mock_backend, spawn
-from tests.models import Module, assert_same, batches, blunt_adam, loader, loss_of, quiet_trainer
+from tests.models import (
+    Module,
+    assert_same,
+    batches,
+    blunt_adam,
+    loader,
+    loss_of,
+    quiet_trainer,
+    scaled_precision,
+)
 from tests.moe.models import EVERY_OPTION, EXPERTS, Mixture, Trained, be_quiet, fit
+from tests.ranks import on_ranks
 
 
 class Uneven(Trained):
@@ -89,7 +98,7 @@ def precision_and_building(folder):
     be_quiet()
 
     def scaled(strategy):
-        plugin = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=64.0))
+        plugin = scaled_precision(init_scale=64.0)
         return fit(Overflowing, strategy, folder, plugins=plugin, gradient_clip_val=1.0)
 
     expected = scaled("ddp")
@@ -137,12 +146,12 @@ def test_uneven_evaluation_gives_ddps_result_and_uneven_passes_at_stage_3_an_err
         spawn(uneven_evaluation)
 
 
-def test_overflow_master_weights_and_late_building(tmp_path):
-    spawn(precision_and_building, args=(tmp_path,))
+def test_overflow_master_weights_and_late_building(tmp_path, device):
+    on_ranks(precision_and_building, args=(tmp_path,), device=device)
 
 
-def test_checkpoints_load_at_any_size_under_ddp_and_in_one_process(tmp_path):
-    weights, *others = spawn(on_four_ranks, 4, args=(tmp_path,))
+def test_checkpoints_load_at_any_size_under_ddp_and_in_one_process(tmp_path, device):
+    weights, *others = on_ranks(on_four_ranks, 4, args=(tmp_path,), device=device)
     for other in others:  # the bias included
         assert_same(other, weights, tolerance=0)
     module = Trained.load_from_checkpoint(tmp_path / "end.ckpt", net=Mixture(**EVERY_OPTION))
@@ -234,6 +243,7 @@ def test_lightning_cli_sees_every_argument():
     assert isinstance(MoEStrategy(**config.strategy), MoEStrategy)
 
 
+@pytest.mark.slow
 def test_the_parent_of_spawned_ranks_gets_the_whole_model():
     torch.manual_seed(0)
     module = Trained(Mixture(**EVERY_OPTION))

@@ -8,7 +8,6 @@ import torch
 import torch.distributed as dist
 import torchmetrics
 from pytorch_lightning import callbacks
-from pytorch_lightning.plugins import MixedPrecision
 from pytorch_lightning.tuner import Tuner
 from pytorch_lightning.utilities import grad_norm
 from torch import nn
@@ -28,15 +27,18 @@ from tests.models import (
     loader,
     loss_of,
     momentum_sgd,
+    rank_device,
+    scaled_precision,
 )
 
 PROGRAMS = {}
 
 
-def program(function=None, *, reference="ddp_find_unused_parameters_true", tolerance=1e-5):
+def program(function=None, *, reference="ddp_find_unused_parameters_true", tolerance=1e-5, devices=("cpu", "cuda")):
+    """`devices` are those on which DDP itself can run it."""
     if function is None:
-        return partial(program, reference=reference, tolerance=tolerance)
-    function.reference, function.tolerance = reference, tolerance
+        return partial(program, reference=reference, tolerance=tolerance, devices=devices)
+    function.reference, function.tolerance, function.devices = reference, tolerance, devices
     PROGRAMS[function.__name__] = function
     return function
 
@@ -370,7 +372,7 @@ def repeated_layer_with_checkpointing(fit):
     return fit(_recomputed([0, 1, 0, 2, 1], reentrant=not fit.is_reference), gradient_clip_val=1.0)
 
 
-@program
+@program(devices=["cpu"])  # NCCL has no sparse all-reduce
 def sparse_gradients(fit):
     class Lookup(Net):
         def __init__(self):
@@ -399,6 +401,11 @@ def buffers(fit):
             self.zero_grad()
 
     return fit(ValidatedModule(Net(_Normalized)), accumulate_grad_batches=3), fit(Manual(Net(_Normalized)))
+
+
+@program(devices=["cuda"])  # torch has its kernels for GPUs only
+def synchronized_batch_norm(fit):
+    return fit(ValidatedModule(Net(_Normalized)), sync_batchnorm=True, accumulate_grad_batches=2)
 
 
 @program
@@ -468,6 +475,11 @@ def sixteen_bits(fit):
 
 
 @program(tolerance=2e-3)
+def float16_with_a_loss_scaler(fit):
+    return fit(Module(), plugins=scaled_precision(init_scale=256), gradient_clip_val=1.0, accumulate_grad_batches=2)
+
+
+@program(tolerance=2e-3)
 def overflow_on_one_rank(fit):
     class Overflows(Module):
         def training_step(self, batch, index):
@@ -478,7 +490,7 @@ def overflow_on_one_rank(fit):
             return loss
 
     def scaled():
-        return MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=256, growth_interval=3))
+        return scaled_precision(init_scale=256, growth_interval=3)
 
     fused = Overflows(optimizer=partial(blunt_adam, fused=True))
     return fit(Overflows(), plugins=scaled(), gradient_clip_val=1.0), fit(fused, plugins=scaled())
@@ -488,7 +500,7 @@ def overflow_on_one_rank(fit):
 def compiled(fit):
     torch.compiler.reset()
     module = ValidatedModule()
-    module.net.compile(backend="aot_eager")
+    module.net.compile(backend="inductor" if rank_device().type == "cuda" else "aot_eager")
     return fit(module, gradient_clip_val=1.0), fit(torch.compile(Module(), backend="aot_eager"))
 
 

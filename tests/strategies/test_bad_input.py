@@ -8,7 +8,16 @@ from torch import nn
 
 from lightning_zero import ZeroStrategy
 from lightning_zero.testing import spawn
-from tests.models import ManualModule, Module, Net, ValidatedModule, loss_of, momentum_sgd, quiet_trainer
+from tests.models import (
+    ManualModule,
+    Module,
+    Net,
+    ValidatedModule,
+    loss_of,
+    momentum_sgd,
+    quiet_trainer,
+)
+from tests.ranks import on_ranks
 
 
 @pytest.mark.parametrize(
@@ -81,7 +90,7 @@ def test_ranks_that_differ_all_raise_and_can_go_on():
         trainer.fit(Module())
         return trainer.global_step
 
-    assert spawn(body, 3) == [8] * 3
+    assert on_ranks(body, 3) == [8] * 3
 
 
 def test_step_after_a_backward_that_lightning_did_not_see():

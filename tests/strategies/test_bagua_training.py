@@ -4,18 +4,17 @@ import re
 from functools import partial
 from pathlib import Path
 
+import pytest
 import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
 from pytorch_lightning.callbacks import ModelCheckpoint
-from pytorch_lightning.plugins import MixedPrecision
 from pytorch_lightning.tuner import Tuner
 from torch import nn
 
 from lightning_zero import BaguaStrategy, QAdamOptimizer
 from lightning_zero.algorithms import Algorithm
 from lightning_zero.algorithms.catalog import ALGORITHMS
-from lightning_zero.testing import RunIf, assert_same_as_ddp, spawn
 from tests.algorithms.simulation import Simulation
 from tests.algorithms.test_async import assert_equal_everywhere
 from tests.algorithms.test_rules import STEPS, Traced, weights_of
@@ -31,7 +30,9 @@ from tests.models import (
     loss_of,
     momentum_sgd,
     quiet_trainer,
+    scaled_precision,
 )
+from tests.ranks import on_ranks
 from tests.strategies.programs import PROGRAMS
 from tests.strategies.test_same_as_ddp import Fit
 
@@ -74,8 +75,12 @@ def compare_programs_with_ddp(names, folder):
         assert_same(results[1], results[0], program.tolerance, name)
 
 
-def test_gradient_allreduce_is_ddp(tmp_path):
-    spawn(compare_programs_with_ddp, args=(NAMES, tmp_path))
+def test_gradient_allreduce_is_ddp(tmp_path, device):
+    on_ranks(
+        compare_programs_with_ddp,
+        args=([name for name in NAMES if device in PROGRAMS[name].devices], tmp_path),
+        device=device,
+    )
 
 
 def resume(folder):
@@ -90,8 +95,8 @@ def resume(folder):
         assert_same(resumed.state_dict(), whole.state_dict(), 1e-6, algorithm)
 
 
-def test_a_resumed_run_goes_on_as_the_one_that_saved(tmp_path):
-    spawn(resume, args=(tmp_path,))
+def test_a_resumed_run_goes_on_as_the_one_that_saved(tmp_path, device):
+    on_ranks(resume, args=(tmp_path,), device=device)
 
 
 class Overflows(Module):
@@ -103,15 +108,15 @@ class Overflows(Module):
 
 def overflow_on_one_rank():
     for algorithm in ("gradient_allreduce", "bytegrad", "qadam"):
-        scaler, module = torch.amp.GradScaler("cpu", init_scale=64.0), module_for(algorithm, Overflows)
-        quiet_trainer(strategy_for(algorithm), plugins=MixedPrecision("16-mixed", "cpu", scaler)).fit(module)
+        precision, module = scaled_precision(init_scale=64.0), module_for(algorithm, Overflows)
+        quiet_trainer(strategy_for(algorithm), plugins=precision).fit(module)
         assert [torch.equal(*module.seen[step : step + 2]) for step in range(7)] == [step == 3 for step in range(7)]
-        assert scaler.get_scale() == 32
+        assert precision.scaler.get_scale() == 32
         assert_equal_everywhere(weights_of(module))
 
 
-def test_all_ranks_skip_a_step_that_overflows_on_one():
-    spawn(overflow_on_one_rank)
+def test_all_ranks_skip_a_step_that_overflows_on_one(device):
+    on_ranks(overflow_on_one_rank, device=device)
 
 
 def train_in_16_bits():
@@ -124,8 +129,8 @@ def train_in_16_bits():
             assert sum(loss_of(module.float(), batch) for batch in batches()) < 0.7 * before, algorithm
 
 
-def test_16_bit_precisions():
-    spawn(train_in_16_bits)
+def test_16_bit_precisions(device):
+    on_ranks(train_in_16_bits, device=device)
 
 
 class Awkward(ValidatedModule):
@@ -161,8 +166,8 @@ def train_an_awkward_model():
         assert torch.equal(module.frozen, torch.full((2,), 0.1))
 
 
-def test_an_awkward_model():
-    spawn(train_an_awkward_model, 3)
+def test_an_awkward_model(device):
+    on_ranks(train_an_awkward_model, 3, device=device)
 
 
 class TwoPlayers(ManualModule):
@@ -208,8 +213,8 @@ def handle_weights_by_hand():
             assert_equal_everywhere(weights_of(module))
 
 
-def test_two_optimizers_and_overwritten_weights():
-    spawn(handle_weights_by_hand)
+def test_two_optimizers_and_overwritten_weights(device):
+    on_ranks(handle_weights_by_hand, device=device)
 
 
 def tune(folder):
@@ -221,7 +226,7 @@ def tune(folder):
 
 
 def test_lr_find_leaves_the_weights_as_they_were(tmp_path):
-    spawn(tune, args=(tmp_path,))
+    on_ranks(tune, args=(tmp_path,))
 
 
 class HalfPrecision(Algorithm):
@@ -280,13 +285,14 @@ def run_the_manuals_examples():
 
 
 def test_the_manuals_examples():
-    spawn(run_the_manuals_examples)
+    on_ranks(run_the_manuals_examples)
 
 
 def test_own_algorithms():
-    spawn(train_with_own_algorithms)
+    on_ranks(train_with_own_algorithms)
 
 
+@pytest.mark.slow
 def test_fork_hands_back_the_averaged_weights(tmp_path):
     module = module_for("any")
     before = sum(loss_of(module, batch) for batch in batches())
@@ -294,19 +300,13 @@ def test_fork_hands_back_the_averaged_weights(tmp_path):
     assert sum(loss_of(module, batch) for batch in batches()) < 0.7 * before
 
 
-@RunIf(min_gpus=2)
-def test_gradient_allreduce_on_gpus():
-    assert_same_as_ddp(Module, "bagua", accelerator="cuda")
-
-
-def train_on_gpus():
+def train_with_defaults():
     for algorithm in ALGORITHMS:
         module = module_for(algorithm, ValidatedModule)
-        quiet_trainer(BaguaStrategy(algorithm), accelerator="cuda").fit(module)
+        quiet_trainer(BaguaStrategy(algorithm)).fit(module)
         assert module.seen[-1] < module.seen[1]
-        assert_equal_everywhere(weights_of(module).cuda())
+        assert_equal_everywhere(weights_of(module))
 
 
-@RunIf(min_gpus=2)
-def test_every_algorithm_on_gpus():
-    spawn(train_on_gpus, backend="nccl")
+def test_every_algorithm_learns_with_its_defaults(device):
+    on_ranks(train_with_defaults, device=device)

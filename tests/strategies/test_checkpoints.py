@@ -13,7 +13,16 @@ from lightning_zero import ZeroStrategy
 from lightning_zero.comm import roll_call
 from lightning_zero.testing import spawn
 from tests.checkpoint.tools import full_disk
-from tests.models import TINY_BUCKET_MB, Module, Net, assert_same, blunt_adam, momentum_sgd, quiet_trainer
+from tests.models import (
+    TINY_BUCKET_MB,
+    Module,
+    Net,
+    assert_same,
+    blunt_adam,
+    momentum_sgd,
+    quiet_trainer,
+)
+from tests.ranks import on_ranks
 
 
 def train(strategy, path, epochs=1, resume=None, optimizer=blunt_adam, **arguments):
@@ -27,37 +36,42 @@ def train(strategy, path, epochs=1, resume=None, optimizer=blunt_adam, **argumen
 
 
 @pytest.mark.parametrize("optimizer", [blunt_adam, torch.optim.Adafactor], ids=["elementwise", "tensorwise"])
-def test_resume_across_strategies_and_world_sizes(optimizer, tmp_path):
+def test_resume_across_strategies_and_world_sizes(optimizer, tmp_path, device):
     def leg(strategy, epoch, name):
         path = tmp_path / f"{name}.ckpt"
         train(strategy, path, epoch, path if epoch > 1 else None, optimizer)
 
     for epoch, (strategy, world_size) in enumerate([(2, 2), (1, 3), ("ddp", 2), (3, 4), (2, 1), (3, 3), (1, 2)], 1):
-        spawn(lambda *args: (leg(*args, "ours"), leg("ddp", args[1], "ddp")), world_size, args=(strategy, epoch))
+        on_ranks(
+            lambda *args: (leg(*args, "ours"), leg("ddp", args[1], "ddp")),
+            world_size,
+            args=(strategy, epoch),
+            device=device,
+        )
         assert_same(*(torch.load(tmp_path / f"{name}.ckpt", weights_only=True) for name in ("ours", "ddp")))
     assert b"lightning_zero" not in (tmp_path / "ours.ckpt").read_bytes()
 
 
 @pytest.mark.parametrize("stage", [2, 3])
-def test_resume_is_exact(stage, tmp_path):
+def test_resume_is_exact(stage, tmp_path, device):
     def body():
         train(stage, tmp_path / "whole.ckpt", epochs=2)
         train(stage, tmp_path / "half.ckpt")
         train(stage, tmp_path / "resumed.ckpt", epochs=2, resume=tmp_path / "half.ckpt")
 
-    spawn(body, 3)
+    on_ranks(body, 3, device=device)
     whole, resumed = (torch.load(tmp_path / f"{name}.ckpt") for name in ("whole", "resumed"))
     assert_same(
         [resumed["state_dict"], resumed["optimizer_states"]], [whole["state_dict"], whole["optimizer_states"]], 0
     )
 
 
-def test_asynchronous_saving(tmp_path):
+def test_asynchronous_saving(tmp_path, device):
     def body():
         train("ddp", tmp_path / "ddp.ckpt")
         train(2, tmp_path / "ours.ckpt", plugins=AsyncCheckpointIO()).strategy.checkpoint_io.teardown()
 
-    spawn(body)
+    on_ranks(body, device=device)
     assert_same(torch.load(tmp_path / "ours.ckpt"), torch.load(tmp_path / "ddp.ckpt"))
 
 
@@ -86,7 +100,7 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(name, tmp_path):
         missing = (tmp_path / "nowhere.ckpt", FileNotFoundError) if rank else (good,)
         refused(Module(optimizer=blunt_adam), "nowhere.ckpt", *missing)
 
-    spawn(body)
+    on_ranks(body)
 
 
 def test_a_failed_save_raises_everywhere_and_keeps_the_earlier_file(tmp_path):
@@ -102,7 +116,7 @@ def test_a_failed_save_raises_everywhere_and_keeps_the_earlier_file(tmp_path):
         dist.barrier()
         trainer.save_checkpoint(path)
 
-    spawn(body)
+    on_ranks(body)
 
 
 def test_saving_on_rank_0_alone_is_an_error_and_not_a_hang(tmp_path):
@@ -138,7 +152,7 @@ def test_saving_when_every_rank_raises(tmp_path):
             with pytest.raises(KeyError, match="the user's own"):
                 trainer.fit(Fails(optimizer=blunt_adam))
 
-    spawn(body)
+    on_ranks(body)
     expected, *ours = (torch.load(tmp_path / f"{name}.ckpt") for name in ("ddp", "zero2", "zero3"))
     for saved in ours:
         assert_same(

@@ -7,8 +7,9 @@ import torch
 from pytorch_lightning.strategies import DDPStrategy
 
 from lightning_zero import ZeroStrategy
-from lightning_zero.testing import RunIf, spawn
+from lightning_zero.testing import RunIf
 from tests.models import Module, Net, assert_same, batches, loader, loss_of, momentum_sgd, quiet_trainer
+from tests.ranks import on_ranks
 
 ROOT = Path(__file__).parents[2]
 
@@ -32,11 +33,13 @@ def trained_by(strategy, **arguments):
 
 
 @RunIf(standalone=True)
+@pytest.mark.slow
 def test_lightnings_own_launcher():
     assert_same(trained_by("zero2"), trained_in_one_process())
 
 
 @RunIf(standalone=True, skip_windows=True)
+@pytest.mark.slow
 def test_fork_and_spawn_return_the_weights():
     results = [trained_by(name) for name in ("zero2_notebook", "zero3_spawn")]  # a fork must come before autograd
     assert_same(results, [trained_in_one_process()] * 2)
@@ -71,7 +74,7 @@ def test_the_other_namespace():
         with pytest.raises(other.utilities.exceptions.MisconfigurationException, match="stage"):
             OtherZeroStrategy(stage=0)
 
-    spawn(body)
+    on_ranks(body)
 
 
 CLI_PROGRAM = """
@@ -103,6 +106,7 @@ trainer:
 
 
 @RunIf(packages=["jsonargparse"])
+@pytest.mark.slow
 def test_lightning_cli_yaml_under_torchrun(tmp_path, monkeypatch):
     (tmp_path / "train.py").write_text(CLI_PROGRAM)
     (tmp_path / "config.yaml").write_text(CLI_CONFIG)

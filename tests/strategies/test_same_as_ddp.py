@@ -7,8 +7,17 @@ import torch
 import torch.distributed as dist
 
 from lightning_zero import ZeroStrategy
-from lightning_zero.testing import RunIf, assert_same_as_ddp, spawn
-from tests.models import TINY_BUCKET_MB, Module, assert_same, batches, loss_of, momentum_sgd, quiet_trainer
+from lightning_zero.testing import RunIf
+from tests.models import (
+    TINY_BUCKET_MB,
+    Module,
+    assert_same,
+    batches,
+    loss_of,
+    momentum_sgd,
+    quiet_trainer,
+)
+from tests.ranks import on_ranks
 from tests.strategies.programs import PROGRAMS
 
 CONTENDERS = {
@@ -47,20 +56,24 @@ def compare_with_ddp(name, folder):
         assert_same(run(label, strategy), expected, program.tolerance, label)
 
 
-@pytest.mark.parametrize("world_size", [2, 3])
-@pytest.mark.parametrize("name", PROGRAMS)
-def test_program(name, world_size, tmp_path):
-    spawn(compare_with_ddp, world_size, args=(name, tmp_path))
+def on_their_devices(names):
+    cases = [(name, device) for name in names for device in PROGRAMS[name].devices]
+    marked = [pytest.param(name, device, marks=RunIf(nccl=device == "cuda")) for name, device in cases]
+    return pytest.mark.parametrize(("name", "device"), marked)
 
 
-@pytest.mark.parametrize(
-    "name", ["accumulation_with_clipping", "repeated_layer_with_checkpointing", "sparse_gradients"]
-)
-def test_program_on_one_rank(name, tmp_path):
-    spawn(compare_with_ddp, 1, args=(name, tmp_path))
+@pytest.mark.parametrize("world_size", [2, pytest.param(3, marks=pytest.mark.slow)])
+@on_their_devices(PROGRAMS)
+def test_program(name, world_size, tmp_path, device):
+    on_ranks(compare_with_ddp, world_size, args=(name, tmp_path), device=device)
 
 
-def test_late_unfrozen_parameters_are_averaged_and_resume(tmp_path):
+@on_their_devices(["accumulation_with_clipping", "repeated_layer_with_checkpointing", "sparse_gradients"])
+def test_program_on_one_rank(name, tmp_path, device):
+    on_ranks(compare_with_ddp, 1, args=(name, tmp_path), device=device)
+
+
+def test_late_unfrozen_parameters_are_averaged_and_resume(tmp_path, device):
     """DDP never averages them, so the reference is one process that takes every rank's batch."""
 
     class Unfreeze(pl.callbacks.BaseFinetuning):
@@ -92,18 +105,4 @@ def test_late_unfrozen_parameters_are_averaged_and_resume(tmp_path):
     expected = train("auto", Joined, devices=1)
     train("auto", Joined, max_epochs=2, devices=1)
     expected_resumed = train("auto", Joined, resume=tmp_path / "2.ckpt", devices=1)
-    spawn(body, 3)
-
-
-@RunIf(min_gpus=2)
-@pytest.mark.parametrize("precision", ["32-true", "16-mixed", "bf16-mixed"])
-@pytest.mark.parametrize("label", CONTENDERS)
-def test_on_gpus(label, precision):
-    assert_same_as_ddp(
-        Module,
-        CONTENDERS[label],
-        accelerator="cuda",
-        precision=precision,
-        gradient_clip_val=1.0,
-        accumulate_grad_batches=2,
-    )
+    on_ranks(body, 3, device=device)

@@ -6,8 +6,18 @@ from torch import nn
 
 from lightning_zero import Topology, ZeroStrategy, full_state_dict, parallelize, shard
 from lightning_zero.moe import MoE
-from lightning_zero.testing import spawn
-from tests.models import WIDTH, Module, Net, assert_same, batches, loss_of, momentum_sgd, quiet_trainer
+from tests.models import (
+    WIDTH,
+    Module,
+    Net,
+    assert_same,
+    batches,
+    loss_of,
+    momentum_sgd,
+    quiet_trainer,
+    rank_device,
+)
+from tests.ranks import on_ranks
 
 
 def fit(epochs, start=None, save=None, **arguments):
@@ -46,7 +56,7 @@ class Block(nn.Module):
 def train_split(topology, **arguments):
     torch.manual_seed(0)
     plan = {"layers.*.up": "colwise", "layers.*.down": "rowwise"} if topology.tensor_parallel_size > 1 else None
-    model = parallelize(Net(Block, depth=1), topology, tensor_parallel_plan=plan)
+    model = parallelize(Net(Block, depth=1).to(rank_device()), topology, tensor_parallel_plan=plan)
     _, optimizer = shard(model, momentum_sgd(model.parameters()), **arguments)
     for batch in batches(2, topology.data_parallel_rank):
         optimizer.zero_grad()
@@ -69,9 +79,9 @@ def composes():
             assert_same(everyones, [ours] * 4, 0)
 
 
-def test_checkpoints(tmp_path):
-    spawn(resumes, 4, args=(tmp_path,))
+def test_checkpoints(tmp_path, device):
+    on_ranks(resumes, 4, args=(tmp_path,), device=device)
 
 
-def test_split_layers_and_experts():
-    spawn(composes, 4)
+def test_split_layers_and_experts(device):
+    on_ranks(composes, 4, device=device)

@@ -6,8 +6,17 @@ from torch import nn
 
 from lightning_zero import ZeroStrategy, full_state_dict
 from lightning_zero.core.released import ReleasedParameter
-from lightning_zero.testing import RunIf, assert_same_as_ddp, spawn
-from tests.models import Module, Net, ValidatedModule, assert_same, loader, loss_of, quiet_trainer
+from lightning_zero.testing import RunIf, assert_same_as_ddp
+from tests.models import (
+    Module,
+    Net,
+    ValidatedModule,
+    assert_same,
+    loader,
+    loss_of,
+    quiet_trainer,
+)
+from tests.ranks import on_ranks, time_left
 
 
 class BuiltLate(ValidatedModule):
@@ -50,10 +59,10 @@ def test_a_module_built_on_the_meta_device_trains_resumes_and_stays_sharded(tmp_
         assert not any(part._forward_hooks or part._forward_pre_hooks for part in resumed.modules())
         assert_same(resumed.state_dict(), expected.state_dict())
 
-    spawn(body, 3)
+    on_ranks(body, 3)
 
 
-def test_init_module_and_other_stages():
+def test_init_module_and_other_stages(device):
     def body():
         trainer = quiet_trainer("zero3")
         with trainer.init_module(empty_init=True):
@@ -64,10 +73,10 @@ def test_init_module_and_other_stages():
         with pytest.raises(MisconfigurationException, match=r'meta device.*"zero3"'):
             quiet_trainer("zero2").fit(BuiltLate())
 
-    spawn(body)
+    on_ranks(body, device=device)
 
 
-def test_evaluation_is_sharded_and_may_be_uneven():
+def test_evaluation_is_sharded_and_may_be_uneven(device):
     class Uneven(Module):
         def validation_step(self, batch, index):
             self.seen.append([self(batch[0]) for _ in range(1 + 2 * self.global_rank)])  # as `generate` does
@@ -90,7 +99,7 @@ def test_evaluation_is_sharded_and_may_be_uneven():
             assert module.was_sharded == (name == "zero3")
         assert_same(*results)
 
-    spawn(body, 3, timeout=60)
+    on_ranks(body, 3, timeout=60, device=device)
 
 
 class OwnWay(Module):
@@ -105,8 +114,10 @@ class OwnWay(Module):
         return loss + sum(p.square().sum() for p in self.parameters()) / 100
 
 
-def test_blocks_called_from_the_step_in_different_orders():
-    assert_same_as_ddp(OwnWay, "zero3", world_size=3, use_distributed_sampler=False, timeout=60)
+def test_blocks_called_from_the_step_in_different_orders(device):
+    assert_same_as_ddp(
+        OwnWay, "zero3", world_size=3, use_distributed_sampler=False, timeout=time_left(90), accelerator=device
+    )
 
 
 @RunIf(packages=["transformers"])

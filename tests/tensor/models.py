@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
 from lightning_zero import Topology, parallelize, shard
+from tests.models import device_of, rank_device
 
 VOCABULARY, TOKENS, WIDTH, HEADS, PER_REPLICA = 37, 6, 16, 4, 2  # no size divides the vocabulary
 PLAN = {
@@ -94,6 +95,7 @@ def tokens(count, seed=0):
 
 
 def loss_of(model, batch):
+    batch = batch.to(device_of(model))
     if isinstance(model, Net):
         return F.cross_entropy(model(batch).flatten(0, 1), batch.roll(1, 1).flatten())
     if model.main_input_name == "pixel_values":
@@ -110,7 +112,7 @@ def train(model, optimizer, replicas, rank=None, steps=3, clip=0.3, loss=loss_of
     """On one replica's share of each batch, or with no rank, on all of it. Return the norms before clipping."""
     norms = []
     for step in range(steps):
-        batch = tokens(replicas * PER_REPLICA, step)
+        batch = tokens(replicas * PER_REPLICA, step).to(rank_device())
         optimizer.zero_grad()
         loss(model, batch if rank is None else batch.chunk(replicas)[rank]).backward()
         norms.append(float(nn.utils.clip_grad_norm_(model.parameters(), clip)))
@@ -121,12 +123,12 @@ def train(model, optimizer, replicas, rank=None, steps=3, clip=0.3, loss=loss_of
 
 def split(model, stage=2, topology=None, plan=None, optimizer=sgd, **arguments):
     topology = topology or Topology(2)
-    parallelize(model, topology, tensor_parallel_plan=plan or plan_of(model))
+    parallelize(model.to(rank_device()), topology, tensor_parallel_plan=plan or plan_of(model))
     return shard(model, optimizer(model.parameters()), stage, topology=topology, **arguments)
 
 
 def assert_trains_like_one_process(model, stage, topology=None, plan=None, optimizer=sgd, loss=loss_of, tolerance=1e-5):
-    topology, reference = topology or Topology(2), copy.deepcopy(model)
+    topology, reference = topology or Topology(2), copy.deepcopy(model).to(rank_device())
     replicas = topology.data_parallel_size
     expected = train(reference, optimizer(reference.parameters()), replicas, loss=loss)
     norms = train(*split(model, stage, topology, plan, optimizer), replicas, topology.data_parallel_rank, loss=loss)

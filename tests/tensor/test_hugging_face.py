@@ -8,8 +8,9 @@ import torch.distributed as dist
 
 from lightning_zero import Topology, ZeroStrategy, gathered, parallelize, placement
 from lightning_zero.errors import SetupError
-from lightning_zero.testing import spawn
+from lightning_zero.testing import RunIf
 from tests.models import quiet_trainer
+from tests.ranks import on_ranks
 from tests.tensor.models import (
     Module,
     assert_trains_like_one_process,
@@ -21,6 +22,8 @@ from tests.tensor.models import (
     tokens,
     train,
 )
+
+pytestmark = RunIf(packages=["transformers", "peft"])
 
 
 def at_each_stage(*names):
@@ -117,15 +120,18 @@ def saving_after_fit(folder):
         assert loss_of(loaded, tokens(4)) < loss_of(build("gpt2"), tokens(4))
 
 
-def on_two_ranks(folder):
+def plans_of_each_family():
     at_each_stage("bert", "gpt2", "llama", "qwen3", "vit")
     other_families()
-    own_plans_that_do_not_suit()
     cross_attention()
+    checkpointing_with_dropout()
+
+
+def other_uses(folder):
+    own_plans_that_do_not_suit()
     lora()
     generation()
     attention_weights()
-    checkpointing_with_dropout()
     saving_after_fit(folder)
 
 
@@ -143,9 +149,14 @@ def on_four_ranks():
     assert_trains_like_one_process(build("gpt2"), 2, Topology(4))
 
 
-def test_two_ranks_with_one_batch(tmp_path):
-    spawn(on_two_ranks, 2, args=(tmp_path,), timeout=400)
+def test_two_ranks_with_one_batch(device):
+    on_ranks(plans_of_each_family, timeout=400, device=device)
 
 
-def test_four_ranks_with_two_batches():
-    spawn(on_four_ranks, 4, timeout=400)
+def test_adapters_generation_and_saving(tmp_path):
+    on_ranks(other_uses, args=(tmp_path,), timeout=400)
+
+
+@pytest.mark.slow
+def test_four_ranks_with_two_batches(device):
+    on_ranks(on_four_ranks, 4, timeout=400, device=device)

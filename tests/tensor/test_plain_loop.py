@@ -13,7 +13,9 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_zero import Topology, gathered, parallelize
 from lightning_zero.errors import RanksAbsentError, SetupError
-from lightning_zero.testing import RunIf, spawn
+from lightning_zero.testing import spawn
+from tests.models import rank_device
+from tests.ranks import on_ranks
 from tests.tensor.models import (
     PLAN,
     VOCABULARY,
@@ -115,12 +117,12 @@ def torchs_encoder():
 
 def sixteen_bits():
     def under_autocast(model, batch):
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast(rank_device().type, torch.bfloat16):
             return loss_of(model, batch)
 
     for stage in (2, 3):
         assert_trains_like_one_process(build("net"), stage, loss=under_autocast, tolerance=2e-3)
-    reference = build("net").bfloat16().float()
+    reference = build("net").bfloat16().to(rank_device(), torch.float32)
     model, optimizer = split(build("net").bfloat16(), master_weights=True)
     train(model, optimizer, 1), train(reference, sgd(reference.parameters()), 1)
     torch.testing.assert_close(model.state_dict(), reference.state_dict(), rtol=2**-8, atol=2e-3, check_dtype=False)
@@ -159,7 +161,7 @@ def dropout():
         torch.manual_seed(seed)
         for _ in range(3):
             torch.rand(dist.get_rank())  # as logging on one rank may
-            model(tokens(2))
+            model(tokens(2).to(rank_device()))
         assert_masks_differ_where_they_should(masks)
 
 
@@ -250,16 +252,22 @@ def one_rank_alone():
     dist.barrier()
 
 
-def on_two_ranks():
+def training(size):
     each_stage_and_optimizer()
-    random_layers(2)
-    fused_projections_of_unequal_widths()
-    second_derivatives()
-    torchs_encoder()
-    sixteen_bits()
-    a_copy_has_its_own_weights()
+    random_layers(size)
     dropout()
     without_dropout_no_random_number_is_used()
+
+
+def unusual_layers_and_precisions():
+    fused_projections_of_unequal_widths()
+    second_derivatives()
+    sixteen_bits()
+
+
+def other_uses_and_mistakes():
+    torchs_encoder()
+    a_copy_has_its_own_weights()
     checkpoints_may_start_and_end_anywhere()
     unsuitable_plans()
     the_trial_leaves_no_trace()
@@ -267,33 +275,14 @@ def on_two_ranks():
     one_rank_alone()
 
 
-def on_four_ranks():
-    each_stage_and_optimizer()
-    random_layers(4)
-    dropout()
-    without_dropout_no_random_number_is_used()
+@pytest.mark.parametrize("world_size", [2, 4])
+def test_training(world_size, device):
+    on_ranks(training, world_size, args=(world_size,), device=device)
 
 
-def on_gpus():
-    def loss(model, batch):
-        return loss_of(model, batch.cuda())
-
-    for stage in (1, 2, 3):
-        assert_trains_like_one_process(build("net").cuda(), stage, loss=loss)
-    model, _ = split(build("net", dropout=0.5).cuda())
-    masks = masks_of(model)
-    model(tokens(2).cuda()), model(tokens(2).cuda())
-    assert_masks_differ_where_they_should(masks)
+def test_unusual_layers_and_precisions(device):
+    on_ranks(unusual_layers_and_precisions, device=device)
 
 
-def test_two_ranks():
-    spawn(on_two_ranks, 2)
-
-
-def test_four_ranks():
-    spawn(on_four_ranks, 4)
-
-
-@RunIf(min_gpus=2)
-def test_two_gpus():
-    spawn(on_gpus, 2, backend="nccl")
+def test_other_uses_and_mistakes():
+    spawn(other_uses_and_mistakes)

@@ -18,6 +18,8 @@ import torch.distributed as dist
 from lightning_zero.testing import spawn
 from tests.tensor.models import build
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 WORDS = {"fruit": ["apple", "pear", "plum"], "tool": ["saw", "drill", "file"]}
 

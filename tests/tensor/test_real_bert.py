@@ -9,6 +9,8 @@ import torch.distributed as dist
 from lightning_zero import Topology, parallelize, placement, shard
 from lightning_zero.testing import spawn
 
+pytestmark = pytest.mark.slow
+
 NAME = "google-bert/bert-base-uncased"
 TEXTS = ["The film was a quiet triumph.", "I want those two hours of my life back.", "Zebras zigzag unpredictably."]
 ADAM_RATE, ADAM_EPSILON = 1e-2, 1e-8

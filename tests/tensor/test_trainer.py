@@ -19,6 +19,7 @@ from lightning_zero import MoEStrategy, ZeroStrategy, full_state_dict
 from lightning_zero.moe import MoE
 from lightning_zero.testing import spawn
 from tests.models import assert_same, quiet_trainer
+from tests.ranks import on_ranks
 from tests.tensor.models import PLAN, WIDTH, Module, Net, build, from_all_ranks, loader, loss_of, tokens
 from tests.tensor.test_plain_loop import assert_masks_differ_where_they_should, masks_of
 
@@ -130,7 +131,7 @@ def prediction():
         with mock.patch("warnings.warn") as warn:
             predictions = trainer_for(stage, callbacks=Writer()).predict(Counting(), loader(5, 1))
         assert ("global_rank % 2 == 0" in str(warn.call_args_list)) == (dist.get_rank() == 0)
-        torch.testing.assert_close(torch.cat(predictions), expected)
+        torch.testing.assert_close(torch.cat(predictions), expected, check_device=False)
 
 
 def augmented(samples):
@@ -165,19 +166,26 @@ def different_batches():
         trainer_for().fit(Module(), DataLoader(data, 2, sampler=DistributedSampler(data)))
 
 
-def all_cases(folder):
+def training_and_evaluation(folder):
     trains_and_resumes_as_ddp(folder)
     with_experts()
     built_on_the_meta_device()
     each_sample_counts_once()
     prediction()
+
+
+def loaders_and_the_report():
     randomness()
     the_report_names_what_was_split()
     different_batches()
 
 
-def test_four_ranks(tmp_path):
-    spawn(all_cases, 4, args=(tmp_path,), timeout=300)
+def test_training_and_evaluation(tmp_path, device):
+    on_ranks(training_and_evaluation, 4, args=(tmp_path,), timeout=300, device=device)
+
+
+def test_loaders_and_the_report():
+    spawn(loaders_and_the_report, 4)
 
 
 @pytest.mark.parametrize(

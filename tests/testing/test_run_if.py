@@ -26,7 +26,7 @@ def test_skips_and_says_what_is_missing(requirements, reason, monkeypatch):
 
 
 def test_runs_when_everything_is_there():
-    assert RunIf(min_gpus=torch.cuda.device_count(), min_torch="2.13", packages="torch").args == (False,)
+    assert RunIf(min_gpus=torch.cuda.device_count(), min_torch="2.8", packages="torch").args == (False,)
 
 
 SUITE = """
@@ -71,6 +71,7 @@ def test_one_standalone_test_runs_in_place_with_lightnings_variable(run_suite, p
     run_suite(*plugin, "test_suite.py::test_passes").assert_outcomes(passed=1)
 
 
+@pytest.mark.slow
 def test_the_plugin_counts_every_ranks_outcome(run_suite):
     result = run_suite(*WITH_PLUGIN, "-rs")
     result.assert_outcomes(passed=2, skipped=1, failed=1)
@@ -78,5 +79,6 @@ def test_the_plugin_counts_every_ranks_outcome(run_suite):
 
 
 @RunIf(standalone=True)
+@pytest.mark.slow
 def test_this_suite_runs_standalone_tests():
     assert os.environ["PL_RUN_STANDALONE_TESTS"] == "1"

@@ -13,6 +13,12 @@ from pytorch_lightning import Trainer
 from pytorch_lightning.utilities import rank_zero_only
 
 from lightning_zero.testing import BoringModel, spawn
+from tests.ranks import dismiss_ranks
+
+
+@pytest.fixture(autouse=True, scope="module")
+def no_other_children():
+    dismiss_ranks()
 
 
 def sum_of_ranks():
@@ -138,7 +144,6 @@ def test_explains_what_cannot_be_pickled(monkeypatch):
         ({"world_size": 0}, ValueError, "positive integer"),
         ({"timeout": 0}, ValueError, "positive number of seconds"),
         ({"backend": "pigeon"}, RuntimeError, "no distributed backend 'pigeon'"),
-        ({"backend": "nccl", "world_size": 1000}, RuntimeError, "(?i)nccl"),
     ],
 )
 def test_refuses_bad_arguments(arguments, error, message):
@@ -160,6 +165,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_works_from_a_script_without_the_test_extras(tmp_path):
     script = tmp_path / "script.py"
     script.write_text(SCRIPT)

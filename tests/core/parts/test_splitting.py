@@ -16,8 +16,15 @@ from lightning_zero.core.engine import engines
 from lightning_zero.core.parts.loss_check import check_loss
 from lightning_zero.core.parts.splitting import Splitting
 from lightning_zero.errors import SetupError
-from lightning_zero.testing import spawn
-from tests.models import TINY_BUCKET_MB, WIDTH, Net, batches, loss_of, momentum_sgd
+from tests.models import (
+    TINY_BUCKET_MB,
+    WIDTH,
+    Net,
+    batches,
+    loss_of,
+    momentum_sgd,
+)
+from tests.ranks import on_ranks
 
 PARTS = [[(0, 3), (8, WIDTH)], [(3, 8)]]  # uneven, and not contiguous
 
@@ -164,4 +171,4 @@ def all_cases():
 
 @pytest.mark.parametrize("world_size", [2, 4])
 def test_a_split_model_trains_saves_and_loads_as_under_ddp(world_size):
-    spawn(all_cases, world_size, timeout=60)
+    on_ranks(all_cases, world_size, timeout=60)

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from lightning_zero import full_state_dict, gathered, shard
 from lightning_zero.testing import mock_backend, spawn
 from tests.models import Net, assert_same, batches, loss_of, momentum_sgd
+from tests.ranks import on_ranks
 
 
 def sharded_and_plain(**options):
@@ -149,7 +150,7 @@ def test_same_as_a_plain_model(use):
             results.append((result, full_state_dict(model)))
         assert_same(*results)
 
-    spawn(body, 3, timeout=60)
+    on_ranks(body, 3, timeout=60)
 
 
 def swap(model):
@@ -188,7 +189,7 @@ def test_a_forward_on_one_rank_is_served_by_ranks_that_go_on_training():
             results.append((outputs, full_state_dict(model)))
         assert_same(*results)
 
-    spawn(body, 3, timeout=60)
+    on_ranks(body, 3, timeout=60)
 
 
 @pytest.mark.parametrize(

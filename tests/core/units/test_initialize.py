@@ -4,8 +4,9 @@ import torch.distributed as dist
 from torch import nn
 
 from lightning_zero import full_state_dict, shard
-from lightning_zero.testing import RunIf, spawn
+from lightning_zero.testing import RunIf
 from tests.models import WIDTH, Net, assert_same, momentum_sgd
+from tests.ranks import on_ranks
 
 
 def built_sharded(build, **options):
@@ -23,7 +24,7 @@ def with_buffers():
 def test_values_are_those_of_an_ordinary_build_at_any_world_size(world_size):
     torch.manual_seed(0)
     expected = with_buffers().state_dict()
-    assert_same(spawn(lambda: full_state_dict(built_sharded(with_buffers)), world_size), [expected] * world_size, 0)
+    assert_same(on_ranks(lambda: full_state_dict(built_sharded(with_buffers)), world_size), [expected] * world_size, 0)
 
 
 def test_a_parent_has_the_last_word_and_real_parts_are_left_alone():
@@ -38,7 +39,7 @@ def test_a_parent_has_the_last_word_and_real_parts_are_left_alone():
             for p in self.parameters():
                 nn.init.constant_(p, 3)
 
-    for state in spawn(lambda: full_state_dict(built_sharded(Scaled))):
+    for state in on_ranks(lambda: full_state_dict(built_sharded(Scaled))):
         assert [state[name].unique().item() for name in ("gain", "layers.1.linear.bias", "last.weight")] == [3, 3, 7]
 
 
@@ -59,7 +60,7 @@ def test_a_hugging_face_model_keeps_its_ties_and_buffers_and_loads():
         assert full_state_dict(fresh)["lm_head.weight"].std().item() == pytest.approx(0.02, rel=0.2)
         assert_same(built_sharded(build, weights=plain.state_dict())(ids).logits, plain(ids).logits)
 
-    spawn(body)
+    on_ranks(body)
 
 
 def test_state_that_an_optimizer_made_on_the_meta_device():
@@ -81,7 +82,7 @@ def test_state_that_an_optimizer_made_on_the_meta_device():
             stepper.step()
         assert_same(full_state_dict(model), dict(reference.state_dict()))
 
-    spawn(body)
+    on_ranks(body)
 
 
 def test_a_tensor_that_nothing_initializes_is_named():
@@ -100,4 +101,4 @@ def test_a_tensor_that_nothing_initializes_is_named():
         with pytest.raises(ValueError, match=r"meta device.*stage 3"):
             shard(model, momentum_sgd(model.parameters()), 2)
 
-    spawn(body)
+    on_ranks(body)

@@ -13,19 +13,28 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_zero import full_state_dict, shard
-from lightning_zero.comm import channel
-from lightning_zero.comm.collectives import Collectives
 from lightning_zero.comm.rounds import Rounds
 from lightning_zero.core.engine import engines
 from lightning_zero.core.released import ReleasedParameter
 from lightning_zero.core.units.chunk import WholeCopy
 from lightning_zero.testing import RunIf, mock_backend, spawn
-from tests.models import WIDTH, Net, assert_same, batches, blunt_adam, loss_of, momentum_sgd
+from tests.comm.native import with_native_collectives
+from tests.models import (
+    WIDTH,
+    Net,
+    assert_same,
+    batches,
+    blunt_adam,
+    loss_of,
+    momentum_sgd,
+    rank_device,
+)
+from tests.ranks import on_ranks
 
 
-def check_against_plain_torch(build, loss, optimizer=momentum_sgd, steps=4, tolerance=1e-5, device="cpu", **options):
+def check_against_plain_torch(build, loss, optimizer=momentum_sgd, steps=4, tolerance=1e-5, **options):
     """`loss(model, step, rank)` draws its own batch."""
-    rank, world_size = dist.get_rank(), dist.get_world_size()
+    rank, world_size, device = dist.get_rank(), dist.get_world_size(), rank_device()
     torch.manual_seed(0)
     model = build()
     reference = copy.deepcopy(model).to(device)
@@ -91,13 +100,14 @@ def resnet_18(optimizer):
 
     def loss(model, step, rank):
         generator = torch.Generator().manual_seed(10 * step + rank)
-        return model(torch.randn(4, 3, 32, 32, generator=generator).double(), labels=torch.arange(4)).loss
+        images = torch.randn(4, 3, 32, 32, generator=generator).to(rank_device(), torch.float64)
+        return model(images, labels=torch.arange(4, device=rank_device())).loss
 
     check_against_plain_torch(build, loss, optimizer, tolerance=1e-6)
 
 
 def tokens(step, rank):
-    return torch.randint(50, (2, 7), generator=torch.Generator().manual_seed(10 * step + rank))
+    return torch.randint(50, (2, 7), generator=torch.Generator().manual_seed(10 * step + rank)).to(rank_device())
 
 
 def language_loss(model, step, rank):
@@ -120,13 +130,17 @@ def bert(optimizer):
 
 @RunIf(packages=["transformers"])
 @pytest.mark.parametrize("world_size", [1, 2])
-@pytest.mark.parametrize("check", [repeats, resnet_18, bert])
-def test_models_with_activation_checkpointing(check, world_size):
-    spawn(lambda: [check(optimizer) for optimizer in (partial(momentum_sgd, lr=0.005), blunt_adam)], world_size)
+@pytest.mark.parametrize("check", [repeats, pytest.param(resnet_18, marks=pytest.mark.slow), bert])
+def test_models_with_activation_checkpointing(check, world_size, device):
+    on_ranks(
+        lambda: [check(optimizer) for optimizer in (partial(momentum_sgd, lr=0.005), blunt_adam)],
+        world_size,
+        device=device,
+    )
 
 
 @RunIf(packages=["transformers", "peft"])
-def test_lora():
+def test_lora(device):
     def build():
         from peft import LoraConfig, get_peft_model
         from transformers import LlamaConfig, LlamaForCausalLM
@@ -136,19 +150,19 @@ def test_lora():
         model.gradient_checkpointing_enable()
         return get_peft_model(model, LoraConfig(r=2, target_modules=["q_proj", "v_proj"]))
 
-    spawn(check_against_plain_torch, args=(build, language_loss))
+    on_ranks(check_against_plain_torch, args=(build, language_loss), device=device)
 
 
-def test_second_order_gradients():
+def test_second_order_gradients(device):
     def loss(model, step, rank):
         first = vector_loss(model, step, rank)
         slopes = torch.autograd.grad(first, list(model.layers.parameters()), create_graph=True)
         return first + sum(slope.square().sum() for slope in slopes) / 100
 
-    spawn(check_against_plain_torch, args=(Net, loss))
+    on_ranks(check_against_plain_torch, args=(Net, loss), device=device)
 
 
-def test_quantized_weights_stay_whole():
+def test_quantized_weights_stay_whole(device):
     class Quantized(nn.Module):
         def __init__(self):
             super().__init__()
@@ -162,7 +176,7 @@ def test_quantized_weights_stay_whole():
         with mock.patch(f"{__name__}.assert_holds_only_its_slice"):
             check_against_plain_torch(lambda: Net(Quantized), vector_loss)
 
-    spawn(body)
+    on_ranks(body, device=device)
 
 
 class Wanders(Net):
@@ -185,33 +199,29 @@ class Wanders(Net):
         return self.last(x)
 
 
-def wandering_loss(seed, device, model, step, rank):
+def wandering_loss(seed, model, step, rank):
     choices = random.Random(seed)
     by_rank, by_step = choices.random() < 0.6, choices.random() < 0.5
     generator = random.Random(f"{seed} {rank * by_rank} {step // 3 * by_step}")
     ways = ["plain", "plain", "outside", "reentrant", "non-reentrant"]
     path = [(generator.randrange(5), generator.choice(ways)) for _ in range(generator.randint(0, 7))]
-    x, y = batches(1, rank, seed=step)[0]
-    return loss_of(partial(model, path=path), (x.to(device), y))
+    return vector_loss(partial(model, path=path), step, rank)
 
 
-def check_random_paths(native, device="cpu"):
-    if native:
-        channel.collectives_for = Collectives
+def check_random_paths(first_seed):
     for seed in range(10):
-        loss = partial(wandering_loss, 100 * dist.get_world_size() + 50 * native + seed, device)
-        check_against_plain_torch(Wanders, loss, steps=7, tolerance=1e-9, device=device, full_gradients=seed == 0)
+        loss = partial(wandering_loss, first_seed + seed)
+        check_against_plain_torch(Wanders, loss, steps=7, tolerance=1e-9, full_gradients=seed == 0)
 
 
-@pytest.mark.parametrize("native", [False, True], ids=["gloo's path", "NCCL's path"])
 @pytest.mark.parametrize("world_size", [2, 3])
-def test_ranks_on_random_paths(world_size, native):
-    spawn(check_random_paths, world_size, args=(native,))
+def test_ranks_on_random_paths(world_size, device):
+    on_ranks(check_random_paths, world_size, args=(100 * world_size,), device=device)
 
 
-@RunIf(min_gpus=2)
-def test_ranks_on_random_paths_on_gpus():
-    spawn(check_random_paths, args=(False, "cuda"), backend="nccl")
+@pytest.mark.parametrize("world_size", [2, 3])
+def test_ranks_on_random_paths_with_nccls_collectives_on_gloo(world_size):
+    on_ranks(with_native_collectives, world_size, args=(check_random_paths, 100 * world_size + 50))
 
 
 def steady_step(model):
@@ -295,4 +305,4 @@ def test_training_goes_on_after_passes_that_failed_on_every_rank():
             model.zero_grad()
         return vector_loss(model, step, rank)
 
-    spawn(check_against_plain_torch, args=(Net, loss), timeout=60)
+    on_ranks(check_against_plain_torch, args=(Net, loss), timeout=60)
