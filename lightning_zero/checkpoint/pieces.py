@@ -40,7 +40,7 @@ class SpreadTensor(Tensor):
 
     description: Description
 
-    __torch_function__ = _private_torch.disabled_torch_function  # type: ignore[assignment]
+    __torch_function__ = _private_torch.disabled_torch_function
 
     @classmethod
     def of(cls, description: Description) -> SpreadTensor:

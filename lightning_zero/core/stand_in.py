@@ -72,7 +72,7 @@ class StandIn(Tensor):
 
     shard: GradientShard
 
-    __torch_function__ = _private_torch.disabled_torch_function  # type: ignore[assignment]
+    __torch_function__ = _private_torch.disabled_torch_function
 
     @staticmethod
     def __new__(cls: type[StandIn], shard: GradientShard, like: Tensor) -> StandIn:
