@@ -11,14 +11,20 @@ from collections.abc import Iterable, Sequence
 
 from contenders import OPTIONAL_PEERS, contenders, optional_peer
 
-from lightning_zero.cli.command import Parser, exit_on_failure, positive_int
+from lightning_zero.cli.command import (
+    Parser,
+    exit_on_failure,
+    format_table,
+    mebibytes,
+    milliseconds,
+    positive_int,
+    ratio,
+)
 from lightning_zero.cli.gpt import Shape
 from lightning_zero.cli.launch import RankFailedError
 from lightning_zero.cli.measure import Measurement, choose_device_type, describe, measure
-from lightning_zero.cli.meters import WARM_UP_STEPS, Costs
-from lightning_zero.cli.table import format_table, mebibytes, milliseconds, ratio
 from lightning_zero.cli.text import python_reference
-from lightning_zero.cli.training import Workload
+from lightning_zero.cli.training import WARM_UP_STEPS, Costs, Workload
 
 SHAPES = {"base": Shape(width=768, layers=7, tokens=64), "many": Shape(width=48, layers=220, tokens=16)}
 TIMED_STEPS = 9

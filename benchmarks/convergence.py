@@ -12,10 +12,9 @@ from pathlib import Path
 import numpy as np
 from modes import Curves, Recipe, fit_all
 
-from lightning_zero.cli.command import Parser, exit_on_failure, positive_int
+from lightning_zero.cli.command import Parser, exit_on_failure, format_table, positive_int
 from lightning_zero.cli.gpt import Shape
 from lightning_zero.cli.launch import launch
-from lightning_zero.cli.table import format_table
 
 OURS = ["int8", "shard_size_int8", "bytegrad", "qadam", "decentralized", "shift_one", "low_precision"]
 OURS += ["async", "async_100ms"]

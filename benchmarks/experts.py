@@ -15,9 +15,8 @@ from contenders import OwnExpertsOnly, RanksOnly
 from lightning_zero.cli.command import Parser, exit_on_failure, positive_int
 from lightning_zero.cli.gpt import EXPERTS, MixtureShape, Shape
 from lightning_zero.cli.measure import choose_device_type, measure
-from lightning_zero.cli.meters import WARM_UP_STEPS
 from lightning_zero.cli.text import python_reference
-from lightning_zero.cli.training import Contender, MixtureModel, Workload
+from lightning_zero.cli.training import WARM_UP_STEPS, Contender, MixtureModel, Workload
 
 SHAPE = Shape(width=256, layers=4, tokens=256)
 TOP_K = {"gpt": 1, "mixtral": 2}  # Mixtral normalizes its weights, so with one its router would learn from rounding

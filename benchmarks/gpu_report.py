@@ -31,13 +31,11 @@ from contenders import contenders
 import lightning_zero
 from lightning_zero.algorithms.catalog import ALGORITHMS
 from lightning_zero.cli import demo
-from lightning_zero.cli.command import Parser, exit_on_failure
+from lightning_zero.cli.command import Parser, exit_on_failure, mebibytes, milliseconds, ratio
 from lightning_zero.cli.gpt import Shape
 from lightning_zero.cli.measure import describe
-from lightning_zero.cli.meters import Costs
-from lightning_zero.cli.table import mebibytes, milliseconds, ratio
 from lightning_zero.cli.text import python_reference
-from lightning_zero.cli.training import Contender, Workload, train
+from lightning_zero.cli.training import Contender, Costs, Workload, train
 from lightning_zero.comm.loopback import has_nccl
 from lightning_zero.testing._spawn import Ranks
 

@@ -20,15 +20,13 @@ import torch
 from compare import parse_shape
 from pytorch_lightning.plugins.environments import LightningEnvironment
 
-from lightning_zero.cli.command import Parser, exit_on_failure, positive_int
+from lightning_zero.cli.command import Parser, exit_on_failure, format_table, mebibytes, positive_int, ratio
 from lightning_zero.cli.gpt import VOCABULARY_SIZE, ByteGPT, Shape, parameter_sizes
 from lightning_zero.cli.launch import launch
 from lightning_zero.cli.measure import describe
-from lightning_zero.cli.meters import peak_resident_bytes
 from lightning_zero.cli.rank import Report
-from lightning_zero.cli.table import format_table, mebibytes, ratio
 from lightning_zero.cli.text import python_reference
-from lightning_zero.cli.training import LanguageModel, Workload
+from lightning_zero.cli.training import LanguageModel, Workload, peak_resident_bytes
 
 SHAPE = Shape(width=1024, layers=32, tokens=16)
 STEPS = 2

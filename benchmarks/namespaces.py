@@ -24,16 +24,16 @@ class NoNamespacesError(RuntimeError):
 @dataclass(frozen=True)
 class Host:
     address: str
-    keeper: int
+    manager: int
     """The id of the idle process that keeps the namespace alive."""
 
     def command(self, arguments: Sequence[str]) -> list[str]:
         """A command line that runs `arguments` on this host, in the very process that is started."""
-        return ["nsenter", f"--net=/proc/{self.keeper}/ns/net", *arguments]
+        return ["nsenter", f"--net=/proc/{self.manager}/ns/net", *arguments]
 
     def enter(self) -> None:
         """Move this thread, and those that it starts from now on, to this host."""
-        with open(f"/proc/{self.keeper}/ns/net") as namespace:
+        with open(f"/proc/{self.manager}/ns/net") as namespace:
             if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), 0):
                 raise NoNamespacesError(f"Cannot enter the namespace: {os.strerror(ctypes.get_errno())}")
 
@@ -44,7 +44,7 @@ class Host:
 
     def sent_bytes(self) -> int:
         """All that has left through the cable, with the headers. Ranks of one host reach each other without it."""
-        lines = Path(f"/proc/{self.keeper}/net/dev").read_text().splitlines()
+        lines = Path(f"/proc/{self.manager}/net/dev").read_text().splitlines()
         counters = dict(line.strip().split(":") for line in lines[2:])
         return int(counters[INTERFACE].split()[8])
 
@@ -79,7 +79,7 @@ def two_hosts(megabits: float | None = None) -> Iterator[Link]:
         raise NoNamespacesError(f"{', '.join(missing)} not found: this needs Linux, with iproute2 and util-linux.")
     with ExitStack() as stack:
         first, second = (Host(f"192.0.2.{number}", stack.enter_context(_namespace())) for number in (1, 2))
-        first.run(f"ip link add {INTERFACE} type veth peer name {INTERFACE} netns {second.keeper}")
+        first.run(f"ip link add {INTERFACE} type veth peer name {INTERFACE} netns {second.manager}")
         for host in (first, second):
             host.run(f"ip address add {host.address}/24 dev {INTERFACE}")
             host.run(f"ip link set {INTERFACE} up")
@@ -105,10 +105,10 @@ def _namespace() -> Iterator[int]:
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     with subprocess.Popen(
         ["unshare", "--net", "sh", "-c", "echo; exec cat"], start_new_session=True, **pipes
-    ) as keeper:
+    ) as manager:
         try:
-            if not keeper.stdout.readline():
-                raise NoNamespacesError(f"Network namespaces need root. {keeper.stderr.read().decode().strip()}")
-            yield keeper.pid
+            if not manager.stdout.readline():
+                raise NoNamespacesError(f"Network namespaces need root. {manager.stderr.read().decode().strip()}")
+            yield manager.pid
         finally:
-            keeper.kill()
+            manager.kill()

@@ -12,9 +12,8 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_zero import shard
-from lightning_zero.cli.command import positive_int
+from lightning_zero.cli.command import format_table, milliseconds, positive_int, ratio
 from lightning_zero.cli.gpt import ByteGPT, Shape, parameter_sizes
-from lightning_zero.cli.table import format_table, milliseconds, ratio
 from lightning_zero.testing import mock_backend
 
 STEPS, WORLD_SIZE = 20, 8

@@ -25,9 +25,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_zero import ZeroStrategy
-from lightning_zero.cli.command import Parser, positive_int
-from lightning_zero.cli.meters import peak_resident_bytes
-from lightning_zero.cli.table import format_table
+from lightning_zero.cli.command import Parser, format_table, positive_int
+from lightning_zero.cli.training import peak_resident_bytes
 from lightning_zero.testing import spawn
 
 MOST_TIME, MOST_MEMORY = 12, 0.10

@@ -21,12 +21,19 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from transformers import BertConfig, BertForSequenceClassification
 
 from lightning_zero import Topology, parallelize, shard
-from lightning_zero.cli.command import Parser, exit_on_failure, positive_int
+from lightning_zero.cli.command import (
+    Parser,
+    exit_on_failure,
+    format_table,
+    mebibytes,
+    milliseconds,
+    positive_int,
+    ratio,
+)
 from lightning_zero.cli.launch import launch
 from lightning_zero.cli.measure import choose_device_type
-from lightning_zero.cli.meters import WARM_UP_STEPS, Costs, Meter
 from lightning_zero.cli.rank import Report
-from lightning_zero.cli.table import format_table, mebibytes, milliseconds, ratio
+from lightning_zero.cli.training import WARM_UP_STEPS, Costs, Meter
 
 MODELS = {
     "base": {},

@@ -7,7 +7,7 @@ from lightning_zero import moe
 from lightning_zero._version import __version__
 from lightning_zero.algorithms.qadam import QAdamOptimizer
 from lightning_zero.api import full_state_dict, gathered, no_sync, parallelize, shard
-from lightning_zero.comm.topology import Topology
+from lightning_zero.comm.mesh import Topology
 from lightning_zero.core.placement import placement
 from lightning_zero.strategies.for_pytorch_lightning import BaguaStrategy, MoEStrategy, ZeroStrategy
 

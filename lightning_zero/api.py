@@ -14,21 +14,19 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lightning_zero import _private_torch
+from lightning_zero.comm.mesh import Mesh, Topology
 from lightning_zero.comm.support import check_device, check_distributed
-from lightning_zero.comm.topology import Grid, Topology
-from lightning_zero.core.buffer_hook import BufferHook
-from lightning_zero.core.engine import Engine, engines
-from lightning_zero.core.masters import hint_at_masters
-from lightning_zero.core.optimizer_kinds import classify
-from lightning_zero.core.parts.joined import joined
-from lightning_zero.core.parts.splitting import splittings_of
-from lightning_zero.core.plan import GradientAccess
+from lightning_zero.core.engine import BufferHook, Engine, engines
+from lightning_zero.core.grads.plan import GradientAccess
+from lightning_zero.core.model_parallel import joined, model_parallels_of
+from lightning_zero.core.optim.kinds import classify
+from lightning_zero.core.optim.masters import hint_at_masters
+from lightning_zero.core.param_info import synchronized_parameters
+from lightning_zero.core.params.full_params import gather_state_dict, providers_of, summon_full_params
+from lightning_zero.core.params.init import check_weights
 from lightning_zero.core.settings import RANK_TIMEOUT, Compression, OptimizerKind, Settings
-from lightning_zero.core.slots import synchronized_parameters
-from lightning_zero.core.units.initialize import check_weights
-from lightning_zero.core.units.whole import providers_of, whole_inside, whole_state_dict
 from lightning_zero.errors import SetupError
-from lightning_zero.parallel import plan_splitting
+from lightning_zero.parallel import plan_model_parallel
 
 Model = TypeVar("Model", bound=nn.Module)
 Optimizers = TypeVar("Optimizers", bound=Optimizer | Sequence[Optimizer])
@@ -48,14 +46,14 @@ def parallelize(
     if not isinstance(model, nn.Module) or not isinstance(topology, Topology):
         raise SetupError("parallelize() takes a torch.nn.Module and a Topology, such as `Topology(2)`.")
     module = _private_torch.uncompiled(model)
-    if module in engines or splittings_of(module.parameters()):
+    if module in engines or model_parallels_of(module.parameters()):
         raise SetupError("This model is split or sharded already. Call parallelize() once, before shard().")
     _require_process_group("parallelize")
     rank_timeout = Settings(rank_timeout=rank_timeout).rank_timeout
-    splitting = plan_splitting(module, Grid.of(topology), tensor_parallel_plan, rank_timeout)
-    splitting.apply(_device_of(module, None))
+    model_parallel = plan_model_parallel(module, Mesh.of(topology), tensor_parallel_plan, rank_timeout)
+    model_parallel.apply(_device_of(module, None))
     if dist.get_rank() == 0:
-        for line in splitting.notes:
+        for line in model_parallel.notes:
             logging.getLogger("lightning_zero").info(line)
     return model
 
@@ -107,7 +105,7 @@ def shard(
     for each in optimizers:
         _forget_meta_state(each)
     engine = Engine(module, settings, _device_of(module, device), weights)
-    access = GradientAccess(whole=stage == 1 if full_gradients is None else full_gradients, norms=True)
+    access = GradientAccess(full=stage == 1 if full_gradients is None else full_gradients, norms=True)
     try:
         engine.set_optimizers({each: classify(each, optimizer_kind) for each in optimizers}, access)
     except SetupError:
@@ -131,7 +129,7 @@ def no_sync(model: nn.Module) -> AbstractContextManager[None]:
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
     """Copies of the model's whole tensors, on the CPU, under their original names. Every rank calls it."""
     module = _private_torch.uncompiled(model)
-    return whole_state_dict(module, keep=True, patient=False, copy=True)
+    return gather_state_dict(module, keep=True, patient=False, copy=True)
 
 
 @contextmanager
@@ -145,7 +143,7 @@ def gathered(module: nn.Module) -> Iterator[None]:
     parameters = list(module.parameters())
     with ExitStack() as blocks:
         for access in providers_of(parameters):
-            blocks.enter_context(whole_inside(access.keeper, parameters))
+            blocks.enter_context(summon_full_params(access.manager, parameters))
         blocks.enter_context(joined(module))
         yield
 
@@ -192,7 +190,9 @@ def _require_process_group(function: str) -> None:
 
 
 def _check_topology(module: nn.Module, topology: Topology | None) -> None:
-    applied = [splitting.grid.topology for splitting in splittings_of(module.parameters())] or [Topology()]
+    applied = [model_parallel.mesh.topology for model_parallel in model_parallels_of(module.parameters())] or [
+        Topology()
+    ]
     if topology is not None and topology not in applied:
         raise SetupError(f"The model is not split by {topology}. Call `parallelize(model, topology)` first.")
 

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from lightning_zero import full_state_dict, no_sync, placement, shard
-from lightning_zero.comm import roll_call
+from lightning_zero.comm.sync import barrier
 from lightning_zero.testing import mock_backend, spawn
 from tests.models import (
     TINY_BUCKET_MB,
@@ -366,7 +366,7 @@ def test_optimizer_state_dict_on_rank_0_alone_is_an_error_and_not_a_hang():
     def body(rank):
         _, (_, optimizer) = pair()
         if rank == 0:
-            with mock.patch.object(roll_call, "ALONE_SECONDS", 0.2), pytest.raises(RuntimeError, match="on every rank"):
+            with mock.patch.object(barrier, "ALONE_SECONDS", 0.2), pytest.raises(RuntimeError, match="on every rank"):
                 optimizer.state_dict()
         dist.barrier()
         assert optimizer.state_dict()["state"] == {}

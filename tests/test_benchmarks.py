@@ -9,9 +9,8 @@ import pytest
 from lightning_zero.cli.gpt import Shape, parameter_sizes
 from lightning_zero.cli.launch import launch
 from lightning_zero.cli.measure import Measurement
-from lightning_zero.cli.meters import Costs
 from lightning_zero.cli.text import python_reference
-from lightning_zero.cli.training import Workload, train
+from lightning_zero.cli.training import Costs, Workload, train
 
 pytestmark = pytest.mark.slow
 

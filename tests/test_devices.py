@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lightning_zero import ZeroStrategy, full_state_dict, shard
-from lightning_zero.moe.grouped import grouped_linear
+from lightning_zero.moe.experts import grouped_linear
 from tests.models import (
     Module,
     Net,

@@ -1,4 +1,7 @@
-"""Model averaging in the background, while each rank trains at its own pace."""
+"""Model averaging in the background, while each rank trains at its own pace.
+
+How ranks that run at their own pace come to decisions, without waiting for each other.
+"""
 
 from __future__ import annotations
 
@@ -10,15 +13,17 @@ from typing import Any
 
 import torch.distributed as dist
 
-from lightning_zero.algorithms.base import Algorithm, Cargo, check_choice, check_count
+from lightning_zero import _private_torch
+from lightning_zero.algorithms.base import Algorithm, Payload, check_choice, check_count
 from lightning_zero.algorithms.replica import Replica, outside_autograd
-from lightning_zero.algorithms.roster import LEAVING, Roster
-from lightning_zero.comm import progress
-from lightning_zero.comm.pulse import Pulse
-from lightning_zero.comm.waiting import Pace, poll
+from lightning_zero.comm.context import CommContext
+from lightning_zero.comm.sync import liveness
+from lightning_zero.comm.sync.consensus import fresh_name, is_fake_backend
+from lightning_zero.comm.sync.liveness import LivenessProbe
+from lightning_zero.comm.sync.store import Backoff, poll
 from lightning_zero.errors import RanksAbsentError, SetupError
 
-_PACE = Pace(0.0002, 0.02)  # ranks may meet in every step
+_PACE = Backoff(0.0002, 0.02)  # ranks may meet in every step
 
 # What a rank signs
 DUE, TRAINING = "d", "t"  # it trains, and wants an average or doesn't
@@ -39,7 +44,7 @@ class AsyncModelAverage(Algorithm):
             raise SetupError(f"`sync_interval_ms` must be a number (0 turns averaging off), not {sync_interval_ms!r}.")
         self.sync_interval_ms = sync_interval_ms
 
-    def what_travels(self, step: int) -> Cargo | None:
+    def what_travels(self, step: int) -> Payload | None:
         return "gradients" if step < self.warmup_steps else None
 
 
@@ -63,8 +68,8 @@ class AsyncReplica(Replica):
         super().__init__(*args)
         self.has_signal: Callable[[], bool] = lambda: False
         self.on_signal: Callable[[], None] = lambda: None
-        progress.ignore(self.engine.channel.group)
-        self._roster = Roster(self.engine.channel)
+        liveness.ignore(self.engine.comm.group)
+        self._roster = Roster(self.engine.comm)
         self._works: list[Any] = []
         self._interval = self.algorithm.sync_interval_ms / 1000 if self.algorithm.sync_interval_ms > 0 else math.inf
         self._averaged_at = self._decided_at = time.monotonic()
@@ -106,9 +111,9 @@ class AsyncReplica(Replica):
             self._start_average()
 
     def _start_average(self) -> None:
-        channel = self.engine.channel
+        comm = self.engine.comm
         for weights in self._weights:  # divided first, since in float16 a sum can overflow where the mean does not
-            self._works.append(dist.all_reduce(weights.lend().div_(channel.size), group=channel.group, async_op=True))
+            self._works.append(dist.all_reduce(weights.lend().div_(comm.size), group=comm.group, async_op=True))
 
     def _has_arrived(self) -> bool:
         return all(work.is_completed() for work in self._works)
@@ -125,7 +130,7 @@ class AsyncReplica(Replica):
 
     # Coming together
 
-    def meet(self) -> None:
+    def barrier(self) -> None:
         """It may be called between forward and backward, so it leaves the weights as they are."""
         self._serve_until_all_sign(WAITING)
 
@@ -149,11 +154,11 @@ class AsyncReplica(Replica):
             self._act_on(letters)
 
     def _await_decision(self) -> str:
-        channel = self.engine.channel
-        timeout, pulse = channel.timeout.total_seconds(), Pulse((channel.rank + 1) % channel.size)
+        comm = self.engine.comm
+        timeout, probe = comm.timeout.total_seconds(), LivenessProbe((comm.rank + 1) % comm.size)
 
         def decision() -> str:
-            if not (letters := self._roster.decision()) and (loss := pulse.loss()):
+            if not (letters := self._roster.decision()) and (loss := probe.loss()):
                 raise RanksAbsentError(f"This rank waited for the others, but {loss}.")
             return letters
 
@@ -168,19 +173,19 @@ class AsyncReplica(Replica):
 
     def _has_drifted(self) -> bool:
         """A rank may have had no batch at all."""
-        self.meet()
+        self.barrier()
         return self._on_any_rank(self._drifted)
 
     @outside_autograd()
     def _settle(self) -> None:
-        self.meet()
+        self.barrier()
         self._take_average()
 
     def abandon(self, exception: BaseException) -> None:
         with contextlib.suppress(RuntimeError):  # the store may have gone with another rank
-            self._leave(f"Rank {self.engine.channel.rank} has stopped with {type(exception).__name__}: {exception}")
+            self._leave(f"Rank {self.engine.comm.rank} has stopped with {type(exception).__name__}: {exception}")
         if self._works:
-            self._retire_channel()
+            self._retire_comm()
 
     @outside_autograd()
     def _leave(self, reason: str) -> None:
@@ -194,3 +199,46 @@ class AsyncReplica(Replica):
         self._roster.sign(LEAVING)
         if poll(self._has_arrived, LEAVING_SECONDS, _PACE):
             self._finish_average()
+
+
+LEAVING = "!"
+
+
+class Roster:
+    """A sheet per round, in the store, that each rank signs with one letter.
+
+    All ranks read the letters in the same order, so the first `size` of them are a decision that they share. Unlike a
+    collective, a signature holds no GPU and leaves nothing behind if the others never come.
+    """
+
+    def __init__(self, comm: CommContext) -> None:
+        self._size, self._rank, self._round = comm.size, comm.rank, 0
+        self._store = dist.PrefixStore(fresh_name(comm.device, comm.group), _private_torch.default_store())
+        self.has_signed = False  # in this round
+
+    def sign(self, letter: str) -> None:
+        # With the rank, since a store in a file takes another rank's equal entry for this one.
+        entry = f"{letter}{self._rank} " * (self._size if is_fake_backend() else 1)
+        self._store.append(str(self._round), entry)  # type: ignore[attr-defined]
+        self.has_signed = True
+
+    def decision(self) -> str:
+        """After signing: the letters once all have signed, which ends the round, or once a rank has left. Else ""."""
+        entries = self._store.get(str(self._round)).decode().split()
+        letters = "".join(entry[0] for entry in entries[: self._size])
+        if LEAVING in letters:
+            return letters
+        if len(letters) < self._size:
+            return ""
+        if self._rank == 0 and self._round:  # all have read the last sheet
+            self._store.delete_key(str(self._round - 1))
+        self._round, self.has_signed = self._round + 1, False
+        return letters
+
+    def give_reason(self, reason: str) -> None:
+        """Before signing as leaving."""
+        self._store.compare_set("reason", "", reason)
+
+    def reason(self) -> str:
+        """Why the first rank to leave has left."""
+        return self._store.get("reason").decode()

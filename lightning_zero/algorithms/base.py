@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from lightning_zero.algorithms.peers import Peers, Pending
 from lightning_zero.errors import SetupError
 
-Cargo = Literal["gradients", "weights", "updated_weights"]
+Payload = Literal["gradients", "weights", "updated_weights"]
 
 
 class Algorithm:
@@ -30,7 +30,7 @@ class Algorithm:
     def prepare(self, optimizers: Sequence[Optimizer], peers: Peers) -> None:
         """Called before training, and when the optimizers are replaced. Raise if they, or the peers, won't do."""
 
-    def what_travels(self, step: int) -> Cargo | None:
+    def what_travels(self, step: int) -> Payload | None:
         """In this optimizer step, counted from 0.
 
         "gradients" travel during backward. "weights" travel during forward and backward, and the optimizer updates the

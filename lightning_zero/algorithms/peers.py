@@ -8,12 +8,11 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from lightning_zero.comm.channel import Channel
 from lightning_zero.comm.collectives import Collectives, as_real, even_bounds
-from lightning_zero.comm.lanes import Lane
-from lightning_zero.comm.partition import Partition
-from lightning_zero.comm.quantized import QuantizedCollectives
-from lightning_zero.comm.transfer import Transfer
+from lightning_zero.comm.context import CommContext
+from lightning_zero.comm.mesh import Partition
+from lightning_zero.comm.quantization import QuantizedCollectives
+from lightning_zero.comm.streams import CommStream, Handle
 
 
 class Pending(Protocol):
@@ -31,15 +30,15 @@ class Peers:
         group: Their process group, for `torch.distributed`'s collectives.
     """
 
-    def __init__(self, collectives: Collectives, lane: Lane) -> None:
+    def __init__(self, collectives: Collectives, comm_stream: CommStream) -> None:
         self.rank, self.size, self.group = collectives.rank, collectives.size, collectives.group
-        self._exact, self._quantized = collectives, QuantizedCollectives(collectives, lane=lane)
+        self._exact, self._quantized = collectives, QuantizedCollectives(collectives, comm_stream=comm_stream)
 
-    def average(self, values: Tensor, int8: bool = False) -> Transfer:
+    def average(self, values: Tensor, int8: bool = False) -> Handle:
         """In place, with the same result on every peer. With `int8`, values travel as a byte each."""
         return (self._quantized if int8 else self._exact).all_reduce([values], self.size)
 
-    def swap(self, values: Tensor, partners: Sequence[int]) -> tuple[Tensor, Transfer]:
+    def swap(self, values: Tensor, partners: Sequence[int]) -> tuple[Tensor, Handle]:
         """Send `values` to other peers, which must name this one in turn. Theirs arrive stacked, by rank."""
         chosen = sorted(set(partners))
         if not all(0 <= partner < self.size and partner != self.rank for partner in chosen):
@@ -56,15 +55,15 @@ class Network:
         alignment: Slices start at multiples of it.
     """
 
-    def __init__(self, channel: Channel, host_size: int | None, alignment: int) -> None:
+    def __init__(self, comm: CommContext, host_size: int | None, alignment: int) -> None:
         self._alignment = alignment
-        self._device, self._lane = channel.device, channel.collectives.lane
+        self._device, self._comm_stream = comm.device, comm.collectives.comm_stream
         self._host: Collectives | None = None
-        between = channel.collectives
-        if host_size and 1 < host_size < channel.size:
-            hosts = Partition.by(channel.size, lambda rank: rank // host_size)
-            self._host, between = channel.collectives_among(hosts), channel.collectives_among(hosts.across)
-        self.peers = Peers(between, self._lane)
+        between = comm.collectives
+        if host_size and 1 < host_size < comm.size:
+            hosts = Partition.by(comm.size, lambda rank: rank // host_size)
+            self._host, between = comm.collectives_among(hosts), comm.collectives_among(hosts.across)
+        self.peers = Peers(between, self._comm_stream)
 
     @property
     def is_flat(self) -> bool:
@@ -83,11 +82,11 @@ class Network:
         return [min(run * self._alignment, len(values)) for run in runs]
 
     @torch.no_grad()
-    def send(self, flat: Tensor, exchange: Callable[[Tensor], Pending | None]) -> Transfer:
+    def send(self, flat: Tensor, exchange: Callable[[Tensor], Pending | None]) -> Handle:
         values, host = as_real(flat), self._host
         if host is None:
             pending = exchange(values)
-            return Transfer([] if pending is None else [pending], [values], self._device)
+            return Handle([] if pending is None else [pending], [values], self._device)
         bounds, own = self._cut(values, host), self.own_slice(flat)
         mean = torch.empty_like(own)
 
@@ -97,7 +96,7 @@ class Network:
             own.copy_(mean)
             host.all_gather([values], bounds).wait()
 
-        return self._lane.run(
+        return self._comm_stream.run(
             lambda: host.reduce_scatter([values], bounds, mean, host.size),
             cross_and_gather,
             [values, mean],

@@ -1,26 +1,118 @@
-"""One rank's model under an algorithm: when its buckets travel, and when the replicas are made equal again."""
+"""A bucket's gradients or weights as the one flat tensor that an algorithm exchanges.
+
+One rank's model under an algorithm: when its buckets travel, and when the replicas are made equal again.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
+from itertools import accumulate
 from typing import Any, get_args
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_zero.algorithms.base import Algorithm, Cargo
-from lightning_zero.algorithms.buckets import BucketWeights, ExchangedGradients
+from lightning_zero import _private_torch
+from lightning_zero.algorithms.base import Algorithm, Payload
 from lightning_zero.algorithms.peers import Network
-from lightning_zero.comm.agreement import Tally, on_any_rank, same_everywhere
-from lightning_zero.comm.transfer import Transfer
+from lightning_zero.comm.streams import Handle
+from lightning_zero.comm.sync.consensus import AllReduceMax, on_any_rank, same_everywhere
 from lightning_zero.core.engine import Engine
 from lightning_zero.core.footprint import state_tensors_of
-from lightning_zero.core.gradients import WholeGradients
+from lightning_zero.core.grads.buckets import FullGradBucket, GradBucket
 from lightning_zero.core.placement import split_of
 from lightning_zero.core.settings import Settings
 from lightning_zero.errors import SetupError
+
+
+class FlatCopy:
+    """Each member starts at a multiple of `alignment`, with zeros between. It has memory from `read` to `release`."""
+
+    def __init__(self, gradients: GradBucket, alignment: int) -> None:
+        layouts = [entry.layout for entry in gradients.bucket.entries]
+        starts = [0, *accumulate(-(-layout.numel // alignment) * alignment for layout in layouts)]
+        ends = [start + layout.numel for start, layout in zip(starts, layouts, strict=False)]
+        self.flat = torch.empty(ends[-1], dtype=gradients.bucket.dtype, device=gradients.collectives.device)
+        self.views = [layout.view(self.flat, start) for start, layout in zip(starts, layouts, strict=False)]
+        self._gaps = [self.flat[end:start] for end, start in zip(ends[:-1], starts[1:], strict=False) if end < start]
+        self.release()
+
+    def read(self, tensors: list[Tensor]) -> Tensor:
+        if not (storage := self.flat.untyped_storage()).nbytes():
+            storage.resize_(self.flat.nbytes)
+        _private_torch.foreach_copy_(self.views, tensors)
+        if self._gaps:
+            _private_torch.foreach_zero_(self._gaps)
+        return self.flat
+
+    def write(self, tensors: list[Tensor]) -> None:
+        _private_torch.foreach_copy_(tensors, self.views)
+
+    def release(self) -> None:
+        self.flat.untyped_storage().resize_(0)
+
+
+class ExchangedGradBucket(FullGradBucket):
+    """Gradients for which `exchange(flat, state)` takes the place of the all-reduce."""
+
+    def __init__(
+        self, arguments: Sequence[Any], exchange: Callable[[Tensor, dict[str, Any]], Handle], alignment: int
+    ) -> None:
+        super().__init__(*arguments)
+        self._exchange = exchange
+        self._state: dict[str, Any] = {}
+        self._copy = FlatCopy(self, alignment) if len(self.parameters) > 1 else None
+
+    def send(self) -> Handle:
+        gradients = [self._conform(position, gradient) for position, gradient in enumerate(self._take_dense())]
+        if (copy := self._copy) is None:
+            handle = self._exchange(self.bucket.entries[0].layout.flatten(gradients[0]), self._state)
+        else:
+            handle = self._exchange(copy.read(gradients), self._state)
+            handle.then(lambda: copy.write(gradients)).then(copy.release)
+        return handle.then(lambda: self._add_round(gradients))
+
+
+class BucketWeights:
+    """Either `read`, change the copy and `write`; or `lend`, change the copy while training goes on, and `take_back`.
+
+    Parameters are written through `.data`, so that a graph that has saved them stays valid.
+    """
+
+    def __init__(self, gradients: GradBucket, alignment: int) -> None:
+        self.optimizer_ids = gradients.bucket.entries[0].optimizer_ids
+        self.state: dict[str, Any] = {}  # the algorithm's
+        self._gradients, self._alignment = gradients, alignment
+        self._when_lent: Tensor | None = None
+
+    @cached_property
+    def _copy(self) -> FlatCopy:
+        return FlatCopy(self._gradients, self._alignment)
+
+    def _data(self) -> list[Tensor]:
+        return [parameter.data for parameter in self._gradients.parameters]
+
+    def read(self) -> Tensor:
+        return self._copy.read(self._data())
+
+    def write(self) -> None:
+        self._copy.write(self._data())
+
+    def lend(self) -> Tensor:
+        """The copy, with any change that has not been taken back yet."""
+        earlier = None if self._when_lent is None else self._copy.flat - self._when_lent
+        self._when_lent = self.read().clone()
+        return self._copy.flat if earlier is None else self._copy.flat.add_(earlier)
+
+    def take_back(self) -> None:
+        """Add the copy's change to the weights, which so keep what has happened to them meanwhile."""
+        if self._when_lent is not None:
+            self._copy.flat.sub_(self._when_lent)
+            _private_torch.foreach("add_")(self._data(), self._copy.views)
+            self._when_lent = None
 
 
 @contextmanager
@@ -48,28 +140,28 @@ class Replica:
             )
         self.algorithm, self.step, self.stepped = algorithm, 0, False
         self.engine = Engine(module, settings, device, gradients_for=self._gradients_for)
-        self.network = Network(self.engine.channel, host_size if algorithm.hierarchical else None, algorithm._alignment)
+        self.network = Network(self.engine.comm, host_size if algorithm.hierarchical else None, algorithm._alignment)
         self._module = module
         self._weights: list[BucketWeights] = []
-        self._mixing: dict[BucketWeights, Transfer] = {}
+        self._mixing: dict[BucketWeights, Handle] = {}
         self._idle: list[Tensor] = []  # parameters in no bucket
         self._arrangement: object = None
         self._begun = self._drifted = self._ever_drifted = False
 
     @property
-    def cargo(self) -> Cargo | None:
+    def payload(self) -> Payload | None:
         """What travels in this step."""
-        if self.engine.channel.size == 1:
+        if self.engine.comm.size == 1:
             return None
-        cargo = self.algorithm.what_travels(self.step)
-        if cargo is not None and cargo not in get_args(Cargo):
-            raise ValueError(f"`what_travels` must return one of {get_args(Cargo)} or None, not {cargo!r}.")
-        return cargo
+        payload = self.algorithm.what_travels(self.step)
+        if payload is not None and payload not in get_args(Payload):
+            raise ValueError(f"`what_travels` must return one of {get_args(Payload)} or None, not {payload!r}.")
+        return payload
 
     @property
     def is_alone(self) -> bool:
         """Whether this step's gradients stay on this rank."""
-        return self.engine.channel.size > 1 and self.cargo != "gradients"
+        return self.engine.comm.size > 1 and self.payload != "gradients"
 
     @property
     def keeps_step(self) -> bool:
@@ -78,13 +170,13 @@ class Replica:
 
     # Buckets
 
-    def _gradients_for(self, *arguments: Any) -> WholeGradients:
+    def _gradients_for(self, *arguments: Any) -> FullGradBucket:
         is_plain = type(self.algorithm).exchange is Algorithm.exchange and self.network.is_flat
-        if is_plain or self.engine.channel.size == 1:
-            return WholeGradients(*arguments)
-        return ExchangedGradients(arguments, self._send, self.algorithm._alignment)
+        if is_plain or self.engine.comm.size == 1:
+            return FullGradBucket(*arguments)
+        return ExchangedGradBucket(arguments, self._send, self.algorithm._alignment)
 
-    def _send(self, flat: Tensor, state: dict[str, Any]) -> Transfer:
+    def _send(self, flat: Tensor, state: dict[str, Any]) -> Handle:
         peers, step = self.network.peers, self.step
         return self.network.send(flat, lambda values: self.algorithm.exchange(values, peers, step, state))
 
@@ -107,7 +199,7 @@ class Replica:
 
     @outside_autograd()
     def _renew_states(self) -> None:
-        needs_values = type(self.algorithm).new_state is not Algorithm.new_state and self.engine.channel.size > 1
+        needs_values = type(self.algorithm).new_state is not Algorithm.new_state and self.engine.comm.size > 1
         for weights in self._weights:
             weights.state = self.algorithm.new_state(self.network.own_slice(weights.read())) if needs_values else {}
 
@@ -115,7 +207,7 @@ class Replica:
 
     def start_at(self, step: int) -> None:
         """Ranks whose own code skips steps may have counted differently."""
-        (self.step,) = Tally([step], self.engine.channel.device, self.engine.channel.group).read()
+        (self.step,) = AllReduceMax([step], self.engine.comm.device, self.engine.comm.group).read()
 
     @outside_autograd()
     def begin_step(self) -> None:
@@ -123,7 +215,7 @@ class Replica:
         if self.is_alone or self.algorithm.drifts:
             self.follow()
         self._note_drift()
-        if not self._begun and self.cargo == "weights":
+        if not self._begun and self.payload == "weights":
             self._mixing = {weights: self._send(weights.lend(), weights.state) for weights in self._weights}
         self._begun = True
 
@@ -133,7 +225,7 @@ class Replica:
         self.stepped = True
         if self._mixing and optimizer in self.engine.optimizers:
             number = list(self.engine.optimizers).index(optimizer)
-            self._take_mix([weights for weights in self._mixing if number in weights.family])
+            self._take_mix([weights for weights in self._mixing if number in weights.optimizer_ids])
 
     def any_stepped(self) -> bool:
         """For loops in which the user's code decides, maybe on one rank's data, whether a batch ends a step."""
@@ -142,7 +234,7 @@ class Replica:
     @outside_autograd()
     def end_step(self) -> None:
         self._take_mix(list(self._mixing))
-        if self.cargo == "updated_weights":
+        if self.payload == "updated_weights":
             self._replace_weights(lambda weights: self._send(weights.read(), weights.state))
         self._note_drift()
         self.step += 1
@@ -153,16 +245,16 @@ class Replica:
             self._mixing.pop(weights).wait()
             weights.take_back()
 
-    def _replace_weights(self, send: Callable[[BucketWeights], Transfer]) -> None:
-        for transfer in [send(weights).then(weights.write) for weights in self._weights]:
-            transfer.wait()
+    def _replace_weights(self, send: Callable[[BucketWeights], Handle]) -> None:
+        for handle in [send(weights).then(weights.write) for weights in self._weights]:
+            handle.wait()
 
     def _note_drift(self) -> None:
         self._drifted |= self.is_alone or self.algorithm.drifts
 
     # Coming together
 
-    def meet(self) -> None:
+    def barrier(self) -> None:
         """Before a collective that is not ours. Ranks that keep step have nothing to do."""
 
     @outside_autograd()
@@ -195,7 +287,7 @@ class Replica:
         """So that a run goes on as it would from its checkpoint. Only torch's optimizers are known to allow it."""
         if not self._ever_drifted or state_tensors_of(optimizer) is None:
             return
-        channel = self.engine.channel
+        comm = self.engine.comm
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         moments = {
             (index, name): value
@@ -203,11 +295,11 @@ class Replica:
             for name, value in optimizer.state.get(parameter, {}).items()
             if _is_moment(name, value, parameter)
         }
-        if same_everywhere(list(moments), channel.device, channel.group):
-            for transfer in list(map(self._average_moment, moments.values())):
-                transfer.wait()
+        if same_everywhere(list(moments), comm.device, comm.group):
+            for handle in list(map(self._average_moment, moments.values())):
+                handle.wait()
 
-    def _average_moment(self, moment: Tensor) -> Transfer:
+    def _average_moment(self, moment: Tensor) -> Handle:
         flat = moment.contiguous().view(-1)
         return self.network.send(flat, self.network.peers.average).then(lambda: moment.copy_(flat.view_as(moment)))
 
@@ -215,16 +307,16 @@ class Replica:
         return self._drifted
 
     def _on_any_rank(self, flag: bool) -> bool:
-        return on_any_rank(flag, self.engine.channel.device, self.engine.channel.group)
+        return on_any_rank(flag, self.engine.comm.device, self.engine.comm.group)
 
     def abandon(self, exception: BaseException) -> None:
         """Only this rank may have raised, so it must not wait for the others."""
         if self._drifted:
-            self._retire_channel()
+            self._retire_comm()
 
-    def _retire_channel(self) -> None:
+    def _retire_comm(self) -> None:
         """What we have in flight would pair up with the next holder's. With a transfer in its window, it gets none."""
-        self.engine.channel.window.add(Transfer([], [], self.engine.channel.device), heavy=False)
+        self.engine.comm.in_flight.add(Handle([], [], self.engine.comm.device), heavy=False)
 
 
 def _is_moment(name: str, value: object, parameter: Tensor) -> bool:

@@ -17,7 +17,7 @@ from torch.distributed.checkpoint import DefaultSavePlanner, filesystem
 from torch.distributed.checkpoint import metadata as md
 from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
 
-from lightning_zero.checkpoint.index import OUTLINE, VERSION, Index, SavedBlock, SavedTensor, Span
+from lightning_zero.checkpoint.format import OUTLINE, VERSION, Index, SavedBlock, SavedTensor, Span
 from lightning_zero.compatibility import Feature
 from lightning_zero.errors import SetupError
 

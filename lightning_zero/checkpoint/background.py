@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from lightning_zero.checkpoint.trees import Path, rebuilt
-from lightning_zero.checkpoint.writing import Draft, Share
-from lightning_zero.comm.board import Board
-from lightning_zero.comm.waiting import naps
+from lightning_zero.checkpoint.format import Path, rebuilt
+from lightning_zero.checkpoint.writer import Coordinator, Writer
+from lightning_zero.comm.sync.store import Store, backoff_loop
 from lightning_zero.errors import SetupError
 
 MOST_SAVES = 2  # each holds a copy, and `ModelCheckpoint` saves a best one and a last one in a row
@@ -26,7 +25,7 @@ class _Job(NamedTuple):
     is_save: bool
 
 
-class Background:
+class BackgroundSaver:
     """Runs saves and removals in their order.
 
     Attributes:
@@ -69,31 +68,37 @@ class Background:
         failure, self.failure, self._jobs = self.failure, None, []
         return failure
 
-    def write_and_commit(self, share: Share, draft: Draft | None, stamp: str, size: int, seconds: float) -> None:
+    def write_and_commit(
+        self, writer: Writer, coordinator: Coordinator | None, stamp: str, size: int, seconds: float
+    ) -> None:
         """A sharded save's work. Every rank posts how it fared, and rank 0 waits `seconds` for that."""
         try:
-            self._write_and_commit(share, draft, Board(f"lightning_zero/save/{stamp}", LAST_SECONDS), size, seconds)
+            self._write_and_commit(
+                writer, coordinator, Store(f"lightning_zero/save/{stamp}", LAST_SECONDS), size, seconds
+            )
         except Exception:
-            if draft is not None:
-                draft.abandon()
+            if coordinator is not None:
+                coordinator.abandon()
             raise
 
-    def _write_and_commit(self, share: Share, draft: Draft | None, board: Board, size: int, seconds: float) -> None:
+    def _write_and_commit(
+        self, writer: Writer, coordinator: Coordinator | None, store: Store, size: int, seconds: float
+    ) -> None:
         start = time.monotonic()
         try:
-            share.write()
+            writer.write()
         except Exception as error:
-            board.claim("failure", f"on rank {share.rank}: {in_words(error)}")
-        board.add("done", 1)
-        if draft is not None:
-            self._wait_for_all(board, size, seconds, time.monotonic() - start)
-            if failure := board.read("failure"):
+            store.claim("failure", f"on rank {writer.rank}: {in_words(error)}")
+        store.add("done", 1)
+        if coordinator is not None:
+            self._wait_for_all(store, size, seconds, time.monotonic() - start)
+            if failure := store.read("failure"):
                 raise SetupError(failure)
-            draft.commit(size)
+            coordinator.commit(size)
 
-    def _wait_for_all(self, board: Board, size: int, seconds: float, own_seconds: float) -> None:
-        for waited in naps():
-            if (done := board.add("done", 0)) >= size:
+    def _wait_for_all(self, store: Store, size: int, seconds: float, own_seconds: float) -> None:
+        for waited in backoff_loop():
+            if (done := store.add("done", 0)) >= size:
                 return
             if self._run_has_failed or not threading.main_thread().is_alive():
                 seconds = min(seconds, waited + max(LAST_SECONDS, own_seconds))

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_zero.checkpoint import places
-from lightning_zero.checkpoint.places import Place
-from lightning_zero.checkpoint.reading import ShardedCheckpoint
-from lightning_zero.checkpoint.trees import Path, rebuilt
-from lightning_zero.core.stored import StoredTensor
+from lightning_zero.checkpoint import storage
+from lightning_zero.checkpoint.format import Path, rebuilt
+from lightning_zero.checkpoint.reader import ShardedCheckpoint
+from lightning_zero.checkpoint.storage import StoragePath
+from lightning_zero.core.lazy_tensor import LazyTensor
 from lightning_zero.errors import SetupError
 
 MEMORY_BYTES = 2**31  # a container's limit may lie far below the machine's memory
@@ -44,40 +44,40 @@ _SAFETENSORS_DTYPES = {
 }
 
 
-def merge_checkpoint(source: ShardedCheckpoint, target: Place, weights_only: bool) -> None:
+def merge_checkpoint(source: ShardedCheckpoint, target: StoragePath, weights_only: bool) -> None:
     """Write DDP's file. `torch.save` needs all tensors at once, so those of a large one wait in a mapped file."""
     checkpoint = source.load(weights_only, lazy=_LARGE)
     saved = source.index.tensors.values()
     nbytes = sum(_aligned(math.prod(tensor.shape) * tensor.dtype.itemsize) for tensor in saved)
     with _room(nbytes, target) as room:
-        wholes: dict[int, Tensor] = {}
+        full_tensors: dict[int, Tensor] = {}
         used = 0
 
         def read(node: Any, _: Path) -> Any:
             nonlocal used
-            if isinstance(node, StoredTensor) and id(node) not in wholes:
-                whole = torch.empty(0, dtype=node.dtype).set_(
+            if isinstance(node, LazyTensor) and id(node) not in full_tensors:
+                full = torch.empty(0, dtype=node.dtype).set_(
                     room[used : used + node.nbytes], 0, node.shape, node.stride()
                 )
-                wholes[id(node)], used = node.read_into(whole), used + _aligned(node.nbytes)
-            return wholes.get(id(node), node)
+                full_tensors[id(node)], used = node.read_into(full), used + _aligned(node.nbytes)
+            return full_tensors.get(id(node), node)
 
-        places.save_file(rebuilt(checkpoint, read), target)
+        storage.save_file(rebuilt(checkpoint, read), target)
 
 
-def merge_weights(source: ShardedCheckpoint, target: Place, weights_only: bool) -> None:
+def merge_weights(source: ShardedCheckpoint, target: StoragePath, weights_only: bool) -> None:
     """Write `state_dict` as safetensors, one tensor at a time. A tied tensor stands under each of its names."""
     weights = source.load(weights_only, lazy=_LARGE)["state_dict"]
     for name, value in weights.items():
         if not isinstance(value, Tensor) or value.is_sparse or value.dtype not in _SAFETENSORS_DTYPES:
             raise SetupError(f"safetensors cannot hold `{name}`. Merge to a .ckpt file instead.")
     in_order = dict(sorted(weights.items(), key=lambda item: -item[1].itemsize))  # so that each one is aligned
-    with places.replacing(target) as file:
+    with storage.replacing(target) as file:
         file.write(_safetensors_header(in_order))
         for value in in_order.values():
-            whole = value.read() if isinstance(value, StoredTensor) else value.detach()
-            if whole.numel():
-                file.write(whole.contiguous().view(-1).view(torch.uint8).numpy().data)
+            full = value.read() if isinstance(value, LazyTensor) else value.detach()
+            if full.numel():
+                file.write(full.contiguous().view(-1).view(torch.uint8).numpy().data)
 
 
 def _safetensors_header(weights: Mapping[str, Tensor]) -> bytes:
@@ -92,7 +92,7 @@ def _safetensors_header(weights: Mapping[str, Tensor]) -> bytes:
 
 
 @contextmanager
-def _room(nbytes: int, target: Place) -> Iterator[torch.UntypedStorage]:
+def _room(nbytes: int, target: StoragePath) -> Iterator[torch.UntypedStorage]:
     if nbytes <= MEMORY_BYTES or os.name != "posix":
         yield torch.UntypedStorage(nbytes)
         return

@@ -9,10 +9,9 @@ import torch
 from pytorch_lightning.strategies import StrategyRegistry
 
 from lightning_zero.algorithms.catalog import ALGORITHMS
-from lightning_zero.cli.command import positive_int
+from lightning_zero.cli.command import format_table, mebibytes, milliseconds, positive_int, ratio
 from lightning_zero.cli.gpt import MixtureShape, Shape, tensor_parallel_plan
 from lightning_zero.cli.measure import Measurement, describe, measure
-from lightning_zero.cli.table import format_table, mebibytes, milliseconds, ratio
 from lightning_zero.cli.text import UnusableTextError, python_reference, read_text
 from lightning_zero.cli.training import Contender, LanguageModel, MixtureModel, QAdamModel, Workload
 from lightning_zero.comm.loopback import has_nccl

@@ -11,8 +11,7 @@ from torch import Tensor
 
 from lightning_zero.cli.gpt import EXPERTS, MixtureShape, parameter_sizes
 from lightning_zero.cli.launch import launch
-from lightning_zero.cli.meters import Costs
-from lightning_zero.cli.training import Contender, Workload, train
+from lightning_zero.cli.training import Contender, Costs, Workload, train
 from lightning_zero.comm.loopback import shares_gpus
 
 

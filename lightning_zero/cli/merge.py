@@ -5,8 +5,8 @@ import pickle
 from functools import partial
 
 from lightning_zero.checkpoint.merging import merge_checkpoint, merge_weights
-from lightning_zero.checkpoint.places import Place
-from lightning_zero.checkpoint.reading import ShardedCheckpoint
+from lightning_zero.checkpoint.reader import ShardedCheckpoint
+from lightning_zero.checkpoint.storage import StoragePath
 from lightning_zero.errors import SetupError
 
 SUMMARY = "turn a sharded checkpoint into DDP's file, or into safetensors weights"
@@ -24,7 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:
     problem = f"{arguments.source} could not be merged"
     try:
-        _merge(Place(arguments.source), Place(arguments.target), arguments.trust)
+        _merge(StoragePath(arguments.source), StoragePath(arguments.target), arguments.trust)
     except pickle.UnpicklingError:
         parser.error(f"{problem}: it holds other objects than tensors and plain values. If you trust it, pass --trust.")
     except (SetupError, OSError, ImportError, ValueError) as error:  # the last two: fsspec lacks that protocol
@@ -32,7 +32,7 @@ def run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:
     print(f"Wrote {arguments.target}")
 
 
-def _merge(source: Place, target: Place, trust: bool) -> None:
+def _merge(source: StoragePath, target: StoragePath, trust: bool) -> None:
     if not source.is_directory():
         raise SetupError("it is one file already." if source.files.exists(source.path) else "it does not exist.")
     if target.files.exists(target.path):

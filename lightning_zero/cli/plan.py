@@ -8,11 +8,17 @@ from decimal import Decimal
 from functools import partial
 
 from lightning_zero.cli.command import positive_int
-from lightning_zero.cli.plan_estimate import WEIGHT_DTYPES, Question, estimate
-from lightning_zero.cli.plan_models import UnusableModelError, build_model, model_of_size
+from lightning_zero.cli.plan_estimate import (
+    WEIGHT_DTYPES,
+    Question,
+    UnusableModelError,
+    build_model,
+    estimate,
+    model_of_size,
+)
 from lightning_zero.cli.plan_output import as_json, as_text
 from lightning_zero.errors import SetupError
-from lightning_zero.tensor.styles import check_plan
+from lightning_zero.parallel.tensor.plans import check_plan
 
 SUMMARY = "work out each strategy's memory and traffic per rank for a model, without a GPU"
 

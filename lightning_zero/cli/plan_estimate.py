@@ -1,16 +1,24 @@
-"""Lays a model out for each strategy, as training would, and chooses among them."""
+"""The model that `plan` is asked about, on the meta device.
+
+Lays a model out for each strategy, as training would, and chooses among them.
+"""
+
+from __future__ import annotations
 
 import copy
+import pkgutil
+import sys
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import torch
 from torch import nn
 
 from lightning_zero.algorithms.catalog import ALGORITHMS, cost_of
 from lightning_zero.comm.collectives import Collectives
-from lightning_zero.comm.topology import Grid, Topology, require_divisor
+from lightning_zero.comm.mesh import Mesh, Topology, require_divisor
 from lightning_zero.core.footprint import (
     ADAM_MOMENTS,
     Footprint,
@@ -21,15 +29,68 @@ from lightning_zero.core.footprint import (
     sharded_footprint,
     unit_bytes,
 )
-from lightning_zero.core.layout import Member, plan_buckets
-from lightning_zero.core.masters import SIXTEEN_BITS, check_masters
+from lightning_zero.core.layout import BucketEntry, plan_buckets
+from lightning_zero.core.optim.masters import SIXTEEN_BITS, check_masters
+from lightning_zero.core.param_info import ParamInfo, find_new_params
+from lightning_zero.core.params.sharded import assign_units
 from lightning_zero.core.settings import STAGES, Compression, Settings
-from lightning_zero.core.slots import Slot, find_new_slots
-from lightning_zero.core.units.model import assign_units
 from lightning_zero.errors import SetupError
-from lightning_zero.moe.find import find_experts
-from lightning_zero.moe.parallel import default_expert_parallel_size
-from lightning_zero.parallel import plan_splitting
+from lightning_zero.parallel import plan_model_parallel
+from lightning_zero.parallel.expert.dispatch import default_expert_parallel_size
+from lightning_zero.parallel.expert.find import find_experts
+
+
+class UnusableModelError(Exception):
+    """Its message is one line for the user."""
+
+
+def model_of_size(parameters: int) -> nn.Module:
+    return nn.ParameterList([torch.empty(parameters, device="meta")])
+
+
+def build_model(name: str) -> nn.Module:
+    """From `module:callable`, or else from a Hugging Face name or folder."""
+    build = _call if ":" in name and not Path(name).exists() else _from_hugging_face
+    try:
+        with redirect_stdout(sys.stderr):  # what it prints must not spoil the JSON
+            model = build(name)
+    except UnusableModelError:
+        raise
+    except Exception as error:  # the user's code, or transformers, may raise anything
+        reason = str(error).strip().partition("\n")[0]
+        raise UnusableModelError(f"cannot build {name!r}: {type(error).__name__}: {reason}") from error
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise UnusableModelError(f"{name!r} has lazy parameters, whose sizes are unknown before a forward pass")
+    if not any(parameter.requires_grad and parameter.numel() for parameter in model.parameters()):
+        raise UnusableModelError(f"{name!r} has no parameters to train")
+    return model
+
+
+def _call(name: str) -> nn.Module:
+    factory = pkgutil.resolve_name(name)
+    if not callable(factory) or isinstance(factory, nn.Module):
+        raise UnusableModelError(f"{name!r} must be a function or class that builds the model")
+    with torch.device("meta"):
+        model = factory()
+    if not isinstance(model, nn.Module):
+        raise UnusableModelError(f"{name!r} returned a {type(model).__name__}, not a torch.nn.Module")
+    return model
+
+
+def _from_hugging_face(name: str) -> nn.Module:
+    """Only the configuration is read. The weights are float32 whatever it says, so that the precision decides."""
+    try:
+        import transformers
+    except ImportError:
+        raise UnusableModelError(
+            f"{name!r} is taken for a Hugging Face name, which needs `pip install transformers`"
+        ) from None
+    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    architecture = getattr(transformers, config.architectures[0], None) if config.architectures else None
+    with torch.device("meta"):
+        model = architecture(config) if architecture else transformers.AutoModel.from_config(config)
+    return model.float()
+
 
 USUAL_HOST = 8  # devices
 
@@ -125,7 +186,7 @@ def _expert_parallel_size(model: nn.Module, question: Question) -> int:
         find_experts(model)
     except SetupError:
         return 1
-    data_size = Grid(Topology(question.tensor_parallel_size), question.devices, rank=0).data_size
+    data_size = Mesh(Topology(question.tensor_parallel_size), question.devices, rank=0).data_size
     host = question.shard_size or min(USUAL_HOST, question.devices)
     return default_expert_parallel_size(model, data_size, host // question.tensor_parallel_size)
 
@@ -136,19 +197,19 @@ def _split(model: nn.Module, question: Question, expert_size: int) -> nn.Module:
     if topology == Topology():
         return model
     own = copy.deepcopy(model)
-    plan_splitting(own, Grid(topology, question.devices, rank=0), question.tensor_parallel_plan).apply(None)
+    plan_model_parallel(own, Mesh(topology, question.devices, rank=0), question.tensor_parallel_plan).apply(None)
     return own
 
 
 def _footprint(model: nn.Module, stage: int, question: Question) -> Footprint:
     state = _lay_out(model, stage, question)
-    regime = Regime(stage, question.devices, question.accumulate, whole_gradients=question.devices == 1)
+    regime = Regime(stage, question.devices, question.accumulate, full_gradients=question.devices == 1)
     regime = replace(regime, shard_size=question.shard_size, compression=question.compression)
     footprint = sharded_footprint(state, regime)
     if stage > 1:
         return footprint
     # Whether stage 1 keeps whole gradients depends on code that we don't see, so plan for it.
-    whole = sharded_footprint(state, replace(regime, whole_gradients=True))
+    whole = sharded_footprint(state, replace(regime, full_gradients=True))
     return replace(footprint, gradients=max(footprint.gradients, whole.gradients))
 
 
@@ -162,10 +223,10 @@ def _bagua_footprints(ddp: Footprint, trainable: list[nn.Parameter], devices: in
 
 
 def _lay_out(model: nn.Module, stage: int, question: Question) -> ModelState:
-    settings, slots = Settings(stage, master_weights=question.master_weights), find_new_slots(model, [])
+    settings, slots = Settings(stage, master_weights=question.master_weights), find_new_params(model, [])
     if stage == 3:
         assign_units(model, slots, settings)
-    members = [_member(slot) for slot in reversed(slots) if slot.parameter.requires_grad or slot.unit is not None]
+    members = [_entry(slot) for slot in reversed(slots) if slot.parameter.requires_grad or slot.unit is not None]
     check_masters(members, slots, settings)
     own, others = parameter_bytes(model)
     return ModelState(
@@ -177,6 +238,6 @@ def _lay_out(model: nn.Module, stage: int, question: Question) -> ModelState:
     )
 
 
-def _member(slot: Slot) -> Member:
+def _entry(slot: ParamInfo) -> BucketEntry:
     """Under one elementwise optimizer."""
     return slot.member(slot.finest_sharding, (0,), slot.parameter.requires_grad)

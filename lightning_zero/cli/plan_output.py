@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterator
 from dataclasses import asdict
 
+from lightning_zero.cli.command import format_table
 from lightning_zero.cli.plan_estimate import Answer
-from lightning_zero.cli.table import format_table
 from lightning_zero.core.footprint import format_bytes
 
 

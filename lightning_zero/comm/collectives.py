@@ -19,8 +19,7 @@ from torch import Tensor
 
 from lightning_zero import _private_torch
 from lightning_zero.comm import streams
-from lightning_zero.comm.lanes import Lane, StreamLane, ThreadLane, on_lane_thread
-from lightning_zero.comm.transfer import Transfer
+from lightning_zero.comm.streams import CommStream, CudaCommStream, Handle, ThreadCommStream, on_comm_thread
 
 MIB = 2**20
 
@@ -31,7 +30,7 @@ class Collectives:
     takes_segments = False
     blocks_host = False
     bucket_bytes = 25 * MIB
-    window_size = 2
+    max_in_flight = 2
     copies = 1  # how many ranks end with the same chunk
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
@@ -40,65 +39,65 @@ class Collectives:
         self.expected: dict[int, list[Any]] = {}  # receives that were posted ahead, by tag
 
     @functools.cached_property
-    def lane(self) -> Lane:
+    def comm_stream(self) -> CommStream:
         """Where transfers of several stages run."""
-        return StreamLane(self.device, self.window_size) if streams.has_streams(self.device) else Lane()
+        return CudaCommStream(self.device, self.max_in_flight) if streams.has_streams(self.device) else CommStream()
 
     def expect(self, sizes: Sequence[int], bounds: Sequence[int], output: Tensor, tag: int) -> None:
         """A hint: segments of these sizes will be reduced into `output`, which is free until then, under `tag`."""
 
     def reduce_scatter(
         self, segments: Sequence[Tensor], bounds: Sequence[int], output: Tensor, divisor: float, tag: int | None = None
-    ) -> Transfer:
+    ) -> Handle:
         """Put this rank's chunk, summed over all ranks and divided, into `output`. The segments may be overwritten."""
         (flat,), divisor = segments, _divide_early(segments, divisor)
         if _is_even(bounds):
             work = _private_torch.reduce_scatter(as_real(output), as_real(flat), self.group)
-            return Transfer([work], [flat, output], self.device).then(lambda: _divide([output], divisor))
+            return Handle([work], [flat, output], self.device).then(lambda: _divide([output], divisor))
         works = [
-            dist.reduce(as_real(chunk), owner, group=self.group, async_op=True)
-            for owner, chunk in self._chunks(flat, bounds)
+            dist.reduce(as_real(bucket_shard), owner, group=self.group, async_op=True)
+            for owner, bucket_shard in self._shards_by_owner(flat, bounds)
         ]
-        own = self._own_chunk(flat, bounds)
-        return Transfer(works, [flat], self.device).then(lambda: torch.div(own, divisor, out=output))
+        own = self._own_shard(flat, bounds)
+        return Handle(works, [flat], self.device).then(lambda: torch.div(own, divisor, out=output))
 
-    def all_gather(self, segments: Sequence[Tensor], bounds: Sequence[int]) -> Transfer:
+    def all_gather(self, segments: Sequence[Tensor], bounds: Sequence[int]) -> Handle:
         """Fill in the other ranks' chunks, in place."""
         (flat,) = segments
         if _is_even(bounds):
-            works = [_private_torch.all_gather(as_real(flat), as_real(self._own_chunk(flat, bounds)), self.group)]
+            works = [_private_torch.all_gather(as_real(flat), as_real(self._own_shard(flat, bounds)), self.group)]
         else:
             works = [
-                dist.broadcast(as_real(chunk), owner, group=self.group, async_op=True)
-                for owner, chunk in self._chunks(flat, bounds)
+                dist.broadcast(as_real(bucket_shard), owner, group=self.group, async_op=True)
+                for owner, bucket_shard in self._shards_by_owner(flat, bounds)
             ]
-        return Transfer(works, [flat], self.device)
+        return Handle(works, [flat], self.device)
 
-    def all_reduce(self, segments: Sequence[Tensor], divisor: float) -> Transfer:
+    def all_reduce(self, segments: Sequence[Tensor], divisor: float) -> Handle:
         """Sum over all ranks and divide, in place."""
         divisor = _divide_early(segments, divisor)
         works = [dist.all_reduce(segment, group=self.group, async_op=True) for segment in segments]
-        return Transfer(works, segments, self.device).then(lambda: _divide(segments, divisor))
+        return Handle(works, segments, self.device).then(lambda: _divide(segments, divisor))
 
-    def all_to_all(self, parts: Sequence[Tensor], inbox: Tensor) -> Transfer:
+    def all_to_all(self, parts: Sequence[Tensor], inbox: Tensor) -> Handle:
         """Send `parts[r]` to rank r, and receive rank r's part for this one in `inbox[r]`."""
         outbox, sizes = torch.cat([part.view(-1) for part in parts]), [part.numel() for part in parts]
         work = dist.all_to_all_single(
             inbox.view(-1), outbox, [sizes[self.rank]] * self.size, sizes, group=self.group, async_op=True
         )
-        return Transfer([work], [outbox, inbox], self.device)
+        return Handle([work], [outbox, inbox], self.device)
 
-    def swap(self, values: Tensor, partners: Sequence[int], inbox: Tensor) -> Transfer:
+    def swap(self, values: Tensor, partners: Sequence[int], inbox: Tensor) -> Handle:
         """Send `values` to the partners, in rising order, and receive theirs in `inbox`. Every rank calls it."""
         sizes = [values.numel() * (rank in partners) for rank in range(self.size)]
         outbox = values.expand_as(inbox).contiguous()
         work = dist.all_to_all_single(inbox.view(-1), outbox.view(-1), sizes, sizes, self.group, async_op=True)
-        return Transfer([work], [outbox, inbox], self.device)
+        return Handle([work], [outbox, inbox], self.device)
 
-    def _own_chunk(self, flat: Tensor, bounds: Sequence[int]) -> Tensor:
+    def _own_shard(self, flat: Tensor, bounds: Sequence[int]) -> Tensor:
         return flat[bounds[self.rank] : bounds[self.rank + 1]]
 
-    def _chunks(self, flat: Tensor, bounds: Sequence[int]) -> list[tuple[int, Tensor]]:
+    def _shards_by_owner(self, flat: Tensor, bounds: Sequence[int]) -> list[tuple[int, Tensor]]:
         return [
             (dist.get_global_rank(self.group, rank), flat[start:stop])
             for rank, (start, stop) in enumerate(pairwise(bounds))
@@ -112,10 +111,10 @@ class GlooCollectives(Collectives):
     takes_segments = True
     blocks_host = True
     bucket_bytes = 8 * MIB
-    window_size = 1
+    max_in_flight = 1
 
     _GATHER_TAG, _EXCHANGE_TAG, _FIRST_REDUCE_TAG = 0, 1, 2
-    _FIRST_LANE_TAG = 2**30
+    _FIRST_THREAD_TAG = 2**30
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         super().__init__(group, device)
@@ -125,8 +124,8 @@ class GlooCollectives(Collectives):
         _let_gloo_finish_at_exit()
 
     @functools.cached_property
-    def lane(self) -> Lane:
-        return ThreadLane()
+    def comm_stream(self) -> CommStream:
+        return ThreadCommStream()
 
     def expect(self, sizes: Sequence[int], bounds: Sequence[int], output: Tensor, tag: int) -> None:
         """Gloo sends only to a posted receive. Posted early, a gradient leaves at once, while it is in the cache."""
@@ -135,8 +134,8 @@ class GlooCollectives(Collectives):
 
     def reduce_scatter(
         self, segments: Sequence[Tensor], bounds: Sequence[int], output: Tensor, divisor: float, tag: int | None = None
-    ) -> Transfer:
-        own = parts_in_chunk(segments, bounds, self.rank)
+    ) -> Handle:
+        own = segments_in_shard(segments, bounds, self.rank)
         sizes, peers = [part.numel() for part in own], self._peers()
         inboxes = {peer: output if peer == peers[0] else torch.empty_like(output) for peer in peers}
         terms = {peer: inbox.split(sizes) for peer, inbox in inboxes.items()} | {self.rank: tuple(own)}
@@ -144,7 +143,7 @@ class GlooCollectives(Collectives):
         tag = self._EXCHANGE_TAG if tag is None else self._FIRST_REDUCE_TAG + tag
         works += [self._receive(part, peer, tag) for peer in (peers[1:] if works else peers) for part in terms[peer]]
         for peer in peers:
-            works += [self._send(part, peer, tag) for part in parts_in_chunk(segments, bounds, peer)]
+            works += [self._send(part, peer, tag) for part in segments_in_shard(segments, bounds, peer)]
 
         def add_in_rank_order() -> None:  # so that a sum does not depend on who owns it
             totals, one = terms.pop(peers[0]), output.new_ones(1)
@@ -153,50 +152,50 @@ class GlooCollectives(Collectives):
                     # `addr_` scales both terms as it adds them, in one pass over memory.
                     total[None].addr_(one, term, beta=1 if count else 1 / divisor, alpha=1 / divisor)
 
-        return Transfer(works, segments, self.device).then(add_in_rank_order)
+        return Handle(works, segments, self.device).then(add_in_rank_order)
 
-    def all_gather(self, segments: Sequence[Tensor], bounds: Sequence[int]) -> Transfer:
-        own, peers = parts_in_chunk(segments, bounds, self.rank), self._peers()
+    def all_gather(self, segments: Sequence[Tensor], bounds: Sequence[int]) -> Handle:
+        own, peers = segments_in_shard(segments, bounds, self.rank), self._peers()
         works = [
             self._receive(part, peer, self._GATHER_TAG)
             for peer in peers
-            for part in parts_in_chunk(segments, bounds, peer)
+            for part in segments_in_shard(segments, bounds, peer)
         ]
         works += [self._send(part, peer, self._GATHER_TAG) for peer in peers for part in own]
-        return Transfer(works, segments, self.device)
+        return Handle(works, segments, self.device)
 
-    def all_reduce(self, segments: Sequence[Tensor], divisor: float) -> Transfer:
-        if not on_lane_thread():
+    def all_reduce(self, segments: Sequence[Tensor], divisor: float) -> Handle:
+        if not on_comm_thread():
             return super().all_reduce(segments, divisor)
         for segment in segments:  # gloo's own would pair up with whatever another rank's main thread has started
             bounds = even_bounds(segment.numel(), self.size)
-            own = self._own_chunk(segment, bounds)
+            own = self._own_shard(segment, bounds)
             total = torch.empty_like(own)
             self.reduce_scatter([segment], bounds, total, divisor).wait()
             own.copy_(total)
             self.all_gather([segment], bounds).wait()
-        return Transfer([], segments, self.device)
+        return Handle([], segments, self.device)
 
-    def all_to_all(self, parts: Sequence[Tensor], inbox: Tensor) -> Transfer:
+    def all_to_all(self, parts: Sequence[Tensor], inbox: Tensor) -> Handle:
         works = [self._receive(inbox[peer], peer, self._EXCHANGE_TAG) for peer in self._peers() if inbox.numel()]
         works += [self._send(parts[peer], peer, self._EXCHANGE_TAG) for peer in self._peers() if parts[peer].numel()]
         inbox[self.rank] = parts[self.rank]
-        return Transfer(works, [*parts, inbox], self.device)
+        return Handle(works, [*parts, inbox], self.device)
 
-    def swap(self, values: Tensor, partners: Sequence[int], inbox: Tensor) -> Transfer:
+    def swap(self, values: Tensor, partners: Sequence[int], inbox: Tensor) -> Handle:
         """Receives first, or the notice that one is posted would queue behind this rank's own data."""
         works = [self._receive(part, peer, self._EXCHANGE_TAG) for part, peer in zip(inbox, partners, strict=True)]
         works += [self._send(values, peer, self._EXCHANGE_TAG) for peer in partners]
-        return Transfer(works, [values, inbox], self.device)
+        return Handle(works, [values, inbox], self.device)
 
     def _peers(self) -> list[int]:
         return [rank for rank in range(self.size) if rank != self.rank]
 
     def _send(self, tensor: Tensor, peer: int, tag: int) -> Any:
-        return self.group.send([as_real(tensor)], peer, tag + self._FIRST_LANE_TAG * on_lane_thread())
+        return self.group.send([as_real(tensor)], peer, tag + self._FIRST_THREAD_TAG * on_comm_thread())
 
     def _receive(self, tensor: Tensor, peer: int, tag: int) -> Any:
-        return self.group.recv([as_real(tensor)], peer, tag + self._FIRST_LANE_TAG * on_lane_thread())
+        return self.group.recv([as_real(tensor)], peer, tag + self._FIRST_THREAD_TAG * on_comm_thread())
 
 
 class SoloCollectives(Collectives):
@@ -206,17 +205,17 @@ class SoloCollectives(Collectives):
 
     def reduce_scatter(
         self, segments: Sequence[Tensor], bounds: Sequence[int], output: Tensor, divisor: float, tag: int | None = None
-    ) -> Transfer:
+    ) -> Handle:
         for segment, part in zip(segments, output.split([segment.numel() for segment in segments]), strict=True):
             torch.div(segment, divisor, out=part)
-        return Transfer([], [], self.device)
+        return Handle([], [], self.device)
 
-    def all_gather(self, segments: Sequence[Tensor], bounds: Sequence[int]) -> Transfer:
-        return Transfer([], [], self.device)
+    def all_gather(self, segments: Sequence[Tensor], bounds: Sequence[int]) -> Handle:
+        return Handle([], [], self.device)
 
-    def all_reduce(self, segments: Sequence[Tensor], divisor: float) -> Transfer:
+    def all_reduce(self, segments: Sequence[Tensor], divisor: float) -> Handle:
         _divide(segments, divisor)
-        return Transfer([], [], self.device)
+        return Handle([], [], self.device)
 
 
 def collectives_for(group: dist.ProcessGroup, device: torch.device) -> Collectives:
@@ -225,7 +224,7 @@ def collectives_for(group: dist.ProcessGroup, device: torch.device) -> Collectiv
     return GlooCollectives(group, device) if sends else Collectives(group, device)
 
 
-def parts_in_chunk(segments: Sequence[Tensor], bounds: Sequence[int], rank: int) -> list[Tensor]:
+def segments_in_shard(segments: Sequence[Tensor], bounds: Sequence[int], rank: int) -> list[Tensor]:
     sizes = [segment.numel() for segment in segments]
     return [segments[index][start:stop] for index, start, stop in _overlaps(sizes, bounds, rank)]
 

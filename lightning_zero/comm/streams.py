@@ -1,6 +1,20 @@
-"""What differs on a device that queues its work: the host goes on, and waits only for what it reads."""
+"""What differs on a device that queues its work: the host goes on, and waits only for what it reads.
+
+Communication in flight.
+
+Transfers of several stages that go on while the caller computes.
+"""
 
 from __future__ import annotations
+
+import itertools
+import queue
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,3 +36,145 @@ def to_host(values: Tensor) -> tuple[Tensor, torch.cuda.Event]:
     """Queue a copy into pinned memory. It is there once the event has passed."""
     copy = values.to("cpu", non_blocking=True)
     return copy, torch.cuda.current_stream(values.device).record_event()
+
+
+class Handle:
+    """Started collectives, the tensors that they use, and what to do once they are done.
+
+    Note [Streams]: an asynchronous NCCL collective runs on the group's own stream, after all that is queued on the
+    current one. `Work.wait()` makes the current stream wait for it, and never the host. The caching allocator gives
+    freed memory back to the stream that allocated it, so buffers are held until that same stream has waited.
+    """
+
+    def __init__(self, works: Sequence[Any], buffers: Sequence[Tensor], device: torch.device) -> None:
+        self._works = list(works)
+        self._buffers = list(buffers)
+        self._steps: list[Callable[[], object]] = []
+        self._stream = torch.cuda.current_stream(device) if has_streams(device) else None
+
+    def then(self, step: Callable[[], object]) -> Handle:
+        self._steps.append(step)
+        return self
+
+    def wait(self) -> None:
+        if self._stream is None or self._stream == (current := torch.cuda.current_stream(self._stream.device)):
+            self._complete()
+            return
+        with torch.cuda.stream(self._stream):
+            self._complete()
+        current.wait_stream(self._stream)
+
+    def _complete(self) -> None:
+        for work in self._works:
+            work.wait()
+        with torch.no_grad():
+            for step in self._steps:
+                step()
+        self._works, self._buffers, self._steps = [], [], []
+
+
+class InFlightQueue:
+    """The transfers in flight, oldest first. At most `size` of them hold memory that waiting would free."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._handles: deque[tuple[Handle, bool]] = deque()
+        self._heavy = 0
+
+    def __len__(self) -> int:
+        return len(self._handles)
+
+    def add(self, handle: Handle, heavy: bool = True) -> None:
+        self._handles.append((handle, heavy))
+        self._heavy += heavy
+        while self._heavy > self._size:
+            self._wait_for_oldest()
+
+    def drain(self) -> None:
+        while self._handles:
+            self._wait_for_oldest()
+
+    def _wait_for_oldest(self) -> None:
+        self._handles[0][0].wait()
+        self._heavy -= self._handles.popleft()[1]
+
+
+Start = Callable[[], Handle]
+Rest = Callable[[], object]
+
+_this_thread = threading.local()
+
+
+def on_comm_thread() -> bool:
+    return getattr(_this_thread, "is_lane", False)
+
+
+class CommStream:
+    """Every rank starts the same transfers on its lane, in the same order. This base class overlaps nothing."""
+
+    def run(self, start: Start, rest: Rest, buffers: Sequence[Tensor], device: torch.device) -> Handle:
+        """Call `start`, wait for its transfer, and call `rest`, which waits for whatever it starts.
+
+        Args:
+            buffers: The caller's tensors that the stages use.
+        """
+        start().wait()
+        rest()
+        return Handle([], buffers, device)
+
+
+class CudaCommStream(CommStream):
+    """The stages are queued at once on a side stream, and only that stream waits between them. See Note [Streams]."""
+
+    def __init__(self, device: torch.device, width: int) -> None:
+        # Several, so that a bucket's first stage does not wait for the last stage of the one before.
+        self._streams = [torch.cuda.Stream(device, priority=-1) for _ in range(width)]
+        self._turns = itertools.cycle(self._streams)
+
+    def run(self, start: Start, rest: Rest, buffers: Sequence[Tensor], device: torch.device) -> Handle:
+        current = torch.cuda.current_stream(device)
+        if current in self._streams:
+            return super().run(start, rest, buffers, device)
+        side = next(self._turns)
+        side.wait_stream(current)
+        with torch.cuda.stream(side):
+            super().run(start, rest, buffers, device)
+        done = side.record_event()
+        return Handle([], buffers, device).then(lambda: current.wait_event(done))
+
+
+class ThreadCommStream(CommStream):
+    """For gloo, where waiting blocks the host: a thread waits for the first stage and runs the others.
+
+    The thread's order relative to the caller's differs between ranks, so it sends only under tags of its own, and a
+    process group serves one lane only.
+    """
+
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[tuple[Handle, Future[None]] | None] = queue.SimpleQueue()
+        # A daemon, since after an exception it may wait for ranks that never come.
+        threading.Thread(target=_serve, args=(self._jobs,), name="lightning_zero.lane", daemon=True).start()
+        weakref.finalize(self, self._jobs.put, None)
+
+    def run(self, start: Start, rest: Rest, buffers: Sequence[Tensor], device: torch.device) -> Handle:
+        if on_comm_thread():
+            return super().run(start, rest, buffers, device)
+        done: Future[None] = Future()
+        self._jobs.put((start().then(rest), done))
+        return Handle([], buffers, device).then(done.result)
+
+
+def _serve(jobs: queue.SimpleQueue[tuple[Handle, Future[None]] | None]) -> None:
+    _this_thread.is_comm_thread = True
+    while job := jobs.get():
+        _finish(*job)
+        del job  # or its tensors would live until the next one
+
+
+def _finish(handle: Handle, done: Future[None]) -> None:
+    try:
+        handle.wait()
+    except Exception as error:
+        done.set_exception(error)
+    else:
+        done.set_result(None)

@@ -1,4 +1,7 @@
-"""Ties one model to its optimizers, and keeps the two consistent while users change either."""
+"""Ties one model to its optimizers, and keeps the two consistent while users change either.
+
+DDP's broadcast of buffers, for a model that has no wrapper.
+"""
 
 from __future__ import annotations
 
@@ -12,22 +15,20 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_zero import _private_torch
-from lightning_zero.comm.channel import Channel
+from lightning_zero.comm.context import CommContext
 from lightning_zero.core import replicas
-from lightning_zero.core.backward import BackwardPass, BackwardWatcher
-from lightning_zero.core.gates import GatedReduction
-from lightning_zero.core.gradients import ShardedGradients, WholeGradients
-from lightning_zero.core.masters import check_masters
-from lightning_zero.core.optimizer import shard_optimizer, unshard
+from lightning_zero.core.grads.buckets import FullGradBucket, ShardedGradBucket
+from lightning_zero.core.grads.plan import BucketPlan, GradBucketFactory, GradientAccess
+from lightning_zero.core.grads.reducer import BackwardPass, BackwardWatcher, GatedReduction, Observation, Reducer, Task
+from lightning_zero.core.optim.masters import check_masters
+from lightning_zero.core.optim.optimizer import shard_optimizer, unshard
+from lightning_zero.core.optim.step import OptimizerShards
+from lightning_zero.core.param_info import ParamInfo, find_new_params, mark_shared_memory, synchronized_parameters
+from lightning_zero.core.params.backward import GatheringPass, PacedReduction
+from lightning_zero.core.params.init import has_meta_tensors, initialize, leave_meta_device
+from lightning_zero.core.params.sharded import ShardedParameters
 from lightning_zero.core.placement import placement, split_of
-from lightning_zero.core.plan import GradientAccess, GradientsFor, Plan
-from lightning_zero.core.reduction import Observation, Reduction, Task
 from lightning_zero.core.settings import OptimizerKind, Settings
-from lightning_zero.core.shards import OptimizerShards
-from lightning_zero.core.slots import Slot, find_new_slots, mark_shared_memory, synchronized_parameters
-from lightning_zero.core.units.initialize import has_meta_tensors, initialize, leave_meta_device
-from lightning_zero.core.units.model import ShardedParameters
-from lightning_zero.core.units.passes import GatheringPass, PacedReduction
 
 engines: weakref.WeakKeyDictionary[nn.Module, Engine] = weakref.WeakKeyDictionary()  # those that outlive a Trainer
 
@@ -52,7 +53,7 @@ class Engine:
         settings: Settings,
         device: torch.device,
         weights: Mapping[str, Any] | None = None,
-        gradients_for: GradientsFor = WholeGradients,
+        gradients_for: GradBucketFactory = FullGradBucket,
     ) -> None:
         """`gradients_for` makes the buckets whose gradients stay whole."""
         if settings.stage == 3:
@@ -60,69 +61,71 @@ class Engine:
         places = places_model(module, settings)
         replicas.check_replicas(module, device, settings.broadcast_buffers, anywhere=places)
         self.settings = settings
-        self.channel = Channel.lease(self, device)
-        self.plan = Plan(settings, self.channel, gradients_for)
+        self.comm = CommContext.lease(self, device)
+        self.plan = BucketPlan(settings, self.comm, gradients_for)
         self.optimizers: dict[Optimizer, OptimizerKind] = {}
         self.listening = self.syncing = True
         self.after_reduction: Callable[[], None] = lambda: None
         self.module = weakref.ref(module)  # so that a table of engines by module can forget both
         self.has_buffers = settings.broadcast_buffers and bool(replicas.synchronized_buffers(module))
-        self._access = GradientAccess(whole=True, norms=False)
+        self._access = GradientAccess(full=True, norms=False)
         self._shards: dict[Optimizer, OptimizerShards] = {}
-        self._slots: list[Slot] = []
-        self._dormant: list[Slot] = []  # frozen so far
+        self._infos: list[ParamInfo] = []
+        self._dormant: list[ParamInfo] = []  # frozen so far
         self._addresses: list[int] = []
         self._grouping: list[list[int]] | None = None
         self._watcher = BackwardWatcher(self._begin)
         self.parameters: ShardedParameters | None = None
-        self._slots += find_new_slots(module, [])
-        self._gated = any(placement(slot.parameter)._gates_backward for slot in self._slots)
+        self._infos += find_new_params(module, [])
+        self._has_backward_collectives = any(
+            placement(info.parameter)._has_backward_collectives for info in self._infos
+        )
         if places:
             self._place(module, weights)
-        whole = (p for p in synchronized_parameters(module).values() if self.chunk_of(p) is None)
-        replicas.broadcast_parameters(((parameter, parameter) for parameter in whole), self.channel)
+        full = (p for p in synchronized_parameters(module).values() if self.bucket_shard_of(p) is None)
+        replicas.broadcast_parameters(((parameter, parameter) for parameter in full), self.comm)
         self.broadcast_buffers()
-        self._watch(self._slots)
+        self._watch(self._infos)
 
     def _place(self, module: nn.Module, weights: Mapping[str, Any] | None) -> None:
         """At stage 3 each unit goes to the device, and is sharded, before the next."""
         if self.settings.stage == 3:
-            mark_shared_memory(self._slots)
-            self.parameters = ShardedParameters(module, self._slots, self.settings, self.channel, self.plan.routes)
-            self.parameters.keeper.gated = self._gated
-            self.parameters.keeper.enter_backward = self.enter_backward
-        unset = leave_meta_device(module, self._slots, self.channel.device)
+            mark_shared_memory(self._infos)
+            self.parameters = ShardedParameters(module, self._infos, self.settings, self.comm, self.plan.routes)
+            self.parameters.manager.gated = self._has_backward_collectives
+            self.parameters.manager.enter_backward = self.enter_backward
+        unset = leave_meta_device(module, self._infos, self.comm.device)
         if self.parameters is not None:
-            self.parameters.follow(self.plan.lay_out(self.plan.members(self._slots, {})))
-        module.to(self.channel.device)
+            self.parameters.follow(self.plan.lay_out(self.plan.entries(self._infos, {})))
+        module.to(self.comm.device)
         if unset:
-            initialize(module, unset, self.channel, self.parameters.keeper if self.parameters else None, weights)
+            initialize(module, unset, self.comm, self.parameters.manager if self.parameters else None, weights)
 
-    def chunk_of(self, parameter: Tensor) -> Tensor | None:
+    def bucket_shard_of(self, parameter: Tensor) -> Tensor | None:
         """At stage 3, the chunk that has this rank's piece of the parameter."""
-        if self.parameters is None or not self.parameters.keeper.keeps(parameter):
+        if self.parameters is None or not self.parameters.manager.manages(parameter):
             return None
-        return self.parameters.keeper.chunk_of(parameter).flat
+        return self.parameters.manager.bucket_shard_of(parameter).flat
 
     @contextmanager
     def updating(self) -> Iterator[None]:
         """Around an optimizer's step."""
         self._watcher.settle()
-        with self.parameters.keeper.changing_chunks("an optimizer step") if self.parameters else nullcontext():
+        with self.parameters.manager.updating_shards("an optimizer step") if self.parameters else nullcontext():
             self.refresh()
             with _private_torch.without_torch_function() if self.parameters else nullcontext():
                 yield
 
     def set_masters(self, originals: Mapping[int, Tensor]) -> None:
         """Start the masters from rank 0's float32 weights, by the id of the parameter that was cast from them."""
-        for slot in self._slots:
-            if slot.planned and id(slot.parameter) in originals:
-                whole = originals[id(slot.parameter)].to(self.channel.device)
-                is_part = whole.shape == slot.parameter.shape  # if the model was split before the cast
-                among = placement(slot.parameter)._replicas if is_part else None
-                replicas.broadcast_from_rank_0([whole], self.channel, among)
+        for info in self._infos:
+            if info.planned and id(info.parameter) in originals:
+                full = originals[id(info.parameter)].to(self.comm.device)
+                is_split = full.shape == info.parameter.shape  # if the model was split before the cast
+                among = placement(info.parameter)._replicas if is_split else None
+                replicas.broadcast_from_rank_0([full], self.comm, among)
                 for shards in self._shards.values():
-                    shards.set_master(slot.parameter, whole)
+                    shards.set_master(info.parameter, full)
 
     def set_optimizers(self, optimizers: Mapping[Optimizer, OptimizerKind], access: GradientAccess) -> None:
         """Shard these, and let go of any others."""
@@ -131,16 +134,16 @@ class Engine:
         for optimizer, kind in optimizers.items():
             if optimizer not in self.optimizers:
                 unshard(optimizer)
-                if kind != "global" and (self.channel.size > 1 or self.parameters or self.settings.master_weights):
+                if kind != "global" and (self.comm.size > 1 or self.parameters or self.settings.master_weights):
                     self._shards[optimizer] = OptimizerShards(optimizer, kind, self)
                     shard_optimizer(self._shards[optimizer])
         self.optimizers, self._grouping = dict(optimizers), None
-        self._access = access if self.channel.size > 1 else access._replace(whole=True)
+        self._access = access if self.comm.size > 1 else access._replace(full=True)
         self.refresh()
 
     @property
     def reduces_every_backward(self) -> bool:
-        return self.settings.stage > 1 and any(isinstance(bucket, ShardedGradients) for bucket in self.plan.buckets)
+        return self.settings.stage > 1 and any(isinstance(bucket, ShardedGradBucket) for bucket in self.plan.buckets)
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -156,12 +159,12 @@ class Engine:
 
     def broadcast_buffers(self) -> None:
         if self.has_buffers and (module := self.module()) is not None:
-            replicas.broadcast_from_rank_0(replicas.synchronized_buffers(module).values(), self.channel)
+            replicas.broadcast_from_rank_0(replicas.synchronized_buffers(module).values(), self.comm)
 
     def release_optimizers(self) -> None:
         """It does not communicate, since it also runs after one rank's exception."""
         if self.parameters is not None:
-            self.parameters.keeper.sweep()
+            self.parameters.manager.reshard()
         for gradients in self.plan.buckets:
             gradients.drop()
         for shards in self._shards.values():
@@ -176,7 +179,7 @@ class Engine:
             self.parameters.make_whole()
         if (module := self.module()) is not None:
             engines.pop(module, None)
-        self.channel.release()
+        self.comm.release()
 
     # Following the user's changes
 
@@ -184,7 +187,7 @@ class Engine:
         """Catch up with unfrozen parameters, new groups and replaced data. It is cheap while nothing has changed."""
         self._watcher.settle()
         grouping = [list(map(id, group["params"])) for optimizer in self.optimizers for group in optimizer.param_groups]
-        regrouped = grouping != self._grouping or any(slot.parameter.requires_grad for slot in self._dormant)
+        regrouped = grouping != self._grouping or any(info.parameter.requires_grad for info in self._dormant)
         moved = self._find_addresses() != self._addresses
         if regrouped or moved:
             with torch.inference_mode(False), torch.no_grad():
@@ -192,8 +195,8 @@ class Engine:
             self._grouping = grouping
 
     def _catch_up(self, regrouped: bool, moved: bool) -> None:
-        members = (member for gradients in self.plan.buckets for member in gradients.bucket.members)
-        if reshaped := [self._slots[m.key] for m in members if moved and self._slots[m.key].geometry != m.geometry]:
+        entries = (entry for gradients in self.plan.buckets for entry in gradients.bucket.entries)
+        if reshaped := [self._infos[m.key] for m in entries if moved and self._infos[m.key].layout != m.layout]:
             self._watch(reshaped)  # a new dtype brings a new autograd node
         if regrouped:
             self._watch(self._dormant)
@@ -206,43 +209,48 @@ class Engine:
         self._addresses = self._find_addresses()
 
     def _find_addresses(self) -> list[int]:
-        return [slot.parameter.data_ptr() for slot in self._slots if slot.kept_geometry is None]
+        return [info.parameter.data_ptr() for info in self._infos if info.sharded_layout is None]
 
     def _add_late_parameters(self) -> None:
-        if (module := self.module()) is not None and (slots := find_new_slots(module, self._slots)):
-            replicas.check_replicas(module, self.channel.device, with_buffers=False)
-            replicas.broadcast_from_rank_0([slot.parameter for slot in slots], self.channel)
-            self._add_slots(slots)
+        if (module := self.module()) is not None and (infos := find_new_params(module, self._infos)):
+            replicas.check_replicas(module, self.comm.device, with_buffers=False)
+            replicas.broadcast_from_rank_0([info.parameter for info in infos], self.comm)
+            self._add_params(infos)
 
-    def _add_slots(self, slots: list[Slot]) -> None:
-        self._slots += slots
-        self._watch(slots)
+    def _add_params(self, infos: list[ParamInfo]) -> None:
+        self._infos += infos
+        self._watch(infos)
 
-    def _watch(self, slots: list[Slot]) -> None:
-        for slot in slots:
-            self._watcher.watch(slot.key, slot.parameter)
+    def _watch(self, infos: list[ParamInfo]) -> None:
+        for info in infos:
+            self._watcher.watch(info.key, info.parameter)
 
     def _replan(self) -> None:
-        mark_shared_memory(self._slots)
-        members = self.plan.members(self._slots, self.optimizers)
+        mark_shared_memory(self._infos)
+        entries = self.plan.entries(self._infos, self.optimizers)
         replicas.require_same(
             [
-                (self._slots[m.key].name, f"(number {m.key}) in optimizers {list(m.family)}, {m.sharding.name.lower()}")
-                for m in members
+                (
+                    self._infos[m.key].name,
+                    f"(number {m.key}) in optimizers {list(m.optimizer_ids)}, {m.sharding.name.lower()}",
+                )
+                for m in entries
             ],
-            self.channel.device,
+            self.comm.device,
             "The ranks train different parameters",
             "Freeze the same parameters and build the same optimizers on every rank.",
         )
-        check_masters(members, self._slots, self.settings)
-        self.plan.rebuild(members, self._slots, self._access)
+        check_masters(entries, self._infos, self.settings)
+        self.plan.rebuild(entries, self._infos, self._access)
         if self.parameters is not None:
             self.parameters.follow(self.plan.layout)
-        self._dormant = [slot for slot in self._slots if not slot.planned]
-        names = {id(slot.parameter): slot.name for slot in self._slots}
+        self._dormant = [info for info in self._infos if not info.planned]
+        names = {id(info.parameter): info.name for info in self._infos}
         for number, optimizer in enumerate(self.optimizers):
             if optimizer in self._shards:
-                own = [g for g in self.plan.buckets if g.bucket.is_sharded and number in g.bucket.members[0].family]
+                own = [
+                    g for g in self.plan.buckets if g.bucket.is_sharded and number in g.bucket.entries[0].optimizer_ids
+                ]
                 self._shards[optimizer].follow(own, names)
 
     # The backward pass
@@ -251,7 +259,7 @@ class Engine:
         if not self.listening:
             return self._local_pass()
         if reduces := self.syncing or self.reduces_every_backward:
-            forward = self.parameters.meet_for_backward() if self.parameters else None
+            forward = self.parameters.agree_on_forward() if self.parameters else None
             self.refresh()
         active = [
             gradients
@@ -259,20 +267,50 @@ class Engine:
             if gradients.unreduced or any(parameter.requires_grad for parameter in gradients.parameters)
         ]
         if reduces:
-            task = Task(active, self._slots, self.channel, mid_window=not self.syncing, on_finish=self._finish)
+            task = Task(active, self._infos, self.comm, accumulating=not self.syncing, on_finish=self._finish)
             if self.parameters is None or forward is None:
-                return (GatedReduction if self._gated else Reduction)(task)
-            return PacedReduction(task, self.parameters.keeper, forward)
+                return (GatedReduction if self._has_backward_collectives else Reducer)(task)
+            return PacedReduction(task, self.parameters.manager, forward)
         for gradients in active:
             gradients.unreduced = True
         return self._local_pass()
 
     def _local_pass(self) -> BackwardPass:
-        return GatheringPass(self.parameters.keeper) if self.parameters else BackwardPass()
+        return GatheringPass(self.parameters.manager) if self.parameters else BackwardPass()
 
     def _finish(self, observations: dict[int, Observation]) -> None:
         if observations:
-            self.plan.learn(self._slots, observations)
+            self.plan.learn(self._infos, observations)
             self._replan()
         if self.syncing:
             self.after_reduction()
+
+
+class BufferHook:
+    """Broadcasts before a training forward pass, when DDP would.
+
+    Any other forward pass may run on one rank alone, or compiled, and must not communicate. It finds rank 0's buffers
+    in place all the same, since they are also sent when a backward pass ends.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = weakref.ref(engine)
+        self._due = False
+        engine.after_reduction = self._after_reduction
+
+    def __call__(self, module: nn.Module, args: Any) -> None:
+        if torch.compiler.is_compiling() or not (module.training and torch.is_grad_enabled()):
+            return
+        if (engine := self._engine()) is not None:
+            if self._due:
+                engine.broadcast_buffers()
+            self._due &= engine.syncing
+
+    def _after_reduction(self) -> None:
+        if (engine := self._engine()) is not None:
+            engine.broadcast_buffers()
+            self._due = True
+
+    def __reduce__(self) -> Any:
+        """A copy of the model is a plain one: it gets a hook that hands back its arguments, and needs no import."""
+        return getattr, ({}, "get")

@@ -14,9 +14,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lightning_zero.comm.quantization import BLOCK, ERROR_DTYPE, ROW_BYTES
-from lightning_zero.core.layout import Bucket, Member, sharers_among
-from lightning_zero.core.masters import SIXTEEN_BITS
-from lightning_zero.core.optimizer import plain_class
+from lightning_zero.core.layout import Bucket, BucketEntry, shard_groups
+from lightning_zero.core.optim.masters import SIXTEEN_BITS
+from lightning_zero.core.optim.optimizer import plain_class
 from lightning_zero.core.placement import split_of
 from lightning_zero.core.routes import can_be_quantized
 
@@ -75,16 +75,16 @@ class ModelState:
     parameter_bytes: int
     state_tensors: Mapping[int, int] | None
     master_weights: bool = False
-    other_parts_bytes: int = 0  # of split parameters
+    other_slices_bytes: int = 0  # of split parameters
 
     @property
     def training(self) -> list[Bucket]:
-        return [bucket for bucket in self.layout if bucket.members[0].trains]
+        return [bucket for bucket in self.layout if bucket.entries[0].trains]
 
-    def state_per_element(self, member: Member) -> int:
-        tensors, dtype = (self.state_tensors or {}).get(member.key, 0), member.geometry.dtype
+    def state_per_element(self, entry: BucketEntry) -> int:
+        tensors, dtype = (self.state_tensors or {}).get(entry.key, 0), entry.layout.dtype
         if self.master_weights and dtype in SIXTEEN_BITS:
-            return (tensors + len(member.family)) * torch.float32.itemsize  # each optimizer has its own master
+            return (tensors + len(entry.optimizer_ids)) * torch.float32.itemsize  # each optimizer has its own master
         return tensors * dtype.itemsize
 
 
@@ -95,21 +95,21 @@ class Regime:
     stage: int
     world_size: int
     accumulation: int = 1
-    whole_gradients: bool = False
-    wire_dtype: torch.dtype | None = None
+    full_gradients: bool = False
+    comm_dtype: torch.dtype | None = None
     shard_size: int | None = None
     compression: str | None = None
 
     def shards_gradients(self, bucket: Bucket) -> bool:
-        return bucket.is_sharded and (not self.whole_gradients or bucket.members[0].replicas is not None)
+        return bucket.is_sharded and (not self.full_gradients or bucket.entries[0].replicas is not None)
 
     def copies(self, bucket: Bucket) -> int:
         """How many hosts have each chunk."""
-        replicas = bucket.members[0].replicas
-        return (replicas.size if replicas else self.world_size) // _sharers(bucket)
+        replicas = bucket.entries[0].replicas
+        return (replicas.size if replicas else self.world_size) // _shard_group(bucket)
 
     def quantizes(self, bucket: Bucket) -> bool:
-        senders = _sharers(bucket) if self.shard_size is None else self.copies(bucket)
+        senders = _shard_group(bucket) if self.shard_size is None else self.copies(bucket)
         return self.compression is not None and senders > 1 and can_be_quantized(bucket)
 
     def quantizes_weights(self, bucket: Bucket) -> bool:
@@ -121,7 +121,7 @@ def sharded_footprint(model: ModelState, regime: Regime) -> Footprint:
     parameters += model.parameter_bytes
     for bucket in model.layout:
         if bucket.unit is not None:
-            parameters += _per_rank(_chunk_bytes(bucket) - _whole_bytes(bucket), bucket, regime)
+            parameters += _per_rank(_shard_bytes(bucket) - _full_bytes(bucket), bucket, regime)
     for bucket in model.training:
         gradients += _per_rank(_gradient_bytes(bucket, regime) + _error_bytes(bucket, regime), bucket, regime)
         state += _per_rank(_state_bytes(bucket, model) + _copy_bytes(bucket, model, regime), bucket, regime)
@@ -131,10 +131,10 @@ def sharded_footprint(model: ModelState, regime: Regime) -> Footprint:
 
 def ddp_footprint(model: ModelState, world_size: int) -> Footprint:
     """Everything whole, the masters too, and one all-reduce per step."""
-    members = [(m, len(m.replicas.groups) if m.replicas else 1) for bucket in model.training for m in bucket.members]
-    gradients = sum(parts * member.geometry.nbytes for member, parts in members)
-    state = sum(parts * member.geometry.numel * model.state_per_element(member) for member, parts in members)
-    parameters = model.parameter_bytes + model.other_parts_bytes
+    entries = [(m, len(m.replicas.groups) if m.replicas else 1) for bucket in model.training for m in bucket.entries]
+    gradients = sum(parts * entry.layout.nbytes for entry, parts in entries)
+    state = sum(parts * entry.layout.numel * model.state_per_element(entry) for entry, parts in entries)
+    parameters = model.parameter_bytes + model.other_slices_bytes
     return Footprint(parameters, gradients, _if_known(state, model), _sent(2 * gradients, world_size))
 
 
@@ -144,7 +144,7 @@ def parameter_bytes(module: nn.Module) -> tuple[int, int]:
     for parameter in module.parameters():
         split = split_of(parameter)
         own += parameter.numel() * parameter.element_size()
-        others += (math.prod(split.whole_shape) - parameter.numel()) * parameter.element_size() if split else 0
+        others += (math.prod(split.full_shape) - parameter.numel()) * parameter.element_size() if split else 0
     return own, others
 
 
@@ -179,34 +179,34 @@ def _if_known(state_bytes: int, model: ModelState) -> int | None:
     return None if model.state_tensors is None else state_bytes
 
 
-def _per_rank(per_chunk: np.ndarray | int, bucket: Bucket, regime: Regime) -> np.ndarray | int:
-    if not isinstance(per_chunk, np.ndarray):
-        return per_chunk
-    if bucket.members[0].replicas is None:
-        return np.tile(per_chunk, regime.copies(bucket))
-    sharers = sharers_among(bucket.members[0].replicas, regime.world_size, regime.shard_size)
-    assert sharers is not None
-    return per_chunk[list(map(sharers.position_of, range(regime.world_size)))]
+def _per_rank(per_shard: np.ndarray | int, bucket: Bucket, regime: Regime) -> np.ndarray | int:
+    if not isinstance(per_shard, np.ndarray):
+        return per_shard
+    if bucket.entries[0].replicas is None:
+        return np.tile(per_shard, regime.copies(bucket))
+    shard_group = shard_groups(bucket.entries[0].replicas, regime.world_size, regime.shard_size)
+    assert shard_group is not None
+    return per_shard[list(map(shard_group.position_of, range(regime.world_size)))]
 
 
-def _sharers(bucket: Bucket) -> int:
+def _shard_group(bucket: Bucket) -> int:
     return len(bucket.bounds) - 1
 
 
-def _whole_bytes(bucket: Bucket) -> int:
+def _full_bytes(bucket: Bucket) -> int:
     return bucket.offsets[-1] * bucket.dtype.itemsize
 
 
-def _chunk_bytes(bucket: Bucket) -> np.ndarray:
+def _shard_bytes(bucket: Bucket) -> np.ndarray:
     """Per rank, with the padding."""
     return np.diff(bucket.bounds) * bucket.dtype.itemsize
 
 
 def _gradient_bytes(bucket: Bucket, regime: Regime) -> np.ndarray | int:
     if not regime.shards_gradients(bucket):
-        return _whole_bytes(bucket)
-    accumulates_whole = regime.stage == 1 and regime.accumulation > 1  # the chunk stays allocated meanwhile
-    return _chunk_bytes(bucket) + (_whole_bytes(bucket) if accumulates_whole else 0)
+        return _full_bytes(bucket)
+    accumulates_full = regime.stage == 1 and regime.accumulation > 1  # the chunk stays allocated meanwhile
+    return _shard_bytes(bucket) + (_full_bytes(bucket) if accumulates_full else 0)
 
 
 def _error_bytes(bucket: Bucket, regime: Regime) -> np.ndarray | int:
@@ -220,12 +220,12 @@ def _copy_bytes(bucket: Bucket, model: ModelState, regime: Regime) -> np.ndarray
     if not regime.quantizes_weights(bucket):
         return 0
     copies = 1 if model.master_weights and bucket.dtype in SIXTEEN_BITS else 2
-    return _chunk_bytes(bucket) * copies * len(bucket.members[0].family)
+    return _shard_bytes(bucket) * copies * len(bucket.entries[0].optimizer_ids)
 
 
 def _state_bytes(bucket: Bucket, model: ModelState) -> np.ndarray | int:
     """State is kept per piece, so the padding has none."""
-    below_offsets = np.cumsum([0, *(m.geometry.numel * model.state_per_element(m) for m in bucket.members)])
+    below_offsets = np.cumsum([0, *(m.layout.numel * model.state_per_element(m) for m in bucket.entries)])
     if not bucket.is_sharded:
         return int(below_offsets[-1])
     return np.diff(np.interp(bucket.bounds, bucket.offsets, below_offsets).round().astype(np.int64))
@@ -237,9 +237,9 @@ def _traffic(model: ModelState, regime: Regime) -> tuple[int, int | None]:
     reductions = regime.accumulation if reduces_every_backward else 1
     by_size: Counter[int] = Counter()  # of the group
     for bucket in model.layout:
-        reduced = reductions * _reduced_bytes(bucket, regime) if bucket.members[0].trains else 0
+        reduced = reductions * _reduced_bytes(bucket, regime) if bucket.entries[0].trains else 0
         width = _QUANTIZED_WIDTH if regime.quantizes_weights(bucket) else bucket.dtype.itemsize
-        by_size[_sharers(bucket)] += int(reduced + _gathers(bucket, regime) * bucket.size * width)
+        by_size[_shard_group(bucket)] += int(reduced + _gathers(bucket, regime) * bucket.size * width)
     across = sum(_crossing_bytes(bucket, regime, reductions) for bucket in model.training)
     within = sum(_sent(nbytes, size) for size, nbytes in by_size.items())
     return within + across, None if regime.shard_size is None else across
@@ -253,12 +253,12 @@ def _reduced_bytes(bucket: Bucket, regime: Regime) -> float:
 
 def _crossing_bytes(bucket: Bucket, regime: Regime, reductions: int) -> int:
     """An all-reduce of a chunk, which for sharded gradients waits for the last micro-batch."""
-    chunk_bytes = bucket.size / _sharers(bucket) * _gradient_width(bucket, regime, regime.quantizes(bucket))
-    return _sent(int(2 * chunk_bytes), regime.copies(bucket)) * (1 if regime.shards_gradients(bucket) else reductions)
+    shard_bytes = bucket.size / _shard_group(bucket) * _gradient_width(bucket, regime, regime.quantizes(bucket))
+    return _sent(int(2 * shard_bytes), regime.copies(bucket)) * (1 if regime.shards_gradients(bucket) else reductions)
 
 
 def _gradient_width(bucket: Bucket, regime: Regime, quantized: bool) -> float:
-    dtype = regime.wire_dtype if regime.wire_dtype and bucket.dtype.is_floating_point else bucket.dtype
+    dtype = regime.comm_dtype if regime.comm_dtype and bucket.dtype.is_floating_point else bucket.dtype
     return _QUANTIZED_WIDTH if quantized else dtype.itemsize
 
 

@@ -18,7 +18,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_zero.comm.partition import Partition
+from lightning_zero.comm.mesh import Partition
 from lightning_zero.errors import SetupError
 
 ALIGNMENT = 8  # elements; CUDA's fused kernels vectorize only over aligned pointers
@@ -34,13 +34,13 @@ class Sharding(IntEnum):
     SPARSE = 3  # whole, on every rank, from sparse gradients
 
 
-class Geometry(NamedTuple):
+class TensorLayout(NamedTuple):
     shape: tuple[int, ...]
     stride: tuple[int, ...]
     dtype: torch.dtype
 
     @classmethod
-    def of(cls, tensor: Tensor) -> Geometry:
+    def of(cls, tensor: Tensor) -> TensorLayout:
         """A tensor's layout; for one with gaps or overlaps, that of its gradient."""
         stride = tensor.stride() if is_dense(tensor) else torch.empty(tensor.shape, device="meta").stride()
         return cls(tuple(tensor.shape), stride, tensor.dtype)
@@ -63,44 +63,44 @@ class Geometry(NamedTuple):
         return tensor.as_strided((tensor.numel(),), (1,))
 
 
-class Member(NamedTuple):
+class BucketEntry(NamedTuple):
     """A parameter, as the layout sees it. Only members of one family share a bucket."""
 
     key: int
-    geometry: Geometry
+    layout: TensorLayout
     sharding: Sharding
-    family: tuple[int, ...]  # the optimizers that hold it
+    optimizer_ids: tuple[int, ...]  # the optimizers that hold it
     unit: int | None = None  # at stage 3, the unit with which its values are gathered
     trains: bool = True  # only a unit has members that do not
     replicas: Partition | None = None  # the ranks that have the same values; None for all
     divisor: int | None = None  # of their summed gradient; None for the world size
 
 
-class Piece(NamedTuple):
+class ParamShard(NamedTuple):
     position: int  # of the member in its bucket
-    geometry: Geometry
+    layout: TensorLayout
     start: int  # in the member
     stop: int
-    chunk_offset: int
+    shard_offset: int
 
     @property
-    def is_whole(self) -> bool:
-        return self.stop - self.start == self.geometry.numel
+    def is_full(self) -> bool:
+        return self.stop - self.start == self.layout.numel
 
-    def of_whole(self, tensor: Tensor) -> Tensor:
+    def of_full(self, tensor: Tensor) -> Tensor:
         """This piece of a tensor that has the member's shape. A whole member keeps that shape; a part is 1-D."""
-        flat = self.geometry.flatten(tensor)
-        return self.geometry.view(flat) if self.is_whole else flat[self.start : self.stop]
+        flat = self.layout.flatten(tensor)
+        return self.layout.view(flat) if self.is_full else flat[self.start : self.stop]
 
-    def of_chunk(self, chunk: Tensor) -> Tensor:
-        if self.is_whole:
-            return self.geometry.view(chunk, self.chunk_offset)
-        return chunk[self.chunk_offset : self.chunk_offset + self.stop - self.start]
+    def of_bucket_shard(self, bucket_shard: Tensor) -> Tensor:
+        if self.is_full:
+            return self.layout.view(bucket_shard, self.shard_offset)
+        return bucket_shard[self.shard_offset : self.shard_offset + self.stop - self.start]
 
 
 @dataclass(frozen=True)
 class Bucket:
-    members: tuple[Member, ...]
+    entries: tuple[BucketEntry, ...]
     bounds: tuple[int, ...] = field(repr=False)
     rank: int
 
@@ -109,20 +109,20 @@ class Bucket:
 
     @property
     def key(self) -> int:
-        return self.members[0].key
+        return self.entries[0].key
 
     @property
     def unit(self) -> int | None:
-        return self.members[0].unit
+        return self.entries[0].unit
 
     @property
     def arrangement(self) -> tuple[object, ...]:
         """Equal for buckets whose chunks hold the same elements."""
-        return self.bounds, *((member.key, member.geometry) for member in self.members)
+        return self.bounds, *((entry.key, entry.layout) for entry in self.entries)
 
     @property
     def sharding(self) -> Sharding:
-        return self.members[0].sharding
+        return self.entries[0].sharding
 
     @property
     def is_sharded(self) -> bool:
@@ -130,7 +130,7 @@ class Bucket:
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.members[0].geometry.dtype
+        return self.entries[0].layout.dtype
 
     @property
     def size(self) -> int:
@@ -138,55 +138,57 @@ class Bucket:
         return self.bounds[-1]
 
     @property
-    def chunk_size(self) -> int:
+    def shard_numel(self) -> int:
         return self.bounds[self.rank + 1] - self.bounds[self.rank]
 
     @cached_property
     def offsets(self) -> tuple[int, ...]:
         """Where each member starts, and where the last one ends."""
-        return tuple(accumulate((member.geometry.numel for member in self.members), initial=0))
+        return tuple(accumulate((entry.layout.numel for entry in self.entries), initial=0))
 
     @cached_property
-    def pieces(self) -> tuple[Piece, ...]:
+    def param_shards(self) -> tuple[ParamShard, ...]:
         """This rank's."""
         low, high = self.bounds[self.rank : self.rank + 2]
-        pieces = []
-        for position, member in enumerate(self.members):
+        param_shards = []
+        for position, entry in enumerate(self.entries):
             offset = self.offsets[position]
             start, stop = max(offset, low), min(self.offsets[position + 1], high)
             if stop > start:
-                pieces.append(Piece(position, member.geometry, start - offset, stop - offset, start - low))
-        return tuple(pieces)
+                param_shards.append(ParamShard(position, entry.layout, start - offset, stop - offset, start - low))
+        return tuple(param_shards)
 
 
 def plan_buckets(
-    members: Sequence[Member], bucket_bytes: int, rank: int, world_size: int, shard_size: int | None = None
+    entries: Sequence[BucketEntry], bucket_bytes: int, rank: int, world_size: int, shard_size: int | None = None
 ) -> list[Bucket]:
     """Buckets for members that are listed in the order their gradients come, in the order they fill up."""
     seats: dict[Partition | None, tuple[int, int]] = {}
     owners: dict[int, int] = {}
-    for replicas in dict.fromkeys(member.replicas for member in members):
-        sharers = sharers_among(replicas, world_size, shard_size)
-        seats[replicas] = (rank, world_size) if sharers is None else (sharers.position_of(rank), sharers.size)
-        owned = [member for member in members if member.sharding is Sharding.OWNED and member.replicas == replicas]
+    for replicas in dict.fromkeys(entry.replicas for entry in entries):
+        shard_group = shard_groups(replicas, world_size, shard_size)
+        seats[replicas] = (
+            (rank, world_size) if shard_group is None else (shard_group.position_of(rank), shard_group.size)
+        )
+        owned = [entry for entry in entries if entry.sharding is Sharding.OWNED and entry.replicas == replicas]
         owners |= _balance(owned, seats[replicas][1])
-    arrival = {member.key: position for position, member in enumerate(members)}
-    runs = sorted(_runs(members, bucket_bytes), key=lambda run: arrival[run[-1].key])
+    arrival = {entry.key: position for position, entry in enumerate(entries)}
+    runs = sorted(_runs(entries, bucket_bytes), key=lambda run: arrival[run[-1].key])
     return [_lay_out(run, owners, *seats[run[0].replicas]) for run in runs]
 
 
 @lru_cache(maxsize=64)
-def sharers_among(replicas: Partition | None, world_size: int, shard_size: int | None) -> Partition | None:
+def shard_groups(replicas: Partition | None, world_size: int, shard_size: int | None) -> Partition | None:
     """The ranks over which a bucket is cut: its replicas within one block of `shard_size` ranks. None for all."""
     if shard_size is None or shard_size == world_size:
         return replicas
-    sharers = (replicas or Partition((tuple(range(world_size)),))).cut_by(lambda rank: rank // shard_size)
-    if not sharers.is_even:
+    shard_group = (replicas or Partition((tuple(range(world_size)),))).cut_by(lambda rank: rank // shard_size)
+    if not shard_group.is_even:
         raise SetupError(
             f"`shard_size={shard_size}` would cut some parameters into more pieces than others. It must divide the "
             f"{world_size} ranks, and be a multiple of the number of ranks that split a layer."
         )
-    return sharers
+    return shard_group
 
 
 def is_dense(tensor: Tensor) -> bool:
@@ -196,44 +198,44 @@ def is_dense(tensor: Tensor) -> bool:
     return tensor.permute(sorted(range(tensor.ndim), key=lambda dim: -tensor.stride()[dim])).is_contiguous()
 
 
-def _runs(members: Iterable[Member], bucket_bytes: int) -> list[list[Member]]:
-    runs: list[list[Member]] = []
-    filling: dict[Hashable, tuple[list[Member], int]] = {}
-    for member in members:
-        kind = member.geometry.dtype, *member[2:]  # all but its key and shape
-        nbytes = member.geometry.nbytes if member.unit is None else 0  # a unit travels in one piece
-        if nbytes >= bucket_bytes or member.sharding is Sharding.SPARSE:
-            runs.append([member])  # alone, it needs no packing
+def _runs(entries: Iterable[BucketEntry], bucket_bytes: int) -> list[list[BucketEntry]]:
+    runs: list[list[BucketEntry]] = []
+    filling: dict[Hashable, tuple[list[BucketEntry], int]] = {}
+    for entry in entries:
+        kind = entry.layout.dtype, *entry[2:]  # all but its key and shape
+        nbytes = entry.layout.nbytes if entry.unit is None else 0  # a unit travels in one piece
+        if nbytes >= bucket_bytes or entry.sharding is Sharding.SPARSE:
+            runs.append([entry])  # alone, it needs no packing
             continue
         run, filled = filling.pop(kind, ([], 0))
         if not run:
             runs.append(run)
-        run.append(member)
+        run.append(entry)
         if filled + nbytes < bucket_bytes:
             filling[kind] = run, filled + nbytes
     return runs
 
 
-def _balance(members: Iterable[Member], world_size: int) -> dict[int, int]:
+def _balance(entries: Iterable[BucketEntry], world_size: int) -> dict[int, int]:
     """An owner for each member: the largest goes first, to the rank that has least."""
     loads, owners = [(0, rank) for rank in range(world_size)], {}
-    for member in sorted(members, key=lambda member: (-member.geometry.nbytes, member.key)):
-        load, owners[member.key] = loads[0]
-        heapq.heapreplace(loads, (load + member.geometry.nbytes, owners[member.key]))
+    for entry in sorted(entries, key=lambda entry: (-entry.layout.nbytes, entry.key)):
+        load, owners[entry.key] = loads[0]
+        heapq.heapreplace(loads, (load + entry.layout.nbytes, owners[entry.key]))
     return owners
 
 
-def _lay_out(run: list[Member], owners: dict[int, int], rank: int, world_size: int) -> Bucket:
-    def position(member: Member) -> tuple[int, bool, bool, int]:
+def _lay_out(run: list[BucketEntry], owners: dict[int, int], rank: int, world_size: int) -> Bucket:
+    def position(entry: BucketEntry) -> tuple[int, bool, bool, int]:
         # Odd sizes go last, so that the rest stay aligned; small ones go together, so that they share a message.
-        geometry = member.geometry
-        return owners.get(member.key, 0), geometry.numel % ALIGNMENT > 0, geometry.nbytes < LARGE_BYTES, member.key
+        layout = entry.layout
+        return owners.get(entry.key, 0), layout.numel % ALIGNMENT > 0, layout.nbytes < LARGE_BYTES, entry.key
 
-    members, sizes = tuple(sorted(run, key=position)), [0] * world_size
-    if members[0].sharding is Sharding.SLICED:
-        total = sum(member.geometry.numel for member in members)
+    entries, sizes = tuple(sorted(run, key=position)), [0] * world_size
+    if entries[0].sharding is Sharding.SLICED:
+        total = sum(entry.layout.numel for entry in entries)
         sizes = [-(-total // (world_size * ALIGNMENT)) * ALIGNMENT] * world_size
     else:
-        for member in members:
-            sizes[owners.get(member.key, rank)] += member.geometry.numel
-    return Bucket(members, tuple(accumulate(sizes, initial=0)), rank)
+        for entry in entries:
+            sizes[owners.get(entry.key, rank)] += entry.layout.numel
+    return Bucket(entries, tuple(accumulate(sizes, initial=0)), rank)

@@ -14,8 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_zero import _private_torch
-from lightning_zero.comm.partition import Partition
-from lightning_zero.comm.topology import Team
+from lightning_zero.comm.mesh import MeshAxis, Partition
 
 Ranges = tuple[tuple[int, int], ...]  # (start, stop) pairs
 
@@ -26,42 +25,42 @@ PLACEMENT = "_lightning_zero_placement"  # an attribute of each parameter that h
 class Split:
     """How a whole tensor is cut. `parts[i]` lists the indices along `dim` that the team's rank i has."""
 
-    whole_shape: tuple[int, ...]
+    full_shape: tuple[int, ...]
     dim: int
     parts: tuple[Ranges, ...]
-    team: Team
+    axis: MeshAxis
 
     @property
-    def part_shape(self) -> tuple[int, ...]:
+    def local_shape(self) -> tuple[int, ...]:
         length = max(sum(stop - start for start, stop in ranges) for ranges in self.parts)
-        return (*self.whole_shape[: self.dim], length, *self.whole_shape[self.dim + 1 :])
+        return (*self.full_shape[: self.dim], length, *self.full_shape[self.dim + 1 :])
 
     def stretches(self, part: int | None = None) -> list[tuple[int, int, int]]:
         """Of a part, this rank's by default: where each range starts in the whole and in the part, and its length."""
         stretches, offset = [], 0
-        for start, stop in self.parts[self.team.rank if part is None else part]:
+        for start, stop in self.parts[self.axis.rank if part is None else part]:
             stretches.append((start, offset, stop - start))
             offset += stop - start
         return stretches
 
-    def cut(self, whole: Tensor) -> Tensor:
+    def cut(self, full: Tensor) -> Tensor:
         """This rank's part, in memory of its own."""
-        part = whole.new_zeros(self.part_shape)
+        part = full.new_zeros(self.local_shape)
         for start, offset, length in self.stretches():
-            part.narrow(self.dim, offset, length).copy_(whole.narrow(self.dim, start, length))
+            part.narrow(self.dim, offset, length).copy_(full.narrow(self.dim, start, length))
         return part
 
     @torch.no_grad()
     def join(self, part: Tensor) -> Tensor:
         """The whole tensor, on the team's device. Every rank of the team calls it."""
-        own = part.detach().to(self.team.device).contiguous()
-        parts, whole = own.new_empty(self.team.size, *own.shape), own.new_empty(self.whole_shape)
+        own = part.detach().to(self.axis.device).contiguous()
+        parts, full = own.new_empty(self.axis.size, *own.shape), own.new_empty(self.full_shape)
         all_bytes, own_bytes = (tensor.view(-1).view(torch.uint8) for tensor in (parts, own))  # gloo lacks some dtypes
-        _private_torch.all_gather(all_bytes, own_bytes, self.team.group).wait()
+        _private_torch.all_gather(all_bytes, own_bytes, self.axis.group).wait()
         for number, theirs in enumerate(parts):
             for start, offset, length in self.stretches(number):
-                whole.narrow(self.dim, start, length).copy_(theirs.narrow(self.dim, offset, length))
-        return whole
+                full.narrow(self.dim, start, length).copy_(theirs.narrow(self.dim, offset, length))
+        return full
 
 
 @dataclass(frozen=True)
@@ -83,13 +82,13 @@ class Placement:
     replica_size: int
     _split: Split | None = field(default=None, repr=False)
     _divisor: int | None = field(default=None, repr=False)  # of the replicas' summed gradient; None for the world size
-    _gates_backward: bool = field(default=False, repr=False)  # see `GatedReduction`
-    _splitting: Any = field(default=None, repr=False, compare=False)  # which made it
+    _has_backward_collectives: bool = field(default=False, repr=False)  # see `GatedReduction`
+    _model_parallel: Any = field(default=None, repr=False, compare=False)  # which made it
 
     @property
     def _replicas(self) -> Partition | None:
         """None for all ranks."""
-        return None if self._split is None else self._split.team.partition.across
+        return None if self._split is None else self._split.axis.partition.across
 
 
 def placement(parameter: Tensor) -> Placement:
@@ -108,5 +107,5 @@ def split_of(value: object) -> Split | None:
     return None if found is None else found._split
 
 
-def whole_shape_of(tensor: Tensor) -> tuple[int, ...]:
-    return split.whole_shape if (split := split_of(tensor)) else tuple(tensor.shape)
+def full_shape_of(tensor: Tensor) -> tuple[int, ...]:
+    return split.full_shape if (split := split_of(tensor)) else tuple(tensor.shape)

@@ -1,7 +1,11 @@
-"""Makes sure that every rank starts from the same model."""
+"""Makes sure that every rank starts from the same model.
+
+Small numbers by which ranks tell whether they have the same values.
+"""
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Iterable, Mapping
 from itertools import zip_longest
 
@@ -9,13 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from lightning_zero import _private_torch
-from lightning_zero.comm.agreement import first_failure, gather_objects, same_everywhere
-from lightning_zero.comm.channel import Channel
-from lightning_zero.comm.partition import Partition
-from lightning_zero.core.layout import Geometry
+from lightning_zero.comm.context import CommContext
+from lightning_zero.comm.mesh import Partition
+from lightning_zero.comm.sync.consensus import first_failure, gather_objects, same_everywhere
+from lightning_zero.core.layout import TensorLayout
+from lightning_zero.core.param_info import synchronized_parameters
+from lightning_zero.core.parameters import ShardedParameter
 from lightning_zero.core.placement import placement
-from lightning_zero.core.released import ReleasedParameter
-from lightning_zero.core.slots import synchronized_parameters
 from lightning_zero.errors import SetupError
 
 
@@ -52,20 +56,20 @@ def require_same(entries: list[tuple[str, str]], device: torch.device, problem: 
                 )
 
 
-def broadcast_from_rank_0(tensors: Iterable[Tensor], channel: Channel, among: Partition | None = None) -> None:
-    collectives = channel.collectives_among(among)
+def broadcast_from_rank_0(tensors: Iterable[Tensor], comm: CommContext, among: Partition | None = None) -> None:
+    collectives = comm.collectives_among(among)
     # Through `.data`, so that a graph that has saved a buffer stays valid.
     if collectives.size > 1 and (data := [tensor.data for tensor in tensors]):
         _private_torch.broadcast_coalesced(collectives.group, data, collectives.bucket_bytes)
 
 
-def broadcast_parameters(values: Iterable[tuple[Tensor, Tensor]], channel: Channel) -> None:
+def broadcast_parameters(values: Iterable[tuple[Tensor, Tensor]], comm: CommContext) -> None:
     """For each (parameter, value), from the first of that parameter's replicas."""
     by_replicas: dict[Partition | None, list[Tensor]] = {}
     for parameter, value in values:
         by_replicas.setdefault(placement(parameter)._replicas, []).append(value)
     for among, tensors in by_replicas.items():
-        broadcast_from_rank_0(tensors, channel, among)
+        broadcast_from_rank_0(tensors, comm, among)
 
 
 def _unready(tensors: Mapping[str, Tensor], parameters: Mapping[str, Tensor], device: torch.device) -> str | None:
@@ -84,6 +88,37 @@ def _describe(tensor: Tensor, is_parameter: bool) -> str:
     if not is_parameter:
         return description
     strides = (
-        "" if type(tensor) is ReleasedParameter or tensor.is_contiguous() else f", strides {Geometry.of(tensor).stride}"
+        ""
+        if type(tensor) is ShardedParameter or tensor.is_contiguous()
+        else f", strides {TensorLayout.of(tensor).stride}"
     )
     return description + strides + ("" if tensor.requires_grad else ", frozen")
+
+
+DIFFERENT_WRITES = (
+    "The ranks wrote different values in `gathered()`. Each keeps only its own piece, so all must make the same "
+    "change: seed them alike, or broadcast the new values inside the block."
+)
+
+
+def digest(value: object) -> int:
+    """32 bits of `repr(value)`. Unlike `hash`, they are the same in every process."""
+    return zlib.crc32(repr(value).encode())
+
+
+@torch.no_grad()
+def checksum(tensors: Iterable[Tensor]) -> int:
+    """Of the bits, since a sum of floats would miss a small change; and of every third word, for changes of order."""
+    sums = []
+    for tensor in tensors:
+        words = _as_words(tensor.detach())
+        sums += [words.sum(dtype=words.dtype).long(), words[::3].sum(dtype=words.dtype).long()]
+    return digest(torch.stack(sums).tolist() if sums else [])
+
+
+def _as_words(tensor: Tensor) -> Tensor:
+    """Bytes, if their number is no multiple of four. A view of a bucket may start anywhere, and words cannot."""
+    flat = tensor.resolve_conj().resolve_neg().reshape(-1)
+    if flat.stride() != (1,) or flat.data_ptr() % 4 or flat.storage_offset() * flat.itemsize % 4:
+        flat = flat.clone(memory_format=torch.contiguous_format)
+    return flat.view(torch.uint8) if flat.nbytes % 4 else flat.view(torch.uint8).view(torch.int32)

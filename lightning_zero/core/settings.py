@@ -50,7 +50,7 @@ class Settings:
         self._require("bucket_size_mb", size is None or is_size, "a positive number, or None for the backend's default")
         self._require(
             "reduce_dtype",
-            self.reduce_dtype is None or self.wire_dtype is not None,
+            self.reduce_dtype is None or self.comm_dtype is not None,
             f"None or a dtype among {', '.join(_REDUCE_DTYPES)}",
         )
         is_count = type(self.shard_size) is int and self.shard_size > 0
@@ -65,7 +65,7 @@ class Settings:
             check_optimizer_kind(self.optimizer_kind)
 
     @property
-    def wire_dtype(self) -> torch.dtype | None:
+    def comm_dtype(self) -> torch.dtype | None:
         return _REDUCE_DTYPES.get(str(self.reduce_dtype).removeprefix("torch."))
 
     def _require(self, name: str, holds: bool, expected: str) -> None:

@@ -1,6 +1,5 @@
 """Mixtures of experts: a layer of our own, and what spreads any model's experts over the ranks."""
 
-from lightning_zero.moe.balance import collect_losses, routing_metrics, update_biases
-from lightning_zero.moe.layer import MoE
+from lightning_zero.moe.layer import MoE, collect_losses, routing_metrics, update_biases
 
 __all__ = ["MoE", "collect_losses", "routing_metrics", "update_biases"]

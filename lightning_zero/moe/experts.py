@@ -1,4 +1,12 @@
-"""The feed-forward networks of `MoE`."""
+"""Turns tokens into rows that are sorted by expert, and the experts' results back into tokens.
+
+Note [Pairs]: a token that chose k experts makes k (token, expert) *pairs*, and each pair is one *row* of an expert's
+input. A pair whose index is `num_experts` has no expert: it is padding, or was dropped.
+
+The feed-forward networks of `MoE`.
+
+One linear layer for each stretch of rows.
+"""
 
 from __future__ import annotations
 
@@ -7,9 +15,37 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
-from lightning_zero.moe.grouped import grouped_linear
-from lightning_zero.moe.pairs import Pairs
+
+class TokenPermutation:
+    """Nothing here makes the host wait for the device, or adds floats in an order that can vary.
+
+    Attributes:
+        bounds: Expert e has the rows from `bounds[e]` to `bounds[e + 1]`. Those without an expert come last.
+    """
+
+    def __init__(self, index: Tensor, num_experts: int) -> None:
+        experts, self._order = index.flatten().sort(stable=True)
+        self._shape = index.shape
+        self.bounds = torch.searchsorted(experts, torch.arange(num_experts + 1, device=index.device))
+
+    @property
+    def row_numbers(self) -> Tensor:
+        """Of each pair, in the shape of the index."""
+        numbers = torch.arange(len(self._order), device=self._order.device)
+        return torch.empty_like(numbers).scatter_(0, self._order, numbers).view(self._shape)
+
+    def rows(self, hidden: Tensor) -> Tensor:
+        rows = hidden.new_empty(len(self._order), hidden.shape[1])
+        return rows.index_put_((self.row_numbers,), hidden.unsqueeze(1))
+
+    def combine(self, rows: Tensor, weights: Tensor) -> Tensor:
+        """Each token's weighted sum. The rows without an expert may be left off."""
+        create = rows.new_empty if len(rows) == len(self._order) else rows.new_zeros
+        unsorted = create(len(self._order), rows.shape[1]).index_copy_(0, self._order[: len(rows)], rows)
+        return (unsorted.unflatten(0, self._shape) * weights.unsqueeze(-1)).sum(1).to(rows.dtype)
+
 
 Activation = Callable[[Tensor], Tensor]
 
@@ -34,7 +70,7 @@ class Experts(nn.Module):
 
     def forward(self, hidden: Tensor, index: Tensor, weights: Tensor) -> Tensor:
         # The last expert also takes the pairs that have none, with no weight: leaving them out would stall a GPU.
-        pairs = Pairs(index.clamp(max=self.num_experts - 1), self.num_experts)
+        pairs = TokenPermutation(index.clamp(max=self.num_experts - 1), self.num_experts)
         ends = pairs.bounds[1:].int()
         inner = _activate(grouped_linear(pairs.rows(hidden), self.up_proj, ends), self.gated, self.activation)
         rows = grouped_linear(inner, self.down_proj, ends)
@@ -62,3 +98,40 @@ def _activate(projected: Tensor, gated: bool, activation: Activation) -> Tensor:
         return activation(projected)
     gate, value = projected.chunk(2, dim=-1)
     return activation(gate) * value
+
+
+_KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_ALIGNMENT = 16  # bytes
+_TOO_MANY_GROUPS = 1024  # for CUDA's kernel
+
+
+@torch.compiler.disable  # the compiler knows the kernel in bfloat16 only
+def grouped_linear(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    """`weight[e]`, of shape (out, in), serves the rows up to `ends[e]`. One that has no rows gets a zero gradient."""
+    if (dtype := autocast_dtype(rows)) is not None:  # the kernel ignores autocast
+        rows, weight = rows.to(dtype), weight.to(dtype)
+    if _suits_kernel(rows, weight):
+        return F.grouped_mm(rows, weight.mT, offs=ends)
+    stretches = rows.tensor_split(ends[:-1].tolist())
+    return torch.cat([F.linear(*operands) for operands in zip(stretches, weight.unbind(), strict=True)])
+
+
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    """What autocast would cast this input of a matrix product to."""
+    device = tensor.device.type
+    casts = tensor.dtype != torch.float64 and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if casts else None
+
+
+def _suits_kernel(rows: Tensor, weight: Tensor) -> bool:
+    has_kernel = rows.is_cpu or (rows.is_cuda and torch.cuda.get_device_capability(rows.device) >= (8, 0))
+    offsets = rows.data_ptr(), weight.data_ptr(), *(size * weight.itemsize for size in weight.shape[1:])
+    return (
+        has_kernel
+        and hasattr(F, "grouped_mm")
+        and len(rows) > 0
+        and len(weight) < _TOO_MANY_GROUPS
+        and weight.dtype in _KERNEL_DTYPES
+        and weight.is_contiguous()
+        and not any(offset % _ALIGNMENT for offset in offsets)
+    )

@@ -1,20 +1,25 @@
-"""A mixture-of-experts layer."""
+"""A mixture-of-experts layer.
+
+Watching and evening out the load on a model's `MoE` layers.
+"""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, get_args
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from lightning_zero.errors import SetupError
 from lightning_zero.moe._private_torch import MOE_LAYER
-from lightning_zero.moe.experts import Activation, Experts, SharedExperts
-from lightning_zero.moe.grouped import autocast_dtype
-from lightning_zero.moe.ledger import Ledger, Statistics
+from lightning_zero.moe.experts import Activation, Experts, SharedExperts, autocast_dtype
 from lightning_zero.moe.router import Choice, Router, Scoring, capacity_for, within_capacity
+from lightning_zero.moe.stats import RouterStats, Statistics
 
 
 class MoE(nn.Module):
@@ -87,17 +92,17 @@ class MoE(nn.Module):
         self.experts: nn.Module = Experts(hidden_size, expert_size, num_experts, gated, activation, **factory)
         shared_size = shared_experts * expert_size
         self.shared = SharedExperts(hidden_size, shared_size, gated, activation, **factory) if shared_size else None
-        self._ledger = Ledger()
+        self._stats = RouterStats()
 
     @property
     def load(self) -> Tensor | None:
         """How many of this rank's tokens chose each expert in the latest call, dropped ones included."""
-        return self._ledger.latest and self._ledger.latest.load
+        return self._stats.latest and self._stats.latest.load
 
     @property
     def dropped(self) -> Tensor | None:
         """How many of those choices found their expert full."""
-        return self._ledger.latest and self._ledger.latest.dropped
+        return self._stats.latest and self._stats.latest.dropped
 
     def forward(self, hidden: Tensor, mask: Tensor | None = None) -> Tensor:
         """Map (..., hidden_size) to the same shape. Where `mask`, of shape (...), is zero, so is the output."""
@@ -121,10 +126,10 @@ class MoE(nn.Module):
             capacity = capacity_for(load, self.capacity_factor, self.min_capacity)
             index, dropped = within_capacity(index, self.num_experts, capacity), (load - capacity).clamp(min=0).sum()
         statistics = Statistics(load, dropped, aux_loss.detach(), z_loss.detach())
-        self._ledger.note(statistics, counts_toward_bias=self.training and self.bias_update_rate > 0)
+        self._stats.note(statistics, counts_toward_bias=self.training and self.bias_update_rate > 0)
         if self.aux_loss_weight or self.z_loss_weight:
             loss = self.aux_loss_weight * aux_loss + self.z_loss_weight * z_loss
-            weights = self._ledger.hand_in(loss, weights, self.training)
+            weights = self._stats.hand_in(loss, weights, self.training)
         return index, weights
 
     def _check_shapes(self, hidden: Tensor, mask: Tensor | None) -> None:
@@ -156,3 +161,61 @@ def _is_rate(value: object) -> bool:
 def _is_activation(value: object) -> bool:
     has_parameters = isinstance(value, nn.Module) and bool(list(value.parameters()))
     return callable(value) and not isinstance(value, type) and not has_parameters
+
+
+@contextmanager
+def collect_losses(model: nn.Module) -> Iterator[list[Tensor]]:
+    """Gives a list, to which each call of an `MoE` layer in the block adds its weighted auxiliary and z losses.
+
+    Add `sum(losses)` to your own loss.
+    """
+    losses: list[Tensor] = []
+    all_stats = [layer._stats for layer in _layers_of(model, "collect_losses").values()]
+    for stats in all_stats:
+        stats.collectors.append(losses)
+    try:
+        yield losses
+    finally:
+        for stats in all_stats:
+            stats.collectors.pop()
+
+
+@torch.no_grad()
+def update_biases(model: nn.Module, group: dist.ProcessGroup | None = None) -> None:
+    """Move each router's bias toward the experts that were chosen least since the last call.
+
+    Call it after each optimizer step, on every rank of `group`, which is all ranks by default. Their counts are added.
+    """
+    layers = _layers_of(model, "update_biases").values()
+    biases = {layer: bias for layer in layers if (bias := layer.router.selection_bias) is not None}
+    if not biases:
+        raise SetupError("update_biases() found no MoE layer that was built with a `bias_update_rate`.")
+    counts = torch.cat([layer._stats.take_counts(bias) for layer, bias in biases.items()])
+    if dist.is_available() and dist.is_initialized():
+        dist.all_reduce(counts, group=group)
+    for (layer, bias), load in zip(biases.items(), counts.split([len(b) for b in biases.values()]), strict=True):
+        bias.add_((load.sum() - len(load) * load).sign(), alpha=layer.bias_update_rate)
+
+
+def routing_metrics(model: nn.Module) -> dict[str, Tensor]:
+    """Scalars for `log_dict`, from each `MoE` layer's latest call on this rank. They stay on the device.
+
+    For a layer `x`: `x/max_load` and `x/min_load`, as multiples of an even load; `x/dropped`, the share of the choices
+    that found their expert full; and the unweighted `x/aux_loss` and `x/z_loss`.
+    """
+    metrics: dict[str, Tensor] = {}
+    for name, layer in _layers_of(model, "routing_metrics").items():
+        if (latest := layer._stats.latest) is not None:
+            total, prefix = latest.load.sum().clamp(min=1).float(), f"{name}/" if name else ""
+            least, most = (latest.load * layer.num_experts / total).aminmax()
+            own = {"max_load": most, "min_load": least, "dropped": latest.dropped / total}
+            own |= {"aux_loss": latest.aux_loss, "z_loss": latest.z_loss}
+            metrics |= {prefix + key: value for key, value in own.items()}
+    return metrics
+
+
+def _layers_of(model: nn.Module, function: str) -> dict[str, MoE]:
+    modules = model.named_modules() if isinstance(model, nn.Module) else ()
+    if layers := {name: module for name, module in modules if isinstance(module, MoE)}:
+        return layers
+    raise SetupError(f"{function}() takes a module with `lightning_zero.moe.MoE` layers, and found none.")

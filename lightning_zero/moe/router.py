@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from lightning_zero.moe._private_torch import KeepsBufferDtypes
-from lightning_zero.moe.pairs import Pairs
+from lightning_zero.moe.experts import TokenPermutation
 
 Scoring = Literal["softmax", "sigmoid"]
 
@@ -88,7 +88,7 @@ def capacity_for(load: Tensor, factor: float, least: int) -> Tensor:
 
 def within_capacity(index: Tensor, num_experts: int, capacity: Tensor) -> Tensor:
     """Drop the pairs that find their expert full. First choices go before second ones, and then earlier tokens."""
-    queues = Pairs(index.T, num_experts)
+    queues = TokenPermutation(index.T, num_experts)
     places = queues.row_numbers.T - queues.bounds[index]
     return index.masked_fill(places >= capacity, num_experts)
 

@@ -1,14 +1,24 @@
-"""Every private Lightning API that the strategies rely on."""
+"""Every private Lightning API that the strategies rely on.
+
+The private parts of Lightning's Trainer that failures and signals need, for which a strategy has no hooks.
+
+The one private torchmetrics API that the strategies rely on.
+"""
 
 from __future__ import annotations
 
+import functools
+import importlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
-from lightning_zero.strategies._private_trainer import STRATEGY, replaced
+import torchmetrics.metric
+from torch import Tensor
+
+from lightning_zero.compatibility import Feature
 
 SAVE_BARRIER = "Trainer.save_checkpoint"  # the name of the barrier that follows a save
 
@@ -52,3 +62,156 @@ def any_launcher_in_notebooks() -> Iterator[None]:
                 STRATEGY.resolve(f"{connector.__name__}:_IS_INTERACTIVE")
                 patches.enter_context(mock.patch.object(connector, "_IS_INTERACTIVE", False))
         yield
+
+
+RUN_BARRIER = "run-stage"  # the name of the barrier between Lightning's signal handlers and its loops
+
+STRATEGY = Feature("This strategy")
+
+# What the strategies use or replace: inside Lightning's package, and on a strategy, a module and a Trainer.
+_PACKAGE_NAMES = ("core.optimizer:_MockOptimizer", "strategies.ddp:_init_dist_connection")
+_STRATEGY_NAMES = ("_get_process_group_backend", "_start_method", "_timeout")
+_MODULE_NAMES = ("_trainer",)
+_TRAINER_NAMES = (
+    "_checkpoint_connector._ckpt_path",
+    "_checkpoint_connector._loaded_checkpoint",
+    "_checkpoint_connector.resume_start",
+    "_signal_connector._sigterm_notifier_fn",
+    "_signal_connector._slurm_sigusr_handler_fn",
+    "_signal_connector.received_sigterm",
+    "fit_loop.epoch_loop._broadcast_sigterm_tensor",
+    "fit_loop.epoch_loop.advance",
+    "fit_loop.epoch_loop.batch_progress.current.ready",
+    "fit_loop.on_run_end",
+)
+
+
+def check_lightning(strategy: Any) -> None:
+    """Before a run, since some of these names serve only after a signal or a failure."""
+    package, module = strategy._trainer_package, strategy.lightning_module
+    for name in _PACKAGE_NAMES:
+        STRATEGY.resolve(f"{package}.{name}")
+    trainer = getattr(module, "_trainer", None)
+    for owner, names in (strategy, _STRATEGY_NAMES), (module, _MODULE_NAMES), (trainer, _TRAINER_NAMES):
+        for name in names if owner is not None else ():
+            STRATEGY.attribute(owner, name, package)
+
+
+@contextmanager
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """Set an attribute of one object for a while."""
+    own = {key: old for key, old in vars(owner).items() if key == name}
+    vars(owner)[name] = value
+    try:
+        yield
+    finally:
+        vars(owner).pop(name, None)
+        vars(owner).update(own)
+
+
+def timeout_of(strategy: Any) -> Any:
+    return strategy._timeout
+
+
+def is_spawned(strategy: Any) -> bool:
+    """Whether the ranks are children of a process that is no rank, and in which `fit` returns or raises."""
+    return bool(strategy._start_method != "popen")
+
+
+def start_process_group(strategy: Any, store: object) -> None:
+    """As `DDPStrategy.setup_distributed` does, which takes no store."""
+    connect = importlib.import_module(f"{strategy._trainer_package}.strategies.ddp")._init_dist_connection
+    device = strategy.root_device if strategy.root_device.type != "cpu" else None
+    backend = strategy._get_process_group_backend()
+    connect(strategy.cluster_environment, backend, timeout=strategy._timeout, device_id=device, store=store)
+
+
+def _after(first: Callable[[], None], method: Callable[..., Any]) -> Callable[..., Any]:
+    def both(*args: Any, **kwargs: Any) -> Any:
+        first()
+        return method(*args, **kwargs)
+
+    return both
+
+
+@contextmanager
+def between_batches(trainer: Any, before_each: Callable[[], None], after_last: Callable[[], None]) -> Iterator[None]:
+    """These calls take the place of Lightning's broadcast of rank 0's SIGTERM flag."""
+    fit, epoch = trainer.fit_loop, trainer.fit_loop.epoch_loop
+    with ExitStack() as undo:
+        undo.enter_context(replaced(epoch, "_broadcast_sigterm_tensor", do_nothing))
+        undo.enter_context(replaced(epoch, "advance", _after(before_each, epoch.advance)))
+        undo.enter_context(replaced(fit, "on_run_end", _after(after_last, fit.on_run_end)))
+        yield
+
+
+@contextmanager
+def signal_handlers(trainer: Any, sigterm: Callable[..., None], requeue: Callable[..., None]) -> Iterator[None]:
+    """Have Lightning register these in place of its own. It still calls a SIGTERM handler of the user's."""
+    connector = trainer._signal_connector
+    with replaced(connector, "_sigterm_notifier_fn", sigterm), replaced(connector, "_slurm_sigusr_handler_fn", requeue):
+        yield
+
+
+def save_and_requeue(trainer: Any, signal_number: int) -> None:
+    connector = trainer._signal_connector
+    type(connector)._slurm_sigusr_handler_fn(connector, signal_number, None)
+
+
+def set_received_sigterm(trainer: Any) -> None:
+    trainer._signal_connector.received_sigterm = True
+
+
+def is_accumulating(trainer: Any) -> bool:
+    """Between batches: whether there are gradients that no step has used."""
+    return bool(trainer.fit_loop.epoch_loop.batch_progress.current.ready % trainer.accumulate_grad_batches)
+
+
+@contextmanager
+def around_reading(trainer: Any, wrapper: Callable[..., None]) -> Iterator[None]:
+    """Every run calls `read(path, ...)` with what `ckpt_path` came to, or None. Call `wrapper(read, path, ...)`."""
+    connector = trainer._checkpoint_connector
+    with replaced(connector, "resume_start", functools.partial(wrapper, connector.resume_start)):
+        yield
+
+
+def set_checkpoint_path(trainer: Any, path: object) -> None:
+    trainer._checkpoint_connector._ckpt_path = path
+
+
+def loaded_step(trainer: Any) -> object:
+    return trainer._checkpoint_connector._loaded_checkpoint.get("global_step")
+
+
+def hyperparameters_of(module: Any) -> dict[str, Any]:
+    """As a checkpoint has them."""
+    if not module.hparams:
+        return {}
+    name = getattr(module, "_hparams_name", None)
+    return {module.CHECKPOINT_HYPER_PARAMS_NAME: name, module.CHECKPOINT_HYPER_PARAMS_KEY: dict(module.hparams)}
+
+
+def do_nothing(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
+_METRICS = Feature("Tensor parallelism")
+
+
+@contextmanager
+def gathering_every(step: int) -> Iterator[None]:
+    """A metric with no `process_group` or `dist_sync_fn` of its own sees the states of every `step`-th rank.
+
+    Metrics are built at any time and kept anywhere, and some copy themselves, so setting theirs would miss some.
+    """
+    names = vars(torchmetrics.metric)
+    original = _METRICS.resolve("torchmetrics.metric:gather_all_tensors")
+
+    def gather(result: Tensor, group: Any = None) -> list[Tensor]:
+        return original(result, group)[:: step if group is None else 1]
+
+    names["gather_all_tensors"] = gather
+    try:
+        yield
+    finally:
+        names["gather_all_tensors"] = original

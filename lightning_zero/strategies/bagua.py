@@ -16,9 +16,13 @@ from lightning_zero.algorithms.replica import Replica
 from lightning_zero.core.engine import Engine
 from lightning_zero.core.settings import Settings
 from lightning_zero.strategies import _private_lightning
-from lightning_zero.strategies.arguments import StartMethod, check_launch_arguments
+from lightning_zero.strategies.arguments import (
+    StartMethod,
+    check_launch_arguments,
+    register_with_aliases,
+    require_own_name,
+)
 from lightning_zero.strategies.bagua_steps import BaguaStepHooks
-from lightning_zero.strategies.registry import register_with_aliases, require_own_name
 
 
 class BaguaHooks(BaguaStepHooks):

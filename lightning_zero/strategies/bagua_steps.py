@@ -13,9 +13,9 @@ from torch.utils.hooks import RemovableHandle
 from lightning_zero import _private_torch
 from lightning_zero.algorithms.asynchronous import AsyncReplica
 from lightning_zero.algorithms.base import Algorithm
-from lightning_zero.algorithms.centralized import GradientAllReduce
+from lightning_zero.algorithms.catalog import GradientAllReduce
 from lightning_zero.algorithms.replica import Replica
-from lightning_zero.strategies import _private_lightning, _private_trainer
+from lightning_zero.strategies import _private_lightning
 from lightning_zero.strategies.training import TrainingHooks
 from lightning_zero.strategies.wrapper import ShardedModule
 
@@ -63,7 +63,7 @@ class BaguaStepHooks(TrainingHooks):
             super().pre_backward(closure_loss)
         if isinstance(self.algorithm, GradientAllReduce) and not self.algorithm.average and closure_loss.requires_grad:
             # Not after the reduction, where a gradient may hold the sums of earlier passes.
-            size = self._replica.engine.channel.size
+            size = self._replica.engine.comm.size
             self._sum_hook = closure_loss.register_hook(lambda gradient: gradient * size)
 
     def _stop_listening(self) -> None:
@@ -130,14 +130,14 @@ class BaguaStepHooks(TrainingHooks):
 
     def _act_on_signal(self) -> None:
         assert self._run is not None
-        with _private_trainer.replaced(self, "_acts_on_signal", True):
+        with _private_lightning.replaced(self, "_acts_on_signal", True):
             self._run.signals.act_at_once()
 
     # Coming together
 
-    def _meet(self, what: str) -> None:
+    def _synchronize(self, what: str) -> None:
         if self._replica is not None and not (self._interrupted or _private_torch.in_backward()):
-            self._replica.meet()
+            self._replica.barrier()
 
     def _average(self, again: bool = False) -> None:
         if self._replica is not None and not self._interrupted:

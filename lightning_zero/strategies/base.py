@@ -11,15 +11,15 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.multiprocessing.spawn import ProcessException
 
-from lightning_zero.comm import progress
-from lightning_zero.comm.agreement import Tally
-from lightning_zero.comm.restarts import fresh_store, store_outlives_ranks
 from lightning_zero.comm.support import check_backend, check_device, check_distributed
+from lightning_zero.comm.sync import liveness
+from lightning_zero.comm.sync.consensus import AllReduceMax
+from lightning_zero.comm.sync.store import fresh_store, store_outlives_ranks
 from lightning_zero.core.engine import Engine
 from lightning_zero.core.settings import Settings
 from lightning_zero.errors import SetupError
-from lightning_zero.strategies import _private_lightning, _private_trainer
-from lightning_zero.strategies.run import Run
+from lightning_zero.strategies import _private_lightning
+from lightning_zero.strategies.resilience import RunGuard
 
 if TYPE_CHECKING:
     from pytorch_lightning.strategies import DDPStrategy
@@ -33,7 +33,7 @@ class StrategyBase(DDPStrategy):
     _callback_class: ClassVar[type[Any]]
     _settings: Settings
     _engine: Engine | None = None
-    _run: Run | None = None
+    _run: RunGuard | None = None
 
     def __repr__(self) -> str:
         # Lightning prints this when it refuses a strategy that was made for its other namespace.
@@ -81,8 +81,8 @@ class StrategyBase(DDPStrategy):
             check_backend(_private_lightning.backend_of(self))
         if store_outlives_ranks() and not dist.is_initialized():
             self.set_world_ranks()
-            store = fresh_store(self.global_rank, self.world_size, _private_trainer.timeout_of(self))
-            _private_trainer.start_process_group(self, store)
+            store = fresh_store(self.global_rank, self.world_size, _private_lightning.timeout_of(self))
+            _private_lightning.start_process_group(self, store)
         super().setup_distributed()
 
     # Signals and failures
@@ -90,10 +90,10 @@ class StrategyBase(DDPStrategy):
     def setup_environment(self) -> None:
         self._close_run()
         with self._setup_errors():
-            _private_trainer.check_lightning(self)
+            _private_lightning.check_lightning(self)
         super().setup_environment()
         if self._trainer is not None and dist.is_initialized():
-            self._run = Run(self._trainer)
+            self._run = RunGuard(self._trainer)
 
     def _share_signals(self, news: list[int], is_last: bool) -> list[int]:
         """The largest of the ranks' values, before each training batch and after the last. Zeros put signals off.
@@ -102,8 +102,8 @@ class StrategyBase(DDPStrategy):
         """
         if dist.get_world_size() == 1:
             return news
-        progress.count()
-        return Tally(news, self.root_device).read()
+        liveness.count()
+        return AllReduceMax(news, self.root_device).read()
 
     def on_exception(self, exception: BaseException) -> None:
         super().on_exception(exception)
@@ -117,7 +117,7 @@ class StrategyBase(DDPStrategy):
     def _is_left_by_spawned_ranks(self) -> bool:
         """Lightning runs the exception hooks in their parent, which has only the model as it was before the run."""
         failed = isinstance(sys.exception(), ProcessException | KeyboardInterrupt)
-        return failed and _private_trainer.is_spawned(self) and not dist.is_initialized()
+        return failed and _private_lightning.is_spawned(self) and not dist.is_initialized()
 
     def _close_run(self) -> None:
         run, self._run = self._run, None
@@ -127,20 +127,20 @@ class StrategyBase(DDPStrategy):
     # Lightning's collectives, counted so that a rank that saves alone learns when the others have gone on
 
     def barrier(self, *args: Any, **kwargs: Any) -> None:
-        if args == (_private_trainer.RUN_BARRIER,) and self._run is not None:
+        if args == (_private_lightning.RUN_BARRIER,) and self._run is not None:
             self._run.begin_loops()
-        progress.count()
+        liveness.count()
         super().barrier(*args, **kwargs)
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
-        progress.count()
+        liveness.count()
         return super().broadcast(obj, src)
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         if isinstance(tensor, Tensor):
-            progress.count(group)
+            liveness.count(group)
         return super().reduce(tensor, group, reduce_op)
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        progress.count(group)
+        liveness.count(group)
         return super().all_gather(tensor, group, sync_grads)

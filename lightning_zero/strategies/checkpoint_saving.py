@@ -15,14 +15,14 @@ import torch.distributed as dist
 from torch.optim import Optimizer
 
 from lightning_zero import _private_torch
-from lightning_zero.checkpoint import places, writing
-from lightning_zero.checkpoint.background import Background, in_words, snapshot
-from lightning_zero.checkpoint.pieces import Pieces
-from lightning_zero.checkpoint.places import Place
-from lightning_zero.checkpoint.writing import Draft, Order, Share
-from lightning_zero.comm.agreement import first_failure, is_fake
-from lightning_zero.core.optimizer import ShardedOptimizer, whole_state_dict
-from lightning_zero.core.units import whole
+from lightning_zero.checkpoint import storage, writer
+from lightning_zero.checkpoint.background import BackgroundSaver, in_words, snapshot
+from lightning_zero.checkpoint.shards import LocalShards
+from lightning_zero.checkpoint.storage import StoragePath
+from lightning_zero.checkpoint.writer import Coordinator, SavePlan, Writer
+from lightning_zero.comm.sync.consensus import first_failure, is_fake_backend
+from lightning_zero.core.optim.optimizer import ShardedOptimizer, gather_state_dict
+from lightning_zero.core.params import full_params
 from lightning_zero.errors import SetupError
 from lightning_zero.strategies import _private_lightning
 from lightning_zero.strategies.base import StrategyBase
@@ -33,8 +33,8 @@ _UNCHANGED = "An earlier checkpoint of that name is unchanged."
 
 class SaveHooks(StrategyBase):
     _checkpoint_format = "full"
-    _pieces: Pieces | None = None  # from the start of a sharded save
-    _background: Background | None = None  # on every rank or on none
+    _param_shards: LocalShards | None = None  # from the start of a sharded save
+    _background: BackgroundSaver | None = None  # on every rank or on none
 
     def setup_environment(self) -> None:
         if self._checkpoint_format == "sharded" and not self._has_lightnings_io:
@@ -44,7 +44,7 @@ class SaveHooks(StrategyBase):
             )
         if self._checkpoint_format == "sharded":  # the first save may be hours away
             with self._setup_errors():
-                writing.check_torch()
+                writer.check_torch()
         super().setup_environment()
 
     def setup(self, trainer: Any) -> None:
@@ -56,46 +56,46 @@ class SaveHooks(StrategyBase):
 
     def _require_shared(self, folder: str) -> None:
         """The first save may be hours away."""
-        stamp, problem = self._from_rank_0(writing.new_stamp()), f"Checkpoints cannot be saved in {folder}"
+        stamp, problem = self._from_rank_0(writer.new_stamp()), f"Checkpoints cannot be saved in {folder}"
         try:
             with self._together(problem):
                 if self.is_global_zero:
-                    writing.leave_mark(Place(folder), stamp)
+                    writer.write_marker(StoragePath(folder), stamp)
             with self._together(problem):
-                writing.require_mark(Place(folder), stamp)
+                writer.require_marker(StoragePath(folder), stamp)
         finally:
             if self.is_global_zero:
-                writing.remove_mark(Place(folder), stamp)
+                writer.remove_marker(StoragePath(folder), stamp)
 
     # The checkpoint's dict
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         assert self.lightning_module is not None
         if not self._saves_sharded:
-            return whole.whole_state_dict(self.lightning_module, keep=self.is_global_zero, patient=self._running)
-        self._pieces = Pieces()
-        return self._pieces.state_dict(self.lightning_module, is_synchronized=self._engine is not None)
+            return full_params.gather_state_dict(self.lightning_module, keep=self.is_global_zero, patient=self._running)
+        self._param_shards = LocalShards()
+        return self._param_shards.state_dict(self.lightning_module, is_synchronized=self._engine is not None)
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         optimizer = _private_lightning.real_optimizer(optimizer)
         if not isinstance(optimizer, ShardedOptimizer):
             return super().optimizer_state(optimizer)
-        optimizer._shards.channel.roll_call("`trainer.save_checkpoint()`", _ON_EVERY_RANK, patient=self._running)
-        if self._pieces is not None:
-            return self._pieces.optimizer_state(optimizer)
-        return whole_state_dict(optimizer, keep=self.is_global_zero)
+        optimizer._shards.comm.barrier("`trainer.save_checkpoint()`", _ON_EVERY_RANK, patient=self._running)
+        if self._param_shards is not None:
+            return self._param_shards.optimizer_state(optimizer)
+        return gather_state_dict(optimizer, keep=self.is_global_zero)
 
     # Writing
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
-        pieces, self._pieces = self._pieces, None
+        param_shards, self._param_shards = self._param_shards, None
         if self._is_left_by_spawned_ranks():  # a resumed run would take this for the newest checkpoint
             logging.getLogger(__name__).error(f"{filepath} was not saved: the state has gone with the spawned ranks.")
             return
         if self._saves_sharded:
             if storage_options is not None:
                 raise TypeError("A sharded checkpoint takes no `storage_options`. Configure fsspec instead.")
-            self._save_sharded(checkpoint, pieces or Pieces(), filepath)
+            self._save_sharded(checkpoint, param_shards or LocalShards(), filepath)
             return
         try:
             self._save_full(checkpoint, filepath, storage_options)
@@ -120,37 +120,37 @@ class SaveHooks(StrategyBase):
         background = self._background_for(filepath)
         if not self.is_global_zero:
             return
-        self._make_room(background, target := Place(filepath))
+        self._make_room(background, target := StoragePath(filepath))
         # Lightning writes a local file in the temporary folder and moves it, which may be a copy that fails midway.
-        write, path = (places.save_file, target) if target.is_local else (self._innermost_io.save_checkpoint, filepath)
+        write, path = (storage.save_file, target) if target.is_local else (self._innermost_io.save_checkpoint, filepath)
         if background is None:
             write(checkpoint, path)  # type: ignore[arg-type]
         else:
             background.submit(target.url, partial(write, snapshot(checkpoint), path), is_save=True)  # type: ignore[arg-type]
 
-    def _save_sharded(self, checkpoint: dict[str, Any], pieces: Pieces, filepath: str | Path) -> None:
-        draft: Draft | None = None
+    def _save_sharded(self, checkpoint: dict[str, Any], param_shards: LocalShards, filepath: str | Path) -> None:
+        coordinator: Coordinator | None = None
         path = self._from_rank_0(os.fspath(filepath))  # a name with a metric in it may differ between ranks
         background = self._background_for(path)
         try:
             with self._saving_together(path):
-                self._make_room(background, target := Place(path))
-                draft = Draft(checkpoint, pieces, target) if self.is_global_zero else None
-            order: Order = self._from_rank_0(draft and draft.order)
+                self._make_room(background, target := StoragePath(path))
+                coordinator = Coordinator(checkpoint, param_shards, target) if self.is_global_zero else None
+            order: SavePlan = self._from_rank_0(coordinator and coordinator.order)
             with self._saving_together(path):
-                outline = None if draft is None else draft.outline
-                share = Share(order, pieces, self.global_rank, outline, copies=background is not None)
+                outline = None if coordinator is None else coordinator.outline
+                writer = Writer(order, param_shards, self.global_rank, outline, copies=background is not None)
             if background is not None:
-                self._write_in_background(background, target, order, share, draft)
+                self._write_in_background(background, target, order, writer, coordinator)
                 return
             with self._saving_together(path):
-                share.write()
+                writer.write()
             with self._saving_together(path):
-                if draft is not None:
-                    draft.commit(dist.get_world_size())
+                if coordinator is not None:
+                    coordinator.commit(dist.get_world_size())
         except Exception:
-            if draft is not None:
-                draft.abandon()
+            if coordinator is not None:
+                coordinator.abandon()
             raise
 
     def _saving_together(self, path: str) -> AbstractContextManager[None]:
@@ -175,13 +175,13 @@ class SaveHooks(StrategyBase):
         if not (self.is_global_zero and self._has_lightnings_io):
             super().remove_checkpoint(filepath)
         elif self._background is None:
-            places.remove(Place(filepath))
+            storage.remove(StoragePath(filepath))
         else:  # not before what replaces it is whole
-            self._background.submit((place := Place(filepath)).url, partial(places.remove, place), is_save=False)
+            self._background.submit((place := StoragePath(filepath)).url, partial(storage.remove, place), is_save=False)
 
     # In the background
 
-    def _background_for(self, filepath: str | Path) -> Background | None:
+    def _background_for(self, filepath: str | Path) -> BackgroundSaver | None:
         """None if the save must be whole when the call returns."""
         is_asked_for = self._innermost_io is not self.checkpoint_io
         is_requeue = Path(filepath).name.startswith("hpc_ckpt_")  # SLURM ends the job next
@@ -194,10 +194,10 @@ class SaveHooks(StrategyBase):
                 stacklevel=1,
             )
             return None
-        self._background = self._background or Background()
+        self._background = self._background or BackgroundSaver()
         return self._background
 
-    def _make_room(self, background: Background | None, target: Place) -> None:
+    def _make_room(self, background: BackgroundSaver | None, target: StoragePath) -> None:
         """Wait for the earlier saves that this one must follow, and raise if one has failed."""
         if background is not None:
             background.make_room(target.url)
@@ -209,11 +209,16 @@ class SaveHooks(StrategyBase):
             logging.getLogger(__name__).error(failure)  # after an exception, this save is the last chance
 
     def _write_in_background(
-        self, background: Background, target: Place, order: Order, share: Share, draft: Draft | None
+        self,
+        background: BackgroundSaver,
+        target: StoragePath,
+        order: SavePlan,
+        writer: Writer,
+        coordinator: Coordinator | None,
     ) -> None:
         assert dist.group.WORLD is not None
         seconds = _private_torch.group_timeout(dist.group.WORLD, self.root_device).total_seconds()
-        work = partial(background.write_and_commit, share, draft, order.stamp, dist.get_world_size(), seconds)
+        work = partial(background.write_and_commit, writer, coordinator, order.stamp, dist.get_world_size(), seconds)
         background.submit(target.url, work, is_save=True)
 
     def _finish_saves(self) -> None:
@@ -229,7 +234,7 @@ class SaveHooks(StrategyBase):
             raise self._misconfiguration(f"{failure}. {_UNCHANGED}")
 
     def teardown(self) -> None:
-        self._pieces = None
+        self._param_shards = None
         try:
             self._finish_saves()
         finally:
@@ -238,7 +243,7 @@ class SaveHooks(StrategyBase):
     @property
     def _saves_sharded(self) -> bool:
         """A spawning launcher's own process has a whole module and no ranks."""
-        return self._checkpoint_format == "sharded" and dist.is_initialized() and not is_fake()
+        return self._checkpoint_format == "sharded" and dist.is_initialized() and not is_fake_backend()
 
     @property
     def _innermost_io(self) -> Any:

@@ -12,14 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from lightning_zero.checkpoint.places import Place
-from lightning_zero.checkpoint.reading import ShardedCheckpoint
-from lightning_zero.comm.agreement import first_failure
-from lightning_zero.core.loading import check_version, restored_on_error
-from lightning_zero.core.mapped import unmapped
-from lightning_zero.core.optimizer import ShardedOptimizer
-from lightning_zero.core.units import whole
-from lightning_zero.core.units.initialize import check_weights, has_meta_tensors
+from lightning_zero.checkpoint.reader import ShardedCheckpoint
+from lightning_zero.checkpoint.storage import StoragePath
+from lightning_zero.comm.sync.consensus import first_failure
+from lightning_zero.core.lazy_tensor import unmapped
+from lightning_zero.core.optim.optimizer import ShardedOptimizer, check_version, restored_on_error
+from lightning_zero.core.params import full_params
+from lightning_zero.core.params.init import check_weights, has_meta_tensors
 from lightning_zero.errors import SetupError
 from lightning_zero.strategies.checkpoint_saving import SaveHooks
 
@@ -43,7 +42,7 @@ class CheckpointHooks(SaveHooks):
     def _read(self, path: str | Path, weights_only: bool | None) -> dict[str, Any]:
         """For the Trainer, tensors stay on the disk until it is known which pieces this rank keeps."""
         if self._has_lightnings_io and not str(path).startswith(("http://", "https://")):
-            place = Place(path)
+            place = StoragePath(path)
             if place.is_directory():
                 keeps_all_weights = self._settings.stage < 3 and not self._may_split()
                 lazy = ["optimizer_states"] if keeps_all_weights else ["optimizer_states", "state_dict"]
@@ -117,10 +116,10 @@ def _check_contents(checkpoint: object) -> None:
 
 def _values_of(module: nn.Module) -> Iterator[Tensor]:
     """The tensors in which this rank holds the module's values."""
-    keepers = [access.keeper for access in whole.providers_of(module.parameters())]
-    for keeper in keepers:
-        keeper.sweep()
-        yield from (chunk.flat for unit in keeper.units for chunk in unit.chunks)
+    managers = [access.manager for access in full_params.providers_of(module.parameters())]
+    for manager in managers:
+        manager.reshard()
+        yield from (bucket_shard.flat for unit in manager.units for bucket_shard in unit.bucket_shards)
     for tensor in (*module.parameters(), *module.buffers()):
-        if not (is_lazy(tensor) or tensor.is_meta or any(keeper.keeps(tensor) for keeper in keepers)):
+        if not (is_lazy(tensor) or tensor.is_meta or any(manager.manages(tensor) for manager in managers)):
             yield tensor

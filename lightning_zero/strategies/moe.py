@@ -8,18 +8,21 @@ from typing import Any, ClassVar
 from torch import nn
 
 from lightning_zero import _private_torch
-from lightning_zero.comm.topology import Grid, Topology
+from lightning_zero.comm.mesh import Mesh, Topology
 from lightning_zero.core.engine import Engine
-from lightning_zero.moe.dispatch import turns_of
-from lightning_zero.moe.parallel import check_expert_parallel_size, default_expert_parallel_size
-from lightning_zero.moe.turns import Turns
-from lightning_zero.strategies.registry import register_with_aliases, require_own_name
+from lightning_zero.parallel.expert.dispatch import (
+    check_expert_parallel_size,
+    default_expert_parallel_size,
+    schedule_of,
+)
+from lightning_zero.parallel.expert.schedule import ExpertSchedule
+from lightning_zero.strategies.arguments import register_with_aliases, require_own_name
 from lightning_zero.strategies.zero import ZeroHooks
 
 
 class MoEHooks(ZeroHooks):
     strategy_name: ClassVar[str] = "moe_ep"
-    _turns: Turns | None = None
+    _turns: ExpertSchedule | None = None
 
     def __init__(self, stage: int = 2, *, expert_parallel_size: int | None = None, **kwargs: Any) -> None:
         """Spread a model's experts over the ranks, and shard the rest of its training as `ZeroStrategy` does.
@@ -45,7 +48,7 @@ class MoEHooks(ZeroHooks):
         return True
 
     def _topology_for(self, module: nn.Module) -> Topology:
-        data_size, size = Grid.of(self._topology).data_size, self._expert_parallel_size
+        data_size, size = Mesh.of(self._topology).data_size, self._expert_parallel_size
         if size is None:
             per_host = self.num_processes // self._topology.tensor_parallel_size
             size = default_expert_parallel_size(module, data_size, per_host)
@@ -62,7 +65,7 @@ class MoEHooks(ZeroHooks):
     def _start_engine(self) -> Engine:
         engine = super()._start_engine()
         assert self.lightning_module is not None
-        self._turns = turns_of(self.lightning_module)
+        self._turns = schedule_of(self.lightning_module)
         return engine
 
     def _end_run(self) -> None:
@@ -75,10 +78,10 @@ class MoEHooks(ZeroHooks):
         with super()._step(name, args), nullcontext() if self._turns is None else self._turns.in_step(trains):
             yield
 
-    def _meet(self, what: str) -> None:
+    def _synchronize(self, what: str) -> None:
         """In evaluation, other ranks may have more batches or tokens to run. See Note [Turns]."""
         trainer, elsewhere = self._trainer, self._interrupted or _private_torch.in_backward()
         evaluates = trainer is not None and (trainer.evaluating or trainer.sanity_checking or trainer.predicting)
         if self._turns is not None and evaluates and self._running and not elsewhere:
             self._turns.rest()
-        super()._meet(what)
+        super()._synchronize(what)

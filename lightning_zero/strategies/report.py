@@ -28,7 +28,7 @@ class Memory:
 
 def memory_of(engine: Engine, accumulation: int) -> Memory:
     """While the engine has its optimizers. It only reads the layout, so one rank may ask alone."""
-    settings, plan, size = engine.settings, engine.plan, engine.channel.size
+    settings, plan, size = engine.settings, engine.plan, engine.comm.size
     module = engine.module()
     assert module is not None
     own, others = parameter_bytes(module)
@@ -37,8 +37,8 @@ def memory_of(engine: Engine, accumulation: int) -> Memory:
         settings.stage,
         size,
         accumulation,
-        plan.access.whole,
-        settings.wire_dtype,
+        plan.access.full,
+        settings.comm_dtype,
         settings.shard_size,
         settings.compression,
     )
@@ -47,7 +47,7 @@ def memory_of(engine: Engine, accumulation: int) -> Memory:
 
 def describe(engine: Engine, reader: str | None, accumulation: int) -> list[str]:
     """`reader` names the user code that can see gradients."""
-    stage, size = engine.settings.stage, engine.channel.size
+    stage, size = engine.settings.stage, engine.comm.size
     if size == 1:
         return [f"ZeRO stage {stage} on one rank: there is nothing to shard."]
     optimizers = ", ".join(
@@ -55,9 +55,9 @@ def describe(engine: Engine, reader: str | None, accumulation: int) -> list[str]
         for optimizer, kind in engine.optimizers.items()
     )
     lines = [f"ZeRO stage {stage} on {size} ranks: {optimizers or 'there is no optimizer'}."]
-    if engine.plan.access.whole and engine.settings.full_gradients:
+    if engine.plan.access.full and engine.settings.full_gradients:
         lines.append("Every rank keeps whole gradients, since `full_gradients=True`.")
-    elif engine.plan.access.whole:
+    elif engine.plan.access.full:
         lines.append(
             f"Every rank keeps whole gradients, since {reader} can see them. If their norms are enough, "
             "`full_gradients=False` saves memory and a third of the traffic."
@@ -79,12 +79,12 @@ def _network_line(engine: Engine, memory: Memory) -> str:
     sent = f"Per step a rank sends {format_bytes(ours.traffic)} (DDP: {format_bytes(memory.ddp.traffic)})"
     if shard_size is None:
         return f"Gradients and weight updates travel as {compression}, which changes the result. {sent}."
-    if shard_size == engine.channel.size:
+    if shard_size == engine.comm.size:
         unused = ", so nothing is compressed" if compression else ""
         return f"With `shard_size={shard_size}` all ranks count as one host{unused}."
     form = f", as {compression}, which changes the result" if compression else ""
     return (
-        f"Each of {engine.channel.size // shard_size} hosts shards over its {shard_size} ranks. {sent}, "
+        f"Each of {engine.comm.size // shard_size} hosts shards over its {shard_size} ranks. {sent}, "
         f"of which {format_bytes(ours.link_traffic)} go to other hosts{form}."
     )
 
@@ -99,8 +99,8 @@ def _memory_lines(engine: Engine, memory: Memory) -> list[str]:
     masters = " (both with master weights)" if engine.settings.master_weights else ""
     lines = [f"Per rank, without activations, beside DDP{masters}:"]
     lines += [
-        f"  {name:<16}{format_bytes(own):>9}   DDP: {format_bytes(whole):>8}"
-        for name, own, whole in rows
+        f"  {name:<16}{format_bytes(own):>9}   DDP: {format_bytes(full):>8}"
+        for name, own, full in rows
         if own is not None
     ]
     if unknown := [type(each).__name__ for each in engine.optimizers if state_tensors_of(each) is None]:
@@ -115,7 +115,7 @@ def _state_tensors(engine: Engine) -> dict[int, int] | None:
             return None
         by_id.update(tensors)
     return {
-        member.key: by_id[id(parameter)]
+        entry.key: by_id[id(parameter)]
         for gradients in engine.plan.buckets
-        for member, parameter in zip(gradients.bucket.members, gradients.parameters, strict=True)
+        for entry, parameter in zip(gradients.bucket.entries, gradients.parameters, strict=True)
     }

@@ -4,12 +4,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_zero.comm.topology import Grid, Topology
+from lightning_zero.comm.mesh import Mesh, Topology
 from lightning_zero.core.engine import Engine, engines
-from lightning_zero.core.parts.loss_check import check_loss
-from lightning_zero.core.parts.splitting import Splitting, splittings_of
+from lightning_zero.core.model_parallel import ModelParallel, check_loss, model_parallels_of
 from lightning_zero.errors import SetupError
-from lightning_zero.parallel import plan_splitting
+from lightning_zero.parallel import plan_model_parallel
 from lightning_zero.strategies.training import STILL_SHARDED, TrainingHooks, let_go
 
 _AVERAGING_CALLBACKS = frozenset({"StochasticWeightAveraging", "WeightAveraging"})
@@ -42,18 +41,20 @@ class SplitHooks(TrainingHooks):
     def _split_model(self) -> None:
         module = self.lightning_module
         assert module is not None
-        earlier = splittings_of(module.parameters())
+        earlier = model_parallels_of(module.parameters())
         if not (earlier or self._may_split()):
             return
         with self._setup_errors():
-            grid = Grid.of(self._topology_for(module))
-            if [splitting.grid for splitting in earlier] == [grid] or (not earlier and grid.topology == Topology()):
+            mesh = Mesh.of(self._topology_for(module))
+            if [model_parallel.mesh for model_parallel in earlier] == [mesh] or (
+                not earlier and mesh.topology == Topology()
+            ):
                 return
-            _refuse_averaging(self._trainer, grid)
+            _refuse_averaging(self._trainer, mesh)
             _make_plain(module, earlier)
-            splitting = plan_splitting(module, grid, self._tensor_plan, self._settings.rank_timeout)
-            splitting.apply(self.root_device)
-        self._log(splitting.notes)
+            model_parallel = plan_model_parallel(module, mesh, self._tensor_plan, self._settings.rank_timeout)
+            model_parallel.apply(self.root_device)
+        self._log(model_parallel.notes)
 
     def pre_backward(self, closure_loss: Tensor) -> None:
         self._backward_passes += 1
@@ -66,23 +67,23 @@ class SplitHooks(TrainingHooks):
         self._end_run()
         module = self.lightning_module
         if module is not None and module not in engines and not self._interrupted:
-            for splitting in splittings_of(module.parameters()):
-                if self._gathers_after(splitting.built_sharded):
-                    splitting.undo()
+            for model_parallel in model_parallels_of(module.parameters()):
+                if self._gathers_after(model_parallel.built_sharded):
+                    model_parallel.undo()
         super().teardown()
 
 
-def _make_plain(module: nn.Module, splittings: list[Splitting]) -> None:
-    if any(splitting.built_sharded for splitting in splittings):
+def _make_plain(module: nn.Module, model_parallels: list[ModelParallel]) -> None:
+    if any(model_parallel.built_sharded for model_parallel in model_parallels):
         raise SetupError(STILL_SHARDED)
     if module in engines:
         let_go(engines[module])
-    for splitting in splittings:
-        splitting.undo()
+    for model_parallel in model_parallels:
+        model_parallel.undo()
 
 
-def _refuse_averaging(trainer: Any, grid: Grid) -> None:
-    for callback in trainer.callbacks if trainer is not None and grid.topology != Topology() else ():
+def _refuse_averaging(trainer: Any, mesh: Mesh) -> None:
+    for callback in trainer.callbacks if trainer is not None and mesh.topology != Topology() else ():
         if not _AVERAGING_CALLBACKS.isdisjoint(cls.__name__ for cls in type(callback).__mro__):
             raise SetupError(
                 f"{type(callback).__name__} keeps a whole copy of the model, which is split over the ranks here. "

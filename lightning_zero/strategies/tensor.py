@@ -15,17 +15,17 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_zero import _private_torch
-from lightning_zero.comm.agreement import gather_objects
-from lightning_zero.comm.topology import Grid, Team
-from lightning_zero.strategies import _private_torchmetrics
+from lightning_zero.comm.mesh import Mesh, MeshAxis
+from lightning_zero.comm.sync.consensus import gather_objects
+from lightning_zero.parallel.tensor.input_sync import Meeting
+from lightning_zero.strategies import _private_lightning
 from lightning_zero.strategies.splitting import SplitHooks
-from lightning_zero.tensor.meeting import Meeting
 
 _SAMPLER_HINT = "Leave the sampler to Lightning, or build yours with `**trainer.distributed_sampler_kwargs`."
 
 
 class TensorHooks(SplitHooks):
-    _meeting: Meeting | None = None  # these two last from set-up to teardown
+    _input_sync: Meeting | None = None  # these two last from set-up to teardown
     _run_changes: ExitStack | None = None
 
     @property
@@ -36,8 +36,8 @@ class TensorHooks(SplitHooks):
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
         own = super().distributed_sampler_kwargs
         with self._setup_errors():
-            grid = Grid(self._topology, own["num_replicas"], own["rank"])
-        return {"num_replicas": grid.data_size, "rank": grid.data_rank}
+            mesh = Mesh(self._topology, own["num_replicas"], own["rank"])
+        return {"num_replicas": mesh.data_size, "rank": mesh.data_rank}
 
     def process_dataloader(self, dataloader: object) -> object:
         """After `seed_everything(workers=True)`, Lightning would seed the workers by the global rank."""
@@ -52,21 +52,21 @@ class TensorHooks(SplitHooks):
         self._forget_peers()
         super().setup(trainer)
         if self._peers > 1:
-            grid = Grid.of(self._topology)
-            self._follow_first_peer(grid.tensor.connect(self.root_device))
-            self._meeting, self._run_changes = Meeting(grid, _SAMPLER_HINT), ExitStack()
+            mesh = Mesh.of(self._topology)
+            self._follow_first_peer(mesh.tensor.connect(self.root_device))
+            self._input_sync, self._run_changes = Meeting(mesh, _SAMPLER_HINT), ExitStack()
             with self._setup_errors():
-                self._run_changes.enter_context(_private_torchmetrics.gathering_every(self._peers))
+                self._run_changes.enter_context(_private_lightning.gathering_every(self._peers))
             if trainer.state.fn == "predict" and self.is_global_zero:
                 _warn_of_prediction_writers(trainer.callbacks, self._peers)
 
-    def _follow_first_peer(self, team: Team) -> None:
+    def _follow_first_peer(self, axis: MeshAxis) -> None:
         """So that loaders shuffle and augment alike, also when nothing was seeded."""
         module: Any = self.lightning_module
         example = _private_torch.map_tensors(Tensor.cpu, module.example_input_array)
         own = random.getstate(), np.random.get_state(), torch.get_rng_state(), example
-        python_state, numpy_state, torch_state, example = gather_objects(own, team.device, team.group)[0]
-        if team.rank:
+        python_state, numpy_state, torch_state, example = gather_objects(own, axis.device, axis.group)[0]
+        if axis.rank:
             random.setstate(python_state)
             np.random.set_state(numpy_state)
             torch.set_rng_state(torch_state)
@@ -79,18 +79,18 @@ class TensorHooks(SplitHooks):
     def _forget_peers(self) -> None:
         if self._run_changes is not None:
             self._run_changes.close()
-        self._meeting = self._run_changes = None
+        self._input_sync = self._run_changes = None
 
     # Steps
 
     def _step(self, name: str, args: tuple[Any, ...]) -> AbstractContextManager[None]:
-        return super()._step(name, args) if self._meeting is None else self._in_meeting(self._meeting, name, args)
+        return super()._step(name, args) if self._input_sync is None else self._in_meeting(self._input_sync, name, args)
 
     @contextmanager
-    def _in_meeting(self, meeting: Meeting, name: str, args: tuple[Any, ...]) -> Iterator[None]:
-        meeting.begin_epoch(self._trainer.current_epoch)
+    def _in_meeting(self, input_sync: Meeting, name: str, args: tuple[Any, ...]) -> Iterator[None]:
+        input_sync.begin_epoch(self._trainer.current_epoch)
         series = name, args[2:]  # the last is the loader's index
-        with_peers = meeting.around(f"`{name}`", args[:1], name == "training_step", series)
+        with_peers = input_sync.around(f"`{name}`", args[:1], name == "training_step", series)
         with self._setup_errors(), with_peers, super()._step(name, args):
             yield
 
@@ -113,8 +113,8 @@ class TensorHooks(SplitHooks):
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         """One row for each different batch."""
         if self._peers > 1 and _is_world(group) and dist.is_initialized():
-            self._meet("an all-gather")
-            replicas = Team(Grid.of(self._topology).tensor.partition.across, self.global_rank)
+            self._synchronize("an all-gather")
+            replicas = MeshAxis(Mesh.of(self._topology).tensor.partition.across, self.global_rank)
             group = replicas.connect(self.root_device).group
         return super().all_gather(tensor, group, sync_grads)
 

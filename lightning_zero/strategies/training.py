@@ -12,11 +12,11 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from lightning_zero.core.engine import Engine, engines, places_model
-from lightning_zero.core.optimizer_kinds import classify
-from lightning_zero.core.plan import GradientAccess
+from lightning_zero.core.grads.plan import GradientAccess
+from lightning_zero.core.optim.kinds import classify
+from lightning_zero.core.params.init import has_meta_tensors
 from lightning_zero.core.replicas import check_replicas
 from lightning_zero.core.settings import OptimizerKind, check_optimizer_kind
-from lightning_zero.core.units.initialize import has_meta_tensors
 from lightning_zero.errors import SetupError
 from lightning_zero.strategies import _private_lightning
 from lightning_zero.strategies.gradient_access import find_gradient_reader
@@ -139,10 +139,10 @@ class TrainingHooks(Stage3Hooks):
         return True
 
     def _gradient_access(self) -> GradientAccess:
-        trainer, whole = self._trainer, self._settings.full_gradients
+        trainer, full = self._trainer, self._settings.full_gradients
         visible = find_gradient_reader(self.lightning_module, trainer) is not None
         clips = trainer is not None and bool(trainer.gradient_clip_val) and trainer.gradient_clip_algorithm != "value"
-        return GradientAccess(self._settings.stage == 1 and visible if whole is None else whole, norms=visible or clips)
+        return GradientAccess(self._settings.stage == 1 and visible if full is None else full, norms=visible or clips)
 
     # Training
 

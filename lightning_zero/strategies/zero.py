@@ -6,16 +6,21 @@ from typing import Any, ClassVar, Literal, get_args
 import torch
 from torch import Tensor
 
-from lightning_zero.comm.topology import Topology
-from lightning_zero.core.masters import hint_at_masters
+from lightning_zero.comm.mesh import Topology
+from lightning_zero.core.optim.masters import hint_at_masters
 from lightning_zero.core.settings import RANK_TIMEOUT, STAGES, Compression, OptimizerKind, Settings
 from lightning_zero.errors import SetupError
-from lightning_zero.strategies.arguments import StartMethod, check_launch_arguments, explains_unknown_arguments
+from lightning_zero.parallel.tensor.plans import check_plan
+from lightning_zero.strategies.arguments import (
+    StartMethod,
+    check_launch_arguments,
+    explains_unknown_arguments,
+    register_with_aliases,
+    require_own_name,
+)
 from lightning_zero.strategies.gradient_access import find_gradient_reader
-from lightning_zero.strategies.registry import register_with_aliases, require_own_name
 from lightning_zero.strategies.report import Memory, describe, memory_of
 from lightning_zero.strategies.tensor import TensorHooks
-from lightning_zero.tensor.styles import check_plan
 
 CheckpointFormat = Literal["full", "sharded"]
 

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_zero import BaguaStrategy, MoEStrategy, QAdamOptimizer, ZeroStrategy, full_state_dict
-from lightning_zero.checkpoint.index import VERSION
+from lightning_zero.checkpoint.format import VERSION
 from lightning_zero.cli.main import main
 from lightning_zero.moe import MoE
 from lightning_zero.testing import spawn

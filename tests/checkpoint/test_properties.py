@@ -15,11 +15,10 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
 from lightning_zero import MoEStrategy, full_state_dict
-from lightning_zero.checkpoint import writing
-from lightning_zero.comm.partition import Partition
-from lightning_zero.comm.topology import Team
-from lightning_zero.core.blocks import blocks_of_piece, in_whole
-from lightning_zero.core.layout import Geometry, Member, Sharding, is_dense, plan_buckets
+from lightning_zero.checkpoint import writer
+from lightning_zero.comm.mesh import MeshAxis, Partition
+from lightning_zero.core.layout import BucketEntry, Sharding, TensorLayout, is_dense, plan_buckets
+from lightning_zero.core.lazy_tensor import blocks_of_shard, in_full_tensor
 from lightning_zero.core.placement import Split
 from lightning_zero.moe import MoE
 from tests.checkpoint.tools import At, assert_same_state, read
@@ -63,22 +62,22 @@ def check_coverage(seed):
         wholes.append(torch.arange(torch.Size(shape).numel()).view(shape))  # each element is its own number
         dim = generator.randrange(len(shape)) if shape and generator.random() < 0.5 else None
         parts = dim is not None and random_parts(shape[dim], team_size, generator)
-        splits.append([parts and Split(tuple(shape), dim, parts, Team(teams, rank)) for rank in range(world_size)])
-        own = torch.empty(splits[key][0].part_shape if parts else shape, dtype=generator.choice(DTYPES))
+        splits.append([parts and Split(tuple(shape), dim, parts, MeshAxis(teams, rank)) for rank in range(world_size)])
+        own = torch.empty(splits[key][0].local_shape if parts else shape, dtype=generator.choice(DTYPES))
         sharding = Sharding.SLICED if parts else generator.choice([Sharding.SLICED, Sharding.OWNED])
         family, unit, replicas = (generator.randrange(2),), generator.choice([None, 0, 1]), parts and teams.across
-        geometry = Geometry.of(in_random_order(own, generator))
-        members.append(Member(key, geometry, sharding, family, unit, True, replicas or None))
+        geometry = TensorLayout.of(in_random_order(own, generator))
+        members.append(BucketEntry(key, geometry, sharding, family, unit, True, replicas or None))
 
     found = [[] for _ in wholes]
     for rank in range(shard_size or world_size):  # the other ranks have copies
         for bucket in plan_buckets(members, bucket_bytes, rank, world_size, shard_size):
-            for piece in bucket.pieces:
-                key = bucket.members[piece.position].key
+            for piece in bucket.param_shards:
+                key = bucket.entries[piece.position].key
                 whole, split = wholes[key], splits[key][rank] or None
-                blocks = blocks_of_piece(piece.of_whole(split.cut(whole) if split else whole), piece)
+                blocks = blocks_of_shard(piece.of_full(split.cut(whole) if split else whole), piece)
                 assert all(is_dense(block.values) for block in blocks), seed
-                for block in in_whole(blocks, split, once=True):
+                for block in in_full_tensor(blocks, split, once=True):
                     for offsets, values in block.no_larger_than(generator.choice([8, 100, 10**6])):
                         box = tuple(slice(at, at + size) for at, size in zip(offsets, values.shape, strict=True))
                         assert whole[box].equal(values), seed
@@ -140,7 +139,7 @@ def run_leg(folder, seed, leg):
     """Resume the last leg's checkpoint in a new layout, train on, and save. Gathering tells what the state is."""
     generator, states = random.Random(f"{seed} {leg}"), []
     module = RandomModule(seed)
-    layout, writing.BLOCK_BYTES = random_layout(module, generator), generator.choice([100, 10**6])
+    layout, writer.BLOCK_BYTES = random_layout(module, generator), generator.choice([100, 10**6])
     if leg and (layout["stage"] == 3 or layout["expert_parallel_size"] > 1) and generator.random() < 0.6:
         with torch.device("meta"):
             module = RandomModule(seed)
@@ -182,7 +181,7 @@ def without_errors(checkpoint):
 
 def run_legs(folder, seeds, leg):
     for seed in seeds:
-        with mock.patch.object(writing, "BLOCK_BYTES"):  # each leg draws its own
+        with mock.patch.object(writer, "BLOCK_BYTES"):  # each leg draws its own
             run_leg(folder, seed, leg)
 
 

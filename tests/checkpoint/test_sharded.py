@@ -20,7 +20,7 @@ from pytorch_lightning.tuner import Tuner
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from lightning_zero import ZeroStrategy, full_state_dict
-from lightning_zero.checkpoint import background, places, writing
+from lightning_zero.checkpoint import background, storage, writer
 from lightning_zero.testing import spawn
 from tests.checkpoint.tools import At, assert_same_state, fit, full_disk, read, sharded
 from tests.models import (
@@ -137,9 +137,9 @@ def keeps_top_k_and_last(strategy, folder, in_background=False, save_last=True, 
     fsspec.register_implementation("bucket", Bucket, clobber=True)
 
     def run(strategy, url, epochs, resume=None):
-        keeper = ModelCheckpoint(url, "{epoch}", "val_loss", save_last=save_last, save_top_k=2)
+        manager = ModelCheckpoint(url, "{epoch}", "val_loss", save_last=save_last, save_top_k=2)
         plugins = AsyncCheckpointIO() if in_background and strategy != "ddp" else None
-        arguments = {"callbacks": keeper, "enable_checkpointing": True, "max_epochs": epochs, "plugins": plugins}
+        arguments = {"callbacks": manager, "enable_checkpointing": True, "max_epochs": epochs, "plugins": plugins}
         return fit(strategy, ValidatedModule, resume, **arguments)
 
     url = "bucket://ours" if is_remote else folder / "ours"
@@ -165,7 +165,7 @@ def test_model_checkpoint(tmp_path):
 
 
 def training_goes_on_during_a_background_save(checkpoint_format, folder):
-    may_write, write = threading.Event(), places.sync
+    may_write, write = threading.Event(), storage.sync
 
     def save(trainer):
         if trainer.current_epoch == 0:
@@ -178,7 +178,7 @@ def training_goes_on_during_a_background_save(checkpoint_format, folder):
 
     fit("ddp").save_checkpoint(folder / "old.ckpt")
     expected, strategy = read(folder / "old.ckpt"), ZeroStrategy(checkpoint_format=checkpoint_format)
-    with mock.patch.object(places, "sync", lambda *args: may_write.wait(60) and write(*args)):
+    with mock.patch.object(storage, "sync", lambda *args: may_write.wait(60) and write(*args)):
         fit(strategy, max_epochs=2, plugins=AsyncCheckpointIO(), callbacks=At(on_train_epoch_end=save))
     assert os.listdir(folder) == ["new.ckpt"]
     assert_same_state(read(folder / "new.ckpt"), expected)
@@ -204,7 +204,7 @@ def a_rank_that_never_writes_is_not_awaited_after_an_exception(folder):
         trainer.save_checkpoint(folder / "a.ckpt")
         raise KeyError("the user's own")
 
-    silent = mock.patch.object(background.Background, "write_and_commit") if dist.get_rank() else nullcontext()
+    silent = mock.patch.object(background.BackgroundSaver, "write_and_commit") if dist.get_rank() else nullcontext()
     with silent, mock.patch.object(background, "LAST_SECONDS", 1), pytest.raises(KeyError, match="user's own"):
         fit(sharded(), plugins=AsyncCheckpointIO(), callbacks=At(on_train_epoch_end=save_and_fail))
     dist.barrier()
@@ -235,7 +235,9 @@ def a_failed_save_keeps_the_earlier_checkpoint(folder):
     refused("On rank 1: .*a.ckpt could not be saved: OSError.*No space", full_disk(), 1)
     refused("On rank 0: .*No space", full_disk(), 0)
     refused("other things in it, such as `a.ckpt`", nullcontext(), 0, folder)
-    elsewhere = mock.patch.multiple(writing, SIGHT_SECONDS=0, Place=lambda url: places.Place(f"{url}-elsewhere"))
+    elsewhere = mock.patch.multiple(
+        writer, VISIBILITY_SECONDS=0, Place=lambda url: storage.StoragePath(f"{url}-elsewhere")
+    )
     refused("On rank 1: .*storage that all hosts see", elsewhere, 1)
 
 
@@ -257,7 +259,7 @@ def a_save_can_stop_anywhere(earlier_format, later_format, folder):
 
 def a_save_clears_what_a_killed_one_left(folder):
     for strategy in sharded(), "zero2":
-        left = folder / os.path.basename(places.Place(folder / "a.ckpt").beside().path)
+        left = folder / os.path.basename(storage.StoragePath(folder / "a.ckpt").beside().path)
         on_rank_0(lambda left=left: (left.mkdir(), (left / "01234567_0_00.distcp").touch()))
         fit(strategy).save_checkpoint(folder / "a.ckpt")
         assert os.listdir(folder) == ["a.ckpt"]
@@ -282,7 +284,7 @@ def bad_checkpoints_change_nothing(stage, folder):
     fit(sharded()).save_checkpoint(good)
 
     def refused(message, damage=None, net=None):
-        on_rank_0(lambda: (places.erase(places.Place(bad)), shutil.copytree(good, bad), damage and damage()))
+        on_rank_0(lambda: (storage.erase(storage.StoragePath(bad)), shutil.copytree(good, bad), damage and damage()))
         module = Module(net, blunt_adam)
         before = copy.deepcopy(module.state_dict())
         with pytest.raises(MisconfigurationException, match=message):
@@ -309,7 +311,9 @@ def bad_checkpoints_change_nothing(stage, folder):
     newer = {"lightning_zero.version": 2}
     refused(f"{named}format 2 of a newer", lambda: edit_metadata(lambda m: m.planner_data.update(newer)))
     key = "optimizer_states.0.state.0.exp_avg"
-    refused(f"{named}elements of `{key}`", lambda: edit_metadata(lambda m: m.state_dict_metadata[key].chunks.pop()))
+    refused(
+        f"{named}elements of `{key}`", lambda: edit_metadata(lambda m: m.state_dict_metadata[key].bucket_shards.pop())
+    )
     refused(f"{named}mkdir`, which is not allowed", lambda: edit_metadata(lambda m: m.planner_data.update(code=code)))
     assert not (folder / "ran").exists()
     refused(f"could not be read from .*{data.name}", lambda: data.write_bytes(bytes(data.stat().st_size)))
@@ -328,8 +332,8 @@ def test_hosts_without_shared_storage_are_refused_before_training(tmp_path):
         assert os.listdir(tmp_path / "shared") == ["a.ckpt"]
         callbacks = [ModelCheckpoint(tmp_path / "own"), At(on_train_start=lambda _: pytest.fail("It trained."))]
         with (
-            mock.patch.object(writing, "SIGHT_SECONDS", 0),
-            mock.patch.object(places.Place, "is_directory", return_value=False) if rank else nullcontext(),
+            mock.patch.object(writer, "SIGHT_SECONDS", 0),
+            mock.patch.object(storage.StoragePath, "is_directory", return_value=False) if rank else nullcontext(),
             pytest.raises(MisconfigurationException, match=r"On rank 1: .*cannot be saved in .*own.*all hosts see"),
         ):
             fit(sharded(), callbacks=callbacks, **hosts)

@@ -7,8 +7,8 @@ import torch
 from pytorch_lightning import Callback
 
 from lightning_zero import ZeroStrategy
-from lightning_zero.checkpoint.places import Place
-from lightning_zero.checkpoint.reading import ShardedCheckpoint
+from lightning_zero.checkpoint.reader import ShardedCheckpoint
+from lightning_zero.checkpoint.storage import StoragePath
 from tests.models import TINY_BUCKET_MB, Module, assert_same, blunt_adam, quiet_trainer
 
 
@@ -25,7 +25,7 @@ def fit(strategy, module_class=Module, resume=None, **arguments):
 
 def read(path):
     """Either format."""
-    if (place := Place(path)).is_directory():
+    if (place := StoragePath(path)).is_directory():
         return ShardedCheckpoint(place).load(weights_only=True)
     with place.files.open(place.path) as file:
         return torch.load(file, weights_only=True)

@@ -9,8 +9,7 @@ from lightning_zero.cli import demo
 from lightning_zero.cli.gpt import MixtureShape, Shape
 from lightning_zero.cli.main import main
 from lightning_zero.cli.measure import Measurement, choose_device_type
-from lightning_zero.cli.meters import Costs
-from lightning_zero.cli.training import Workload, train
+from lightning_zero.cli.training import Costs, Workload, train
 from tests.ranks import on_ranks
 
 

@@ -9,7 +9,7 @@ from torch import nn
 from lightning_zero import Topology, parallelize, shard
 from lightning_zero.cli.main import main
 from lightning_zero.core.engine import engines
-from lightning_zero.core.stand_in import StandIn
+from lightning_zero.core.grads.sharded_grad import ShardedGrad
 from lightning_zero.moe import MoE
 from lightning_zero.strategies.report import memory_of
 from lightning_zero.testing import mock_backend
@@ -181,8 +181,8 @@ def train_and_weigh(build, stage, masters):
         model(torch.randn(2, 13, dtype=dtype)).sum().backward()
         optimizer.step()
     engine, state = engines[model], dict.items(optimizer.state)
-    weights = [p if (chunk := engine.chunk_of(p)) is None else chunk for p in model.parameters()]
-    gradients = [p.grad.shard.piece if isinstance(p.grad, StandIn) else p.grad for p in model.parameters()]
+    weights = [p if (chunk := engine.bucket_shard_of(p)) is None else chunk for p in model.parameters()]
+    gradients = [p.grad.shard.piece if isinstance(p.grad, ShardedGrad) else p.grad for p in model.parameters()]
     moments = [entry[name] for _, entry in state for name in ("exp_avg", "exp_avg_sq")]
     master_pieces = [piece for piece, _ in state if masters]
     held = [allocated(weights), allocated(gradients), allocated(moments + master_pieces)]

@@ -27,7 +27,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from lightning_zero import _private_torch
-from lightning_zero.comm import channel, streams, topology
+from lightning_zero.comm import context, mesh, streams
 
 ROOT = str(Path(__file__).parents[2])
 PATIENCE = timedelta(seconds=60)
@@ -283,8 +283,8 @@ def fake_cuda():
     """For a rank on gloo, which should build its model inside. On leaving, the first fault is raised."""
     gpu = FakeGpu()
     patches = [
-        (channel, "_pools", weakref.WeakKeyDictionary()),  # they would bring the other path's collectives
-        (topology, "_connections", weakref.WeakKeyDictionary()),
+        (context, "_pools", weakref.WeakKeyDictionary()),  # they would bring the other path's collectives
+        (mesh, "_connections", weakref.WeakKeyDictionary()),
         (streams, "has_streams", lambda device: True),
         (streams, "to_host", gpu.to_host),
         (_private_torch, "backend_name", lambda group, device: "nccl"),

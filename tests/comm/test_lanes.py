@@ -5,16 +5,15 @@ from unittest import mock
 import pytest
 import torch
 
-from lightning_zero.comm.lanes import StreamLane, ThreadLane
-from lightning_zero.comm.transfer import Transfer
+from lightning_zero.comm.streams import CudaCommStream, Handle, ThreadCommStream
 
 CPU = torch.device("cpu")
 
 
 def test_a_thread_runs_the_later_stages_in_order_while_the_caller_goes_on():
-    lane, arrived, log = ThreadLane(), threading.Event(), []
+    lane, arrived, log = ThreadCommStream(), threading.Event(), []
     slow = mock.Mock(wait=lambda: log.append(arrived.wait(timeout=60)))
-    transfers = [lane.run(lambda: Transfer([slow], [], CPU), lambda n=n: log.append(n), [], CPU) for n in "ab"]
+    transfers = [lane.run(lambda: Handle([slow], [], CPU), lambda n=n: log.append(n), [], CPU) for n in "ab"]
     assert not log
     arrived.set()
     transfers[1].wait()
@@ -22,8 +21,8 @@ def test_a_thread_runs_the_later_stages_in_order_while_the_caller_goes_on():
 
 
 def test_a_threads_error_reaches_the_caller():
-    lane = ThreadLane()
-    failed, fine = (lane.run(lambda: Transfer([], [], CPU), lambda n=n: 1 / n, [], CPU) for n in range(2))
+    lane = ThreadCommStream()
+    failed, fine = (lane.run(lambda: Handle([], [], CPU), lambda n=n: 1 / n, [], CPU) for n in range(2))
     with pytest.raises(ZeroDivisionError):
         failed.wait()
     fine.wait()
@@ -31,7 +30,7 @@ def test_a_threads_error_reaches_the_caller():
 
 def test_a_thread_ends_with_its_lane():
     before = set(threading.enumerate())
-    lane = ThreadLane()
+    lane = ThreadCommStream()
     (thread,) = set(threading.enumerate()) - before
     del lane
     thread.join(timeout=60)
@@ -58,14 +57,14 @@ def test_only_a_side_stream_waits_between_stages():
         current.pop()
 
     def stage(name):
-        return Transfer([mock.Mock(wait=lambda: log.append((current[-1].label, name)))], [], device)
+        return Handle([mock.Mock(wait=lambda: log.append((current[-1].label, name)))], [], device)
 
     def nested():
         lane.run(lambda: stage("second"), lambda: stage("third").wait(), [], device).wait()
 
     streams = mock.Mock(side_effect=map(new_stream, ["side", "other side"]))
     with mock.patch.multiple(torch.cuda, Stream=streams, stream=using, current_stream=lambda _: current[-1]):
-        lane = StreamLane(device, width=2)
+        lane = CudaCommStream(device, width=2)
         transfer = lane.run(lambda: stage("first"), nested, [], device)
         lane.run(lambda: stage("next bucket"), lambda: None, [], device)
         transfer.wait()

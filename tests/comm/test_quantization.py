@@ -6,8 +6,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_zero.comm.collectives import Collectives, GlooCollectives
-from lightning_zero.comm.quantization import ERROR_DTYPE, decode, encode
-from lightning_zero.comm.quantized import QuantizedCollectives
+from lightning_zero.comm.quantization import ERROR_DTYPE, QuantizedCollectives, decode, encode
 from tests.comm.rounding import rounded
 from tests.models import rank_device
 from tests.ranks import on_ranks

@@ -12,16 +12,13 @@ import torch.distributed as dist
 from torch import nn
 
 from lightning_zero import BaguaStrategy, MoEStrategy, ZeroStrategy, full_state_dict, no_sync, shard
-from lightning_zero.algorithms.centralized import ByteGrad
-from lightning_zero.algorithms.decentralized import Decentralized, LowPrecisionDecentralized
+from lightning_zero.algorithms.catalog import ByteGrad, Decentralized, LowPrecisionDecentralized
 from lightning_zero.algorithms.peers import Network
-from lightning_zero.comm.agreement import Tally
-from lightning_zero.comm.channel import Channel
-from lightning_zero.comm.lanes import StreamLane
-from lightning_zero.comm.lockstep import Claim, Lockstep
-from lightning_zero.comm.transfer import Transfer
-from lightning_zero.core.reduction import Reduction
-from lightning_zero.core.units.unit import Fetch
+from lightning_zero.comm.context import CommContext
+from lightning_zero.comm.streams import CudaCommStream, Handle
+from lightning_zero.comm.sync.consensus import AllReduceMax, Claim, DesyncCheck
+from lightning_zero.core.grads.reducer import Reducer
+from lightning_zero.core.params.unit import UnshardHandle
 from lightning_zero.testing import spawn
 from tests.comm.fake_cuda import fake_cuda
 from tests.models import (
@@ -80,7 +77,7 @@ def test_each_stage():
 def exchange_between_two_hosts(algorithm):
     """Three buckets, so that each changes its side stream from step to step."""
     with fake_cuda() as gpu:
-        network = Network(Channel.lease(gpu, torch.device("cpu")), host_size=2, alignment=1)
+        network = Network(CommContext.lease(gpu, torch.device("cpu")), host_size=2, alignment=1)
         buckets = [(flat := torch.randn(600), algorithm.new_state(network.own_slice(flat))) for _ in range(3)]
         for step in range(2):
             exchange = partial(algorithm.exchange, peers=network.peers, step=step)
@@ -123,13 +120,13 @@ def test_a_bucket_is_sent_again_only_once_it_has_arrived():
 def test_collectives_that_will_never_pair_up_are_aborted():
     def body(rank):
         with fake_cuda(), mock.patch.object(dist.ProcessGroup, "abort") as abort:
-            lockstep = Lockstep(dist.group.WORLD, torch.device("cpu"))
+            desync_check = DesyncCheck(dist.group.WORLD, torch.device("cpu"))
             same, differs = Claim(b"", "same"), Claim(bytes([rank]), "differs")
             for aborts, claims in enumerate([(same, differs), (differs, same)]):
-                lockstep.announce(*claims)
+                desync_check.announce(*claims)
                 with pytest.raises(RuntimeError, match="differs"):
-                    lockstep.verify()
-                assert abort.call_count == lockstep.is_waiting == aborts
+                    desync_check.verify()
+                assert abort.call_count == desync_check.is_waiting == aborts
 
     spawn(body)
 
@@ -183,13 +180,13 @@ def mutated(owner, name, old, new):
 
 LANE = {"stage": 1, "compression": "int8"}
 MUTATIONS = [
-    ((Transfer, "_complete", "work.wait()", "pass"), {}, "in use by `allreduce_`"),
-    ((Fetch, "wait", "transfer.wait()", "pass"), {"stage": 3}, "in use by `_allgather_base_`"),
-    ((StreamLane, "run", "side.wait_stream(current)", "pass"), LANE, "on a side stream .* on the compute stream"),
-    ((StreamLane, "run", "current.wait_event(done)", "None"), LANE, "on the compute stream .* on a side stream"),
-    ((Tally, "discard", "self._transfer.wait()", "pass"), {}, "is freed while in use"),
-    ((Tally, "read", "self._copied.synchronize()", "pass"), {}, "a copy that has not arrived"),
-    ((Reduction, "_agree", "self._must_read()", "True"), {}, "the host waits at agreement.py"),
+    ((Handle, "_complete", "work.wait()", "pass"), {}, "in use by `allreduce_`"),
+    ((UnshardHandle, "wait", "transfer.wait()", "pass"), {"stage": 3}, "in use by `_allgather_base_`"),
+    ((CudaCommStream, "run", "side.wait_stream(current)", "pass"), LANE, "on a side stream .* on the compute stream"),
+    ((CudaCommStream, "run", "current.wait_event(done)", "None"), LANE, "on the compute stream .* on a side stream"),
+    ((AllReduceMax, "discard", "self._transfer.wait()", "pass"), {}, "is freed while in use"),
+    ((AllReduceMax, "read", "self._copied.synchronize()", "pass"), {}, "a copy that has not arrived"),
+    ((Reducer, "_agree", "self._must_read()", "True"), {}, "the host waits at agreement.py"),
 ]
 
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from lightning_zero import gathered, shard
-from lightning_zero.core.checksum import checksum
+from lightning_zero.core.replicas import checksum
 from lightning_zero.testing import mock_backend
 
 

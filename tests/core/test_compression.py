@@ -80,7 +80,7 @@ def simulate_one_level(average):
 
 
 def simulate_two_hosts():
-    weights, senders = target(-1, 0), [[Sender(TOTAL // 2) for _host in range(2)] for _chunk in range(2)]
+    weights, senders = target(-1, 0), [[Sender(TOTAL // 2) for _host in range(2)] for _bucket_shard in range(2)]
     for step in range(STEPS):
         hosts = [sum((weights - target(step, 2 * host + rank)) / 2 for rank in range(2)) for host in range(2)]
         chunks = [mean_for_all(senders[chunk], [host.chunk(2)[chunk] for host in hosts]) for chunk in range(2)]

@@ -7,7 +7,7 @@ from torch import nn
 from lightning_zero import no_sync, shard
 from lightning_zero.core.engine import engines
 from lightning_zero.core.footprint import ModelState, Regime, format_bytes, sharded_footprint, state_tensors_of
-from lightning_zero.core.layout import Geometry, Member, Sharding, plan_buckets
+from lightning_zero.core.layout import BucketEntry, Sharding, TensorLayout, plan_buckets
 from lightning_zero.strategies.report import describe, memory_of
 from lightning_zero.testing import mock_backend
 
@@ -98,7 +98,7 @@ def test_a_global_optimizer_saves_nothing():
 def test_the_largest_rank_counts():
     sizes = {torch.float32: 100, torch.float16: 190}  # the second owner has fewer bytes of weights, but more state
     members = [
-        Member(key, Geometry((size,), (1,), dtype), Sharding.OWNED, (0,))
+        BucketEntry(key, TensorLayout((size,), (1,), dtype), Sharding.OWNED, (0,))
         for key, (dtype, size) in enumerate(sizes.items())
     ]
     model = ModelState(plan_buckets(members, 2**20, 0, 2), 780, {0: 1, 1: 1}, master_weights=True)

@@ -7,8 +7,7 @@ import pytest
 import torch
 
 from lightning_zero._private_torch import without_step_hooks
-from lightning_zero.core.optimizer_kinds import classify
-from lightning_zero.core.optimizer_table import KNOWN_OPTIMIZERS
+from lightning_zero.core.optim.kinds import KNOWN_OPTIMIZERS, classify
 
 # Where importing the package alone does not define all of its optimizers.
 MODULES = {

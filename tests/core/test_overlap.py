@@ -8,8 +8,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_zero import ZeroStrategy, shard
-from lightning_zero.comm.agreement import Tally
-from lightning_zero.comm.lockstep import Lockstep
+from lightning_zero.comm.sync.consensus import AllReduceMax, DesyncCheck
 from lightning_zero.testing import mock_backend
 from tests.models import (
     TINY_BUCKET_MB,
@@ -71,11 +70,11 @@ def test_a_steady_step_reads_nothing_back(name):
         def optimizer_step(self, *args, **kwargs):
             with (
                 ScalarReads() as scalars,
-                mock.patch.object(Tally, "read", autospec=True, side_effect=Tally.read) as read,
+                mock.patch.object(AllReduceMax, "read", autospec=True, side_effect=AllReduceMax.read) as read,
             ):
                 super().optimizer_step(*args, **kwargs)
             self.seen.append(
-                scalars.count + sum(len(call.args[0]._values) != 2 * Lockstep.SIZE for call in read.mock_calls)
+                scalars.count + sum(len(call.args[0]._values) != 2 * DesyncCheck.SIZE for call in read.mock_calls)
             )
 
     with mock_backend():

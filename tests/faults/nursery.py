@@ -26,7 +26,9 @@ class Nursery:
 
     def start(self, call, log, environment, folder, host=None):
         """Run `call()` in a session of its own, on `host` or else on this machine's network."""
-        return Process(self, self.ask("start", pickle.dumps(call), log, environment, folder, host and host.keeper), log)
+        return Process(
+            self, self.ask("start", pickle.dumps(call), log, environment, folder, host and host.manager), log
+        )
 
     def ask(self, *request):
         pickle.dump(request, self._server.stdin)
@@ -129,7 +131,7 @@ def serve(requests, replies):
     os._exit(0)
 
 
-def be_child(call, log, environment, folder, keeper):
+def be_child(call, log, environment, folder, manager):
     import faulthandler
 
     os.setsid()
@@ -138,8 +140,8 @@ def be_child(call, log, environment, folder, keeper):
         for target, source in enumerate((nothing, file, file)):
             os.dup2(source.fileno(), target)
     faulthandler.register(signal.SIGUSR2)
-    if keeper is not None:
-        with open(f"/proc/{keeper}/ns/net") as namespace:
+    if manager is not None:
+        with open(f"/proc/{manager}/ns/net") as namespace:
             assert ctypes.CDLL(None).setns(namespace.fileno(), NETWORK_NAMESPACE) == 0
     os.environ.update(environment)
     os.chdir(folder)

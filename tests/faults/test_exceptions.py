@@ -12,7 +12,7 @@ from pytorch_lightning.callbacks import OnExceptionCheckpoint
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from lightning_zero import ZeroStrategy
-from lightning_zero.comm import lookout, roll_call
+from lightning_zero.comm.sync import barrier, watchdog
 from lightning_zero.testing import spawn
 from tests.checkpoint.tools import read
 from tests.faults import program
@@ -67,7 +67,7 @@ def test_a_step_that_all_ranks_cut_short_is_not_saved(cluster):
 
 def fail_and_linger():
     """To the others, a failed rank that stays alive is as silent as a dead one is under NCCL."""
-    lookout.LAST_SECONDS = 0.5
+    watchdog.LAST_SECONDS = 0.5
     try:
         Program("zero2", Mishap("forward", program.fail))()
     except ValueError:
@@ -118,7 +118,7 @@ def test_in_live_ranks(tmp_path):
     """Cases that leave the ranks able to go on, and so share one launch."""
 
     def body(rank):
-        lookout.LOOK_SECONDS, roll_call.ALONE_SECONDS = 0.02, 0.3
+        watchdog.POLL_SECONDS, barrier.ALONE_SECONDS = 0.02, 0.3
         a_slow_rank_is_waited_for(rank, tmp_path)
         saving_on_rank_0_after_fit_is_refused(rank, tmp_path)
         a_failed_resume_keeps_the_checkpoint(tmp_path)
@@ -148,13 +148,13 @@ def saving_on_rank_0_after_fit_is_refused(rank, folder):
             assert not (folder / f"{kind}.ckpt").exists()
         dist.barrier()
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(roll_call, "ALONE_SECONDS", 60)
+            patch.setattr(barrier, "ALONE_SECONDS", 60)
             trainer.save_checkpoint(folder / f"{kind}.ckpt", weights_only)
         assert read(folder / f"{kind}.ckpt")["global_step"] == 8
 
 
 def a_failed_resume_keeps_the_checkpoint(folder):
-    roll_call.ALONE_SECONDS = 60
+    barrier.ALONE_SECONDS = 60
     rescue, before = OnExceptionCheckpoint(folder, "slow"), (folder / "slow.ckpt").read_bytes()
     trainer = quiet_trainer("zero2", callbacks=[rescue], enable_checkpointing=True, default_root_dir=folder)
     with pytest.raises(MisconfigurationException, match=r"(?s)does not fit.*not saved: the run had not begun"):

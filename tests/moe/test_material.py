@@ -12,7 +12,7 @@ import torch
 from lightning_zero.cli.gpt import MixtureShape
 from lightning_zero.cli.text import python_reference
 from lightning_zero.cli.training import Workload, train
-from lightning_zero.moe.find import find_experts
+from lightning_zero.parallel.expert.find import find_experts
 from lightning_zero.testing import spawn
 from tests.test_notebooks import run
 

@@ -12,7 +12,7 @@ from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from torch import nn
 
 from lightning_zero import MoEStrategy, ZeroStrategy, placement
-from lightning_zero.moe.parallel import default_expert_parallel_size
+from lightning_zero.parallel.expert.dispatch import default_expert_parallel_size
 from lightning_zero.testing import mock_backend, spawn
 from tests.models import (
     Module,

@@ -10,7 +10,7 @@ from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from torch import nn
 
 from lightning_zero import ZeroStrategy
-from lightning_zero.comm import roll_call
+from lightning_zero.comm.sync import barrier
 from lightning_zero.testing import spawn
 from tests.checkpoint.tools import full_disk
 from tests.models import (
@@ -124,7 +124,7 @@ def test_saving_on_rank_0_alone_is_an_error_and_not_a_hang(tmp_path):
         trainer = train(2, tmp_path / "first.ckpt")
         if rank == 0:
             with (
-                mock.patch.object(roll_call, "ALONE_SECONDS", 0.2),
+                mock.patch.object(barrier, "ALONE_SECONDS", 0.2),
                 pytest.raises(RuntimeError, match="only 1 of 2 came"),
             ):
                 trainer.save_checkpoint(tmp_path / "alone.ckpt")

@@ -5,7 +5,7 @@ from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from torch import nn
 
 from lightning_zero import ZeroStrategy, full_state_dict
-from lightning_zero.core.released import ReleasedParameter
+from lightning_zero.core.parameters import ShardedParameter
 from lightning_zero.testing import RunIf, assert_same_as_ddp
 from tests.models import (
     Module,
@@ -32,7 +32,7 @@ class BuiltLate(ValidatedModule):
 
 
 def is_sharded(module):
-    return {type(p) for p in module.parameters()} == {ReleasedParameter}
+    return {type(p) for p in module.parameters()} == {ShardedParameter}
 
 
 def test_a_module_built_on_the_meta_device_trains_resumes_and_stays_sharded(tmp_path):

@@ -5,9 +5,9 @@ import torch
 from torch import nn
 
 from lightning_zero import Topology, parallelize, placement
-from lightning_zero.comm.topology import Grid
+from lightning_zero.comm.mesh import Mesh
 from lightning_zero.errors import SetupError
-from lightning_zero.parallel import plan_splitting
+from lightning_zero.parallel import plan_model_parallel
 from lightning_zero.testing import mock_backend
 from tests.tensor.models import PLAN, build, loss_of, tokens
 
@@ -15,7 +15,7 @@ MLP = {"up": "colwise", "down": "rowwise"}
 
 
 def split_names(model, plan=None, size=2):
-    plan_splitting(model, Grid(Topology(size), size, 0), plan).apply(None)
+    plan_model_parallel(model, Mesh(Topology(size), size, 0), plan).apply(None)
     return {name for name, parameter in model.named_parameters() if placement(parameter).split_dim is not None}
 
 

@@ -10,11 +10,10 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_zero import Topology, full_state_dict, gathered, placement, shard
-from lightning_zero.comm.topology import Grid
-from lightning_zero.core.backward import before_exchange
+from lightning_zero.comm.mesh import Mesh
 from lightning_zero.core.engine import engines
-from lightning_zero.core.parts.loss_check import check_loss
-from lightning_zero.core.parts.splitting import Splitting
+from lightning_zero.core.grads.reducer import before_exchange
+from lightning_zero.core.model_parallel import ModelParallel, check_loss
 from lightning_zero.errors import SetupError
 from tests.models import (
     TINY_BUCKET_MB,
@@ -32,14 +31,14 @@ PARTS = [[(0, 3), (8, WIDTH)], [(3, 8)]]  # uneven, and not contiguous
 class Summed(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, layer, team):
-        ctx.layer, ctx.team = layer, team
+        ctx.layer, ctx.axis = layer, team
         before_exchange(layer.weight)
         dist.all_reduce(total := x.clone(), group=team.group)
         return total
 
     @staticmethod
     def backward(ctx, gradient):
-        return Summed.apply(gradient, ctx.layer, ctx.team), None, None
+        return Summed.apply(gradient, ctx.layer, ctx.axis), None, None
 
 
 def pooled_forward(layer, team, x):
@@ -64,11 +63,11 @@ class Uneven(Net):
 
 
 def split(model):
-    grid = Grid.of(Topology(expert_parallel_size=2))
-    splitting = Splitting(model, grid)
+    grid = Mesh.of(Topology(expert_parallel_size=2))
+    splitting = ModelParallel(model, grid)
     for layer in model.layers:
         for parameter in layer.linear.parameters():
-            splitting.split(parameter, 0, PARTS, grid.expert, grid.world_size, gates_backward=True)
+            splitting.split(parameter, 0, PARTS, grid.expert, grid.world_size, has_backward_collectives=True)
         splitting.patch(layer.linear, "forward", partial(pooled_forward, layer.linear, grid.expert))
     splitting.apply(torch.device("cpu"))
     return splitting

@@ -1,7 +1,7 @@
 import pytest
 from torch import nn
 
-from lightning_zero.core.units.find import REST, find_units
+from lightning_zero.core.params.wrap_policy import ROOT_UNIT, find_units
 from tests.models import Layer, Net
 
 
@@ -9,7 +9,7 @@ def test_blocks_are_units_and_small_layers_are_the_rest():
     net = Net()
     units = find_units(net)
     assert units.names == ["", "layers.0", "layers.1", "layers.2"]
-    assert [units.of_parameter[id(p)] for p in (net.first.weight, net.layers[1].norm.bias)] == [REST, 2]
+    assert [units.of_parameter[id(p)] for p in (net.first.weight, net.layers[1].norm.bias)] == [ROOT_UNIT, 2]
 
 
 def test_stages_are_opened_and_large_layers_stand_alone():
@@ -25,7 +25,7 @@ def test_stages_are_opened_and_large_layers_stand_alone():
 def test_a_parameter_that_units_share_goes_to_the_rest():
     net = Net()
     net.layers[2].linear.weight = net.layers[0].linear.weight
-    assert find_units(net).of_parameter[id(net.layers[0].linear.weight)] == REST
+    assert find_units(net).of_parameter[id(net.layers[0].linear.weight)] == ROOT_UNIT
 
 
 @pytest.mark.parametrize("choice", [[nn.LayerNorm], ["LayerNorm"], ["layers.*.norm"]])

@@ -13,10 +13,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_zero import full_state_dict, shard
-from lightning_zero.comm.rounds import Rounds
+from lightning_zero.comm.sync.consensus import TimedAllReduce
 from lightning_zero.core.engine import engines
-from lightning_zero.core.released import ReleasedParameter
-from lightning_zero.core.units.chunk import WholeCopy
+from lightning_zero.core.parameters import ShardedParameter
+from lightning_zero.core.params.unit import UnshardedBucket
 from lightning_zero.testing import RunIf, mock_backend, spawn
 from tests.comm.native import with_native_collectives
 from tests.models import (
@@ -56,10 +56,10 @@ def check_against_plain_torch(build, loss, optimizer=momentum_sgd, steps=4, tole
 
 
 def assert_holds_only_its_slice(model):
-    units = engines[model].parameters.keeper.units
-    assert all(type(p) is ReleasedParameter for p in model.parameters())
+    units = engines[model].parameters.manager.units
+    assert all(type(p) is ShardedParameter for p in model.parameters())
     assert all(unit.copies is None for unit in units)
-    held = [chunk.flat.numel() for unit in units for chunk in unit.chunks]
+    held = [chunk.flat.numel() for unit in units for chunk in unit.bucket_shards]
     assert sum(held) <= sum(p.numel() for p in model.parameters()) / dist.get_world_size() + 8 * len(held)
 
 
@@ -228,7 +228,7 @@ def steady_step(model):
     """The collectives and rounds of a step, once the scripts have settled."""
     with (
         mock_backend() as record,
-        mock.patch.object(Rounds, "largest", autospec=True, side_effect=Rounds.largest) as rounds,
+        mock.patch.object(TimedAllReduce, "largest", autospec=True, side_effect=TimedAllReduce.largest) as rounds,
     ):
         optimizer = shard(model, momentum_sgd(model.parameters()), 3)[1]
         for batch in batches():
@@ -274,7 +274,7 @@ def test_no_copy_of_the_weights_waits_for_backward(autocast, frozen):
         with torch.autocast("cpu", enabled=autocast), outer_hooks:
             output = model(x)
         assert max(saved, default=0) <= width
-        assert sum(type(each) is WholeCopy for each in gc.get_objects()) <= 2
+        assert sum(type(each) is UnshardedBucket for each in gc.get_objects()) <= 2
         output.float().sum().backward()
         with torch.autocast("cpu", enabled=autocast):
             reference(x).float().sum().backward()
@@ -296,7 +296,7 @@ def test_a_graph_from_before_the_step_is_refused():
 
 def test_training_goes_on_after_passes_that_failed_on_every_rank():
     def loss(model, step, rank):
-        if type(model.last.bias) is ReleasedParameter:
+        if type(model.last.bias) is ShardedParameter:
             layer = model.layers[1]
             with layer.register_forward_pre_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
                 vector_loss(model, step, rank)

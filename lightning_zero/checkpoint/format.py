@@ -1,0 +1,82 @@
+"""What a sharded checkpoint holds, and where.
+
+Note [Format]: the directory is one of `torch.distributed.checkpoint`. Its `.metadata` lists the tensors, and where
+each block of them lies in the data files. One more item, the *outline*, is the checkpoint's dict as `torch.save` writes
+it, with `{REFERENCE: key, "stride": ...}` in the place of each listed tensor.
+
+The nested dicts, lists and tuples that a checkpoint is made of.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from lightning_zero.errors import SetupError
+
+VERSION = 1
+OUTLINE = "lightning_zero.outline"
+REFERENCE = "lightning_zero.tensor"
+
+
+class Span(NamedTuple):
+    file: str
+    start: int
+    length: int
+
+
+class SavedBlock(NamedTuple):
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+    span: Span
+
+
+class SavedTensor(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    blocks: list[SavedBlock]
+
+
+class Index(NamedTuple):
+    tensors: dict[str, SavedTensor]
+    outline: Span
+
+    def spans(self) -> Iterator[Span]:
+        yield self.outline
+        yield from (block.span for tensor in self.tensors.values() for block in tensor.blocks)
+
+    def check(self, sizes: dict[str, int]) -> None:
+        """Against the sizes of the directory's files."""
+        for span in self.spans():
+            if span.file not in sizes:
+                raise SetupError(f"it is incomplete: `{span.file}` is missing. It needs storage that all hosts see.")
+            if span.start + span.length > sizes[span.file]:
+                raise SetupError(f"`{span.file}` is truncated, at {sizes[span.file]} bytes.")
+        for key, tensor in self.tensors.items():
+            if (count := sum(math.prod(block.sizes) for block in tensor.blocks)) != math.prod(tensor.shape):
+                raise SetupError(f"it has {count} of the {math.prod(tensor.shape)} elements of `{key}`.")
+
+
+Path = tuple[Any, ...]
+
+
+def rebuilt(node: Any, replace: Callable[[Any, Path], Any], path: Path = ()) -> Any:
+    """With `replace(node, path)` in the place of each node. Containers keep their class and attributes."""
+    if (replacement := replace(node, path)) is not node:
+        return replacement
+    if not (isinstance(node, dict) or type(node) in (list, tuple)):
+        return node
+    changes = {}
+    for key, child in node.items() if isinstance(node, dict) else enumerate(node):
+        if (new := rebuilt(child, replace, (*path, key))) is not child:
+            changes[key] = new
+    if not changes:
+        return node
+    changed: Any = copy.copy(node) if isinstance(node, dict) else list(node)
+    for key, new in changes.items():
+        changed[key] = new
+    return tuple(changed) if type(node) is tuple else changed

@@ -1,0 +1,70 @@
+"""Opens a sharded checkpoint. It needs no other rank."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Collection, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from lightning_zero.checkpoint.format import REFERENCE, Path, SavedBlock, Span, rebuilt
+from lightning_zero.checkpoint.storage import METADATA, StoragePath
+from lightning_zero.core.layout import TensorLayout
+from lightning_zero.core.lazy_tensor import Block, LazyTensor
+from lightning_zero.errors import SetupError
+
+
+class ShardedCheckpoint:
+    """Building one refuses a directory that is incomplete, truncated or of a newer format."""
+
+    def __init__(self, folder: StoragePath) -> None:
+        from lightning_zero.checkpoint import _private_dcp
+
+        if METADATA not in (sizes := folder.listing()):
+            raise SetupError(f"it is a directory without `{METADATA}`: an unfinished save, or no checkpoint.")
+        self._folder = folder
+        self.index = _private_dcp.loads(folder.files.cat_file(folder.child(METADATA)))
+        self.index.check(sizes)
+
+    def load(self, weights_only: bool | None = None, lazy: Collection[str] = ()) -> dict[str, Any]:
+        """DDP's checkpoint. The tensors under the keys in `lazy` are read only when they are used."""
+        tensors: dict[tuple[str, bool], torch.Tensor] = {}  # so that tied tensors stay tied
+
+        def resolve(node: Any, path: Path) -> Any:
+            if type(node) is not dict or REFERENCE not in node:
+                return node
+            # A module's extra state goes to the user's own code, which may keep it.
+            is_extra = any(str(name).endswith("_extra_state") for name in path)
+            key, waits = node[REFERENCE], path[0] in lazy and not is_extra
+            if (key, waits) not in tensors:
+                saved = self.index.tensors[key]
+                stored = LazyTensor(TensorLayout(saved.shape, node["stride"], saved.dtype), partial(self._fill, key))
+                tensors[key, waits] = stored if waits else stored.read()
+            return tensors[key, waits]
+
+        return rebuilt(self._read(self.index.outline, weights_only), resolve)
+
+    def _fill(self, key: str, wanted: Sequence[Block]) -> None:
+        for saved in self.index.tensors[key].blocks:
+            if targets := [inside for block in wanted if (inside := block.within(saved.offsets, saved.sizes))]:
+                source = self._read_block(key, saved)
+                for target in targets:
+                    shared = source.within(target.offsets, target.values.shape)
+                    assert shared is not None
+                    target.values.copy_(shared.values)
+
+    def _read_block(self, key: str, saved: SavedBlock) -> Block:
+        try:
+            values = self._read(saved.span, weights_only=True)
+            if (values.shape, values.dtype) != (saved.sizes, self.index.tensors[key].dtype):
+                raise ValueError("another tensor lies in its place")
+        except Exception as error:
+            where = f"{self._folder}/{saved.span.file}"
+            raise SetupError(f"`{key}` could not be read from {where}: {error}") from error
+        return Block(saved.offsets, values)
+
+    def _read(self, span: Span, weights_only: bool | None) -> Any:
+        data = self._folder.files.cat_file(self._folder.child(span.file), span.start, span.start + span.length)
+        return torch.load(io.BytesIO(data), "cpu", weights_only=weights_only)

@@ -1,0 +1,221 @@
+"""What this rank has of a checkpoint's tensors. Nothing is gathered or copied."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from lightning_zero import _private_torch
+from lightning_zero.checkpoint.format import Path, rebuilt
+from lightning_zero.comm.sync.consensus import gather_objects
+from lightning_zero.core.layout import Bucket, ParamShard, TensorLayout
+from lightning_zero.core.lazy_tensor import Block, blocks_of_shard, in_full_tensor
+from lightning_zero.core.optim.optimizer import ShardedOptimizer, state_dict_with
+from lightning_zero.core.optim.state import Entry, is_per_element
+from lightning_zero.core.param_info import find_new_params
+from lightning_zero.core.params.full_params import deferred_state_dict, providers_of
+from lightning_zero.core.params.manager import ParamManager
+from lightning_zero.core.placement import Split, split_of
+
+_NO_VALUES = (
+    'With `checkpoint_format="sharded"`, no rank has this tensor whole. `on_save_checkpoint` can rename or drop it. To '
+    'compute with it, call `state_dict()` on every rank there, or use `checkpoint_format="full"`.'
+)
+
+
+@dataclass(frozen=True)
+class Description:
+    identity: Hashable  # the same on every rank
+    layout: TensorLayout
+
+
+class ShardedPlaceholder(Tensor):
+    """Stands in a checkpoint's dict for a tensor whose blocks several ranks will write."""
+
+    description: Description
+
+    __torch_function__ = _private_torch.disabled_torch_function
+
+    @classmethod
+    def of(cls, description: Description) -> ShardedPlaceholder:
+        shape, stride, dtype = description.layout
+        spread = _private_torch.make_wrapper(cls, shape, stride, torch.empty(0, dtype=dtype, device="cpu"))
+        spread.description = description
+        return spread
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func in (torch.ops.aten.detach.default, torch.ops.aten.clone.default):
+            return cls.of(args[0].description)
+        raise RuntimeError(_NO_VALUES)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> ShardedPlaceholder:
+        return self
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise RuntimeError(_NO_VALUES)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"<tensor that is spread over the ranks, shape {tuple(self.shape)}, {self.dtype}>"
+
+
+class LocalShards:
+    """For one save. Every rank makes the same calls.
+
+    Attributes:
+        blocks: Those that this rank is to write, by identity. Of each element, exactly one rank has a block.
+    """
+
+    def __init__(self) -> None:
+        self.blocks: dict[Hashable, list[Block]] = {}
+        self._common: dict[Hashable, Hashable] = {}  # the identities of whole parameters, by address
+        self._optimizers = 0
+
+    def describe(self, tensor: Tensor) -> Description:
+        """Of any tensor in this rank's checkpoint. If no other rank is known to have it, this one writes it."""
+        if isinstance(tensor, ShardedPlaceholder):
+            return tensor.description
+        if (identity := self._common.get(_address(tensor))) is None:
+            self.blocks[identity := _address(tensor)] = [Block.full(tensor.detach())]
+        return Description(identity, TensorLayout.of(tensor))
+
+    # The model
+
+    def state_dict(self, module: nn.Module, is_synchronized: bool) -> dict[str, Any]:
+        """If the ranks' whole parameters are known to be equal, they share the writing of those too."""
+        accesses = providers_of(module.parameters())
+        state, names = deferred_state_dict(module, accesses), {id(p): name for name, p in module.named_parameters()}
+        spread: dict[int, ShardedPlaceholder] = {}
+        for access in accesses:
+            access.manager.barrier("saving a checkpoint")
+            spread |= self._add_kept(access.manager, names)
+        spread |= self._add_parts((p for p in module.parameters() if id(p) not in spread), names)
+        if is_synchronized:
+            infos = find_new_params(module, [])
+            self._add_common(
+                [s.parameter for s in infos if not (s.stays_replicated or id(s.parameter) in spread)], names
+            )
+        for name, value in list(state.items()):
+            state[name] = spread.get(id(value), value)
+        return state
+
+    def _add_kept(self, manager: ParamManager, names: dict[int, str]) -> dict[int, ShardedPlaceholder]:
+        spread = {}
+        for bucket_shard in (bucket_shard for unit in manager.units for bucket_shard in unit.bucket_shards):
+            own = (
+                {param_shard.position: param_shard for param_shard in bucket_shard.bucket.param_shards}
+                if _writes(bucket_shard.bucket)
+                else {}
+            )
+            for position, (parameter, entry) in enumerate(
+                zip(bucket_shard.parameters, bucket_shard.bucket.entries, strict=True)
+            ):
+                if (name := names.get(id(parameter))) is not None:
+                    split, param_shard = split_of(parameter), own.get(position)
+                    blocks = (
+                        []
+                        if param_shard is None
+                        else blocks_of_shard(param_shard.of_bucket_shard(bucket_shard.flat), param_shard)
+                    )
+                    spread[id(parameter)] = ShardedPlaceholder.of(self._add(name, entry.layout, blocks, split))
+        return spread
+
+    def _add_parts(self, parameters: Iterable[Tensor], names: dict[int, str]) -> dict[int, ShardedPlaceholder]:
+        parts, spread = [(parameter, split) for parameter in parameters if (split := split_of(parameter))], {}
+        for (part, split), turn in zip(parts, _turns([part for part, _ in parts]), strict=True):
+            replicas = split.axis.partition.across
+            writes = replicas.position_of(dist.get_rank()) == int(turn * replicas.size)
+            blocks = [Block.full(part.detach())] if writes else []
+            spread[id(part)] = ShardedPlaceholder.of(self._add(names[id(part)], TensorLayout.of(part), blocks, split))
+        return spread
+
+    def _add_common(self, parameters: list[Tensor], names: dict[int, str]) -> None:
+        plain = [parameter for parameter in parameters if is_plain(parameter.data)]
+        for parameter, turn in zip(plain, _turns(plain), strict=True):
+            self._common[_address(parameter)] = names[id(parameter)]
+            if dist.get_rank() == int(turn * dist.get_world_size()):
+                self.blocks[names[id(parameter)]] = [Block.full(parameter.detach())]
+
+    def _add(self, identity: Hashable, own: TensorLayout, blocks: list[Block], split: Split | None) -> Description:
+        self.blocks[identity] = in_full_tensor(blocks, split, once=True)
+        full = own if split is None else TensorLayout.of(torch.empty(split.full_shape, dtype=own.dtype, device="meta"))
+        return Description(identity, full)
+
+    # The optimizers
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def optimizer_state(self, optimizer: ShardedOptimizer) -> dict[str, Any]:
+        """The ranks exchange which state there is, and its small values, such as step counts."""
+        shards, self._optimizers = optimizer._shards, self._optimizers + 1
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        numbers = {id(parameter): number for number, parameter in enumerate(parameters)}
+        own = {
+            numbers[id(parameter)]: self._add_entry(
+                (self._optimizers, numbers[id(parameter)]), entry, param_shard, split
+            )
+            for parameter, bucket, param_shard, split, entry in shards.own_entries()
+            if entry and id(parameter) in numbers and _writes(bucket)
+        }
+        described: dict[int, Entry] = {}
+        for theirs in reversed(gather_objects(own, shards.comm.device, shards.comm.group)):
+            described |= theirs
+        found = {parameters[number]: rebuilt(entry, _placeholder) for number, entry in described.items()}
+        found |= shards.unsharded_state()
+        in_order = {parameter: found.pop(parameter) for parameter in parameters if parameter in found}
+        return state_dict_with(optimizer, defaultdict(dict, in_order | found))
+
+    def _add_entry(self, owner: Path, entry: Entry, param_shard: ParamShard, split: Split | None) -> Entry:
+        def describe(value: Any, path: Path) -> Any:
+            if not isinstance(value, Tensor):
+                return value
+            if len(path) == 1 and is_per_element(value, param_shard):
+                layout = param_shard.layout._replace(dtype=value.dtype)
+                return self._add((*owner, *path), layout, blocks_of_shard(value, param_shard), split)
+            if (
+                param_shard.is_full and split is None and value.numel() > 1 and is_plain(value)
+            ):  # such as a preconditioner
+                return self._add((*owner, *path), TensorLayout.of(value), [Block.full(value)], None)
+            return value.detach().to("cpu", copy=True)
+
+        return rebuilt(entry, describe)
+
+
+def is_plain(value: object) -> bool:
+    """Whether it is a tensor that blocks can describe."""
+    return (
+        type(value) is Tensor
+        and value.layout == torch.strided
+        and not (value.is_quantized or value.is_meta or value.is_nested or value.is_conj() or value.is_neg())
+        and value.numel() > 0
+    )
+
+
+def _placeholder(node: Any, _: Path) -> Any:
+    return ShardedPlaceholder.of(node) if isinstance(node, Description) else node
+
+
+def _address(tensor: Tensor) -> Hashable:
+    return str(tensor.device), tensor.data_ptr(), tuple(tensor.shape), tensor.stride(), tensor.dtype
+
+
+def _writes(bucket: Bucket) -> bool:
+    """With `shard_size`, several ranks hold the same chunk. They take turns."""
+    replicas, rank, bucket_shards = bucket.entries[0].replicas, dist.get_rank(), len(bucket.bounds) - 1
+    position, size = (rank, dist.get_world_size()) if replicas is None else (replicas.position_of(rank), replicas.size)
+    return position // bucket_shards == bucket.key % (size // bucket_shards)
+
+
+def _turns(tensors: list[Tensor]) -> list[float]:
+    """Where each one's middle lies among all their bytes, from 0 to below 1."""
+    turns, before, total = [], 0, sum(tensor.nbytes for tensor in tensors) + 1
+    for tensor in tensors:
+        turns.append((before + tensor.nbytes // 2) / total)
+        before += tensor.nbytes
+    return turns

@@ -1,0 +1,217 @@
+"""One sharded save. Rank 0's dict decides what is saved, as under DDP.
+
+Rank 0 makes a `Coordinator`, and tells all ranks its `SavePlan`. Each writes its `Writer` and a report of where that lies. Rank
+0 then commits: a new directory gets its name, or an earlier checkpoint's `.metadata` is replaced. Until that one
+rename, what was there stays whole, since each save's files have names of their own. Nothing here communicates.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import json
+import os
+import secrets
+from collections.abc import Hashable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_zero.checkpoint import storage
+from lightning_zero.checkpoint.format import OUTLINE, REFERENCE, Index, Path, SavedBlock, SavedTensor, Span, rebuilt
+from lightning_zero.checkpoint.shards import LocalShards, ShardedPlaceholder, is_plain
+from lightning_zero.checkpoint.storage import METADATA, StoragePath
+from lightning_zero.comm.sync.store import poll
+from lightning_zero.core.layout import is_dense
+from lightning_zero.errors import SetupError
+
+BLOCK_BYTES = 16 * 2**20  # a reader takes whole blocks
+FILE_BYTES = 2**30  # torch keeps its copies of a file's GPU tensors until that file is written
+VISIBILITY_SECONDS = 10.0  # a network file system may be slow to show another host's file
+
+_SMALL_BYTES = 2**16  # outside `state_dict`, smaller tensors stay in the outline
+
+
+class SavePlan(NamedTuple):
+    folder: str
+    stamp: str  # begins the names of this save's files
+    keys: dict[Hashable, str]  # by identity
+
+
+class Item(NamedTuple):
+    key: str
+    offsets: tuple[int, ...]
+    values: Tensor | bytes
+
+
+class Coordinator:
+    """Rank 0's side."""
+
+    def __init__(self, checkpoint: dict[str, Any], param_shards: LocalShards, target: StoragePath) -> None:
+        self._target, self._param_shards = target, param_shards
+        self._tensors: dict[str, SavedTensor] = {}
+        self._keys: dict[Hashable, str] = {}
+        torch.save(rebuilt(checkpoint, self._refer), outline := io.BytesIO())
+        self.outline = outline.getvalue()
+        storage.check_replaceable(target)
+        # An object store cannot rename a directory.
+        self._folder = target.beside() if target.is_local or target.files.isfile(target.path) else target
+        self.order = SavePlan(self._folder.url, new_stamp(), self._keys)
+        if self._folder is not target:
+            storage.erase(self._folder)
+        try:
+            write_marker(self._folder, self.order.stamp)
+        except BaseException:
+            self.abandon()
+            raise
+
+    def _refer(self, node: Any, path: Path) -> Any:
+        is_listed = is_plain(node) and (path[0] == "state_dict" or node.nbytes >= _SMALL_BYTES)
+        if not (is_listed or isinstance(node, ShardedPlaceholder)):
+            return node
+        description = self._param_shards.describe(node)
+        shape, stride, dtype = description.layout
+        if description.identity not in self._keys:
+            key = ".".join(map(str, path))
+            while key in self._tensors or key == OUTLINE:
+                key += "'"
+            self._keys[description.identity], self._tensors[key] = key, SavedTensor(shape, dtype, [])
+        return {REFERENCE: self._keys[description.identity], "stride": stride}
+
+    def commit(self, world_size: int) -> None:
+        """Once every rank has written."""
+        from lightning_zero.checkpoint import _private_dcp
+
+        folder, target, index = self._folder, self._target, self._collect_reports(world_size)
+        index.check(folder.listing())
+        names = {span.file for span in index.spans()}
+        storage.sync(folder, folder.path)
+        with storage.replacing(StoragePath(f"{folder}/{METADATA}")) as file:
+            file.write(_private_dcp.dumps(index))
+        _keep_only(names, folder)
+        if folder is not target and target.is_local and target.is_directory() and not storage.is_link(target):
+            self._move_in(names)
+        elif folder is not target:
+            storage.move_over(folder, target)
+
+    def _move_in(self, names: set[str]) -> None:
+        """Network file systems cannot exchange two directories in one step."""
+        for batch in names, [METADATA]:
+            for name in batch:
+                os.replace(self._folder.child(name), self._target.child(name))
+            storage.sync(self._target, self._target.path)
+        _keep_only(names, self._target)
+        storage.erase(self._folder)
+
+    def _collect_reports(self, world_size: int) -> Index:
+        self._folder.files.invalidate_cache()
+        outlines = []
+        for rank in range(world_size):
+            report = self._folder.files.cat_file(self._folder.child(f"{self.order.stamp}_{rank}_report"))
+            for key, offsets, sizes, span in json.loads(report):
+                if key == OUTLINE:
+                    outlines.append(Span(*span))
+                else:
+                    self._tensors[key].blocks.append(SavedBlock(tuple(offsets), tuple(sizes), Span(*span)))
+        return Index(self._tensors, *outlines)
+
+    def abandon(self) -> None:
+        """Give the space back, as far as that can be done."""
+        folder = self._folder
+        with contextlib.suppress(Exception):
+            if folder is not self._target or METADATA not in folder.listing():
+                storage.erase(folder)
+            elif self.order.stamp.encode() not in folder.files.cat_file(folder.child(METADATA)):
+                for name in (name for name in folder.listing() if name.startswith(self.order.stamp)):
+                    folder.files.rm_file(folder.child(name))
+
+
+class Writer:
+    """Any rank's side. Unless it `copies`, it reads the live tensors when it writes."""
+
+    def __init__(
+        self, order: SavePlan, param_shards: LocalShards, rank: int, outline: bytes | None, copies: bool
+    ) -> None:
+        self.rank, self._folder, self._prefix = rank, StoragePath(order.folder), f"{order.stamp}_{rank}_"
+        require_marker(self._folder, order.stamp)
+        self._items = [] if outline is None else [Item(OUTLINE, (), outline)]
+        for identity, key in order.keys.items():
+            for block in param_shards.blocks.get(identity, ()):
+                for offsets, values in block.no_larger_than(BLOCK_BYTES):
+                    self._items.append(Item(key, offsets, values.to("cpu", copy=True) if copies else _alone(values)))
+
+    def write(self) -> None:
+        from lightning_zero.checkpoint import _private_dcp
+
+        folder, items, report = self._folder, self._items, []
+        self._items = []
+        for number, batch in enumerate(_files(items)):
+            with storage.os_errors_unmasked():
+                spans = _private_dcp.write_file(folder.url, f"{self._prefix}{number}", [item.values for item in batch])
+            storage.sync(folder, folder.child(spans[0].file))
+            for (key, offsets, values), span in zip(batch, spans, strict=True):
+                report.append([key, offsets, getattr(values, "shape", ()), span])
+        folder.files.pipe_file(folder.child(f"{self._prefix}report"), json.dumps(report).encode())
+
+
+def check_torch() -> None:
+    """Raise unless this torch can write a sharded checkpoint."""
+    from lightning_zero.checkpoint import _private_dcp
+
+    _private_dcp.SHARDED_FORMAT.check()
+
+
+def _keep_only(names: set[str], folder: StoragePath) -> None:
+    for name in filter(storage.is_ours, folder.listing().keys() - names - {METADATA}):
+        with contextlib.suppress(OSError):  # the checkpoint is whole, and the next save tries again
+            folder.files.rm_file(folder.child(name))
+
+
+def write_marker(folder: StoragePath, stamp: str) -> None:
+    folder.files.makedirs(folder.path, exist_ok=True)
+    folder.files.pipe_file(folder.child(f"{stamp}_begun"), b"")
+
+
+def remove_marker(folder: StoragePath, stamp: str) -> None:
+    with contextlib.suppress(OSError):
+        folder.files.rm_file(folder.child(f"{stamp}_begun"))
+
+
+def require_marker(folder: StoragePath, stamp: str) -> None:
+    if not poll(
+        lambda: folder.is_directory() and folder.files.exists(folder.child(f"{stamp}_begun")), VISIBILITY_SECONDS
+    ):
+        raise SetupError(
+            "this rank does not see rank 0's files. A sharded checkpoint needs storage that all hosts see; "
+            '`checkpoint_format="full"` does not'
+        )
+
+
+def new_stamp() -> str:
+    return secrets.token_hex(4)
+
+
+def _alone(values: Tensor) -> Tensor:
+    """The same memory, as a storage of its own: torch would copy a view of a larger one before it writes."""
+    if not (values.is_cpu and is_dense(values)):
+        return values
+    start = values.storage_offset() * values.itemsize
+    storage = values.untyped_storage()[start : start + values.nbytes]
+    return values.new_empty(0).set_(storage, 0, values.shape, values.stride())
+
+
+def _files(items: list[Item]) -> Iterator[list[Item]]:
+    """Blocks with gaps are copied, and the copies kept until their file is written, so a file has few of those."""
+    batch: list[Item] = []
+    total = copied = 0
+    for item in items:
+        batch.append(item)
+        if isinstance(values := item.values, Tensor):
+            total += values.nbytes
+            copied += values.nbytes if values.is_cpu and not is_dense(values) else 0
+        if total >= FILE_BYTES or copied >= BLOCK_BYTES:
+            yield batch
+            batch, total, copied = [], 0, 0
+    if batch:
+        yield batch

@@ -1,0 +1,78 @@
+"""A process group of our own, so that our collectives never mix with the user's or with another model's."""
+
+from __future__ import annotations
+
+import weakref
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from lightning_zero import _private_torch
+from lightning_zero.comm.collectives import Collectives, SoloCollectives, collectives_for
+from lightning_zero.comm.mesh import Partition
+from lightning_zero.comm.streams import InFlightQueue
+from lightning_zero.comm.sync.barrier import MonitoredBarrier
+from lightning_zero.comm.sync.consensus import AllReduceMax, DesyncCheck, TimedAllReduce
+
+_pools: weakref.WeakKeyDictionary[dist.ProcessGroup, list[CommContext]] = weakref.WeakKeyDictionary()
+
+
+class CommContext:
+    """All ranks, on a group that one sharded model uses at a time."""
+
+    def __init__(self, world: dist.ProcessGroup, device: torch.device) -> None:
+        self.device = device
+        self.timeout: timedelta = _private_torch.group_timeout(world, device)
+        self.group: dist.ProcessGroup = dist.new_group(timeout=self.timeout)
+        self.collectives = collectives_for(self.group, device)
+        self.rank, self.size = self.collectives.rank, self.collectives.size
+        self.in_flight = InFlightQueue(self.collectives.max_in_flight)
+        self.desync_check = DesyncCheck(self.group, device)
+        self._timed_all_reduce: TimedAllReduce | None = None
+        self._holder: weakref.ref[object] | None = None
+        self._barrier = MonitoredBarrier(self.group, device, self.timeout)
+        self._subgroups: dict[Partition, Collectives] = {}
+
+    @classmethod
+    def lease(cls, holder: object, device: torch.device) -> CommContext:
+        """A channel that is free on every rank, held until `release()` or until `holder` is collected."""
+        world = dist.group.WORLD
+        assert world is not None
+        pool = _pools.setdefault(world, [])
+        taken = AllReduceMax([not comm._is_free(device) for comm in pool], device).read() if pool else []
+        if all(taken):
+            pool.append(cls(world, device))
+        comm = pool[[*taken, 0].index(0)]
+        comm._holder = weakref.ref(holder)
+        return comm
+
+    def timed_all_reduce(self) -> TimedAllReduce:
+        """Every rank makes the first call together."""
+        if self._timed_all_reduce is None:
+            self._timed_all_reduce = TimedAllReduce(self._barrier.name, self.device, self.timeout)
+        return self._timed_all_reduce
+
+    def collectives_among(self, partition: Partition | None) -> Collectives:
+        """On this rank's group, or on all ranks for None. Every rank makes the first call for a partition together."""
+        if partition is None or partition.size == self.size:
+            return self.collectives
+        if partition not in self._subgroups:
+            make = SoloCollectives if partition.size == 1 else collectives_for
+            self._subgroups[partition] = make(partition.new_group(self.timeout), self.device)
+        return self._subgroups[partition]
+
+    def release(self) -> None:
+        self._holder = None
+
+    def _is_free(self, device: torch.device) -> bool:
+        # Transfers that an exception left behind would pair up with the next holder's.
+        expects = any(collectives.expected for collectives in (self.collectives, *self._subgroups.values()))
+        in_flight = self.in_flight or expects or self.desync_check.is_waiting
+        is_idle = not (in_flight or (self._timed_all_reduce and self._timed_all_reduce.failure))
+        return self.device == device and is_idle and (self._holder is None or self._holder() is None)
+
+    def barrier(self, call: str, way_out: str, patient: bool = False) -> None:
+        """Return once every rank has come, or raise."""
+        self._barrier(call, "each holds a part of the optimizer state", way_out, patient)
+        self.desync_check.verify()

@@ -1,0 +1,65 @@
+"""Collectives for ranks on several hosts, by which only a chunk's reduction crosses the link between them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from lightning_zero import _private_torch
+from lightning_zero.comm.collectives import Collectives, even_bounds, segments_in_shard
+from lightning_zero.comm.streams import CommStream, Handle
+
+
+class HybridCollectives(Collectives):
+    """Buckets are cut over a host's ranks, so `rank`, `size` and `group` are the host's, and each host has a copy.
+
+    Args:
+        within: Among this host's ranks.
+        across: Among the ranks that have this rank's chunk, one on each host.
+        bounds: Where `all_reduce` cuts. By default evenly.
+    """
+
+    def __init__(
+        self, within: Collectives, across: Collectives, comm_stream: CommStream, bounds: Sequence[int] | None = None
+    ) -> None:
+        super().__init__(within.group, within.device)
+        self.within, self.across, self.comm_stream, self._bounds = within, across, comm_stream, bounds
+        self.copies, self.expected, self.takes_segments = across.size, within.expected, within.takes_segments
+        self.blocks_host, self.max_in_flight = across.blocks_host, across.max_in_flight
+        self.bucket_bytes = across.bucket_bytes
+
+    def expect(self, sizes: Sequence[int], bounds: Sequence[int], output: Tensor, tag: int) -> None:
+        self.within.expect(sizes, bounds, output, tag)
+
+    def reduce_scatter(
+        self, segments: Sequence[Tensor], bounds: Sequence[int], output: Tensor, divisor: float, tag: int | None = None
+    ) -> Handle:
+        """The first level only: the result is the mean of the hosts' outputs, which `average_copies` takes."""
+        return self.within.reduce_scatter(segments, bounds, output, divisor / self.copies, tag)
+
+    def average_copies(self, bucket_shard: Tensor) -> Handle:
+        if not bucket_shard.numel():
+            return Handle([], [], self.device)
+        return self.across.all_reduce([bucket_shard], self.copies)
+
+    def all_gather(self, segments: Sequence[Tensor], bounds: Sequence[int]) -> Handle:
+        return self.within.all_gather(segments, bounds)
+
+    def all_reduce(self, segments: Sequence[Tensor], divisor: float) -> Handle:
+        bounds = self._bounds or even_bounds(sum(map(torch.numel, segments)), self.size)
+        bucket_shard = segments[0].new_empty(bounds[self.rank + 1] - bounds[self.rank])
+
+        def cross_and_gather() -> None:
+            self.average_copies(bucket_shard).wait()
+            if parts := segments_in_shard(segments, bounds, self.rank):
+                _private_torch.foreach_copy_(parts, bucket_shard.split([part.numel() for part in parts]))
+            self.all_gather(segments, bounds).wait()
+
+        return self.comm_stream.run(
+            lambda: self.reduce_scatter(segments, bounds, bucket_shard, divisor),
+            cross_and_gather,
+            [*segments, bucket_shard],
+            self.device,
+        )

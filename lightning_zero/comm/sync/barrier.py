@@ -1,0 +1,85 @@
+"""Finds out whether all ranks have come, since a collective that others never join cannot be taken back."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from lightning_zero.comm.sync.consensus import fresh_name, is_fake_backend
+from lightning_zero.comm.sync.liveness import LivenessProbe, Position
+from lightning_zero.comm.sync.store import Store, StoreLostError, backoff_loop
+from lightning_zero.errors import RanksAbsentError
+
+ALONE_SECONDS = 20.0
+WAITING_KEY = "waiting"
+
+_ALL_CAME = "all came"
+_POST_AFTER_SECONDS = 0.2
+
+
+def verdict_key(number: int) -> str:
+    return f"{number}/verdict"
+
+
+class MonitoredBarrier:
+    """Every rank of the group builds one together. The first that knows how a call ends decides that for all."""
+
+    def __init__(self, group: dist.ProcessGroup, device: torch.device, timeout: timedelta) -> None:
+        self._rank, self._size, self._seconds = group.rank(), group.size(), timeout.total_seconds()
+        self.has_others = self._size > 1 and not is_fake_backend()
+        self.name = fresh_name(device, group)
+        self._number, self._next_rank = 0, dist.get_global_rank(group, (self._rank + 1) % self._size)
+
+    def __call__(
+        self, call: str, reason: str, way_out: str, patient: bool = False, position: Position | None = None
+    ) -> None:
+        """Return once every rank has come, or raise.
+
+        Unless it is `patient`, the first rank soon gives up when alone, since `if rank == 0:` is the usual cause.
+        A `position` lets the `Watchdog` of a rank that is past it end the wait.
+        """
+        if not self.has_others:
+            return
+        store = Store(self.name, self._seconds)
+        try:
+            while store.read(verdict_key(self._number)):  # another rank was here alone
+                self._number += 1
+            absence = self._attend(store, self._seconds, not patient and self._rank == 0, position)
+        except StoreLostError as error:
+            absence = str(error)
+        if absence:
+            raise RanksAbsentError(f"{call} needs every rank, since {reason}, but {absence}. {way_out}")
+
+    def after_failure(self, position: Position, state: Mapping[str, int]) -> str | None:
+        """For ranks that an exception has stopped: None if all soon come, from one place, or else what is amiss."""
+        if not self.has_others:
+            return None
+        store = Store(self.name, seconds := min(ALONE_SECONDS, self._seconds))
+        try:
+            for name, value in {**position, **state}.items():
+                if store.claim(f"{self._number}/at/{name}", str(value)) != str(value):
+                    store.claim(verdict_key(self._number), "the ranks stopped at different places")
+            return self._attend(store, seconds, False, position)
+        except StoreLostError as error:
+            return str(error)
+
+    def _attend(self, store: Store, seconds: float, hasty: bool, position: Position | None) -> str | None:
+        number, self._number = self._number, self._number + 1
+        key, count = verdict_key(number), f"{number}/present"
+        verdict = store.claim(key, _ALL_CAME) if store.add(count, 1) == self._size else ""
+        probe = LivenessProbe(self._next_rank)
+        for waited in backoff_loop():
+            if verdict := verdict or store.read(key):
+                break
+            if position is not None and waited > _POST_AFTER_SECONDS:
+                store.write(WAITING_KEY, json.dumps([number, self._rank, position]))
+                position = None
+            if waited > seconds or (hasty and waited > ALONE_SECONDS and store.add(count, 0) == 1):
+                store.claim(key, f"only {store.add(count, 0)} of {self._size} came within {waited:.0f} s")
+            if loss := probe.loss():
+                store.claim(key, loss)
+        return None if verdict == _ALL_CAME else verdict

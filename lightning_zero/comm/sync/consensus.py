@@ -1,0 +1,217 @@
+"""Small exchanges by which ranks reach the same decision. All but `AllReduceMax` block the host: none is for a hot path.
+
+Notices when ranks are about to do different things, which would otherwise hang or blend their results.
+
+Meetings of the ranks' hosts that do not wait for their devices.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import secrets
+import zlib
+from array import array
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from lightning_zero import _private_torch
+from lightning_zero.comm import streams
+from lightning_zero.comm.streams import Handle
+from lightning_zero.comm.sync import liveness
+from lightning_zero.comm.sync.store import BRIEF_SECONDS, Store, completes_on_device
+from lightning_zero.errors import RanksAbsentError
+
+
+class AllReduceMax:
+    """The largest of the ranks' integers, position by position. The host waits only if it reads the result."""
+
+    def __init__(self, values: Sequence[int], device: torch.device, group: dist.ProcessGroup | None = None) -> None:
+        host = torch.frombuffer(array("q", values), dtype=torch.int64)
+        self._values = streams.to_device(host, device)
+        work = dist.all_reduce(self._values, dist.ReduceOp.MAX, group, async_op=True)
+        self._handle = Handle([work], [self._values], device)
+        self._copied: torch.cuda.Event | None = None
+
+    def prefetch(self) -> None:
+        """Queue the copy to the host now, so that a later `read` need not wait for the work queued in between."""
+        if streams.has_streams(self._values.device):
+            self._handle.wait()
+            self._values, self._copied = streams.to_host(self._values)
+
+    def is_done(self) -> bool:
+        return self._copied is not None and self._copied.query()
+
+    def discard(self) -> None:
+        self._handle.wait()
+
+    def read(self) -> list[int]:
+        self._handle.wait()
+        if self._copied is not None:
+            self._copied.synchronize()
+        return self._values.tolist()
+
+
+def gather_objects(value: Any, device: torch.device, group: dist.ProcessGroup | None = None) -> list[Any]:
+    values = [value] * dist.get_world_size(group)
+    if len(values) > 1 and not is_fake_backend():
+        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():  # it uses the current one
+            dist.all_gather_object(values, value, group)
+    return values
+
+
+def same_everywhere(value: object, device: torch.device, group: dist.ProcessGroup | None = None) -> bool:
+    """Whether `repr(value)` is the same on every rank."""
+    digest = int.from_bytes(hashlib.sha256(repr(value).encode()).digest()[:7], "big")
+    return AllReduceMax([digest, -digest], device, group).read() == [digest, -digest]
+
+
+def on_any_rank(flag: bool, device: torch.device, group: dist.ProcessGroup | None = None) -> bool:
+    return bool(AllReduceMax([flag], device, group).read()[0])
+
+
+def fresh_name(device: torch.device, group: dist.ProcessGroup) -> str:
+    """For the ranks' keys in the store, which outlives a restarted job."""
+    return f"lightning_zero/{AllReduceMax([secrets.randbits(62)], device, group).read()[0]}"
+
+
+def first_failure(message: str | None, device: torch.device) -> str | None:
+    """Every rank reports its failure or None, and learns the lowest failing rank's."""
+    if not on_any_rank(message is not None, device):
+        return None
+    failures = {rank: text for rank, text in enumerate(gather_objects(message, device)) if text is not None}
+    rank = min(failures)
+    return failures[rank] if len(failures) == dist.get_world_size() else f"On rank {rank}: {failures[rank]}"
+
+
+def is_fake_backend() -> bool:
+    """Whether the other ranks are only imagined, as in a unit test."""
+    return dist.get_backend() == "fake"
+
+
+class Claim(NamedTuple):
+    """Something that must be the same on every rank."""
+
+    value: bytes
+    complaint: str
+
+
+class DesyncCheck:
+    """Before each backward pass and each step, every rank announces a few claims in one small all-reduce.
+
+    Announcements all have one size, so they pair up even when the collectives that follow them would not.
+    """
+
+    SIZE = 3
+
+    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+        self._group, self._device = group, device
+        self._pending: tuple[AllReduceMax, tuple[Claim, ...]] | None = None
+        self._is_aborted = False
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether an announcement may still be unanswered. On a GPU the last step's is never read."""
+        return self._is_aborted or (self._pending is not None and not self._pending[0].is_done())
+
+    def announce(self, *claims: Claim) -> None:
+        """The first claim tells which collectives follow."""
+        self.verify()
+        digests = [zlib.crc32(claim.value) for claim in claims] + [0] * (self.SIZE - len(claims))
+        liveness.count(self._group)
+        maximum = AllReduceMax([*digests, *(-digest for digest in digests)], self._device, self._group)
+        maximum.prefetch()
+        self._pending = maximum, claims
+
+    def verify_before_blocking(self) -> None:
+        """Waiting for a CPU collective blocks the host, and there would be no later chance. On a GPU there is."""
+        if not streams.has_streams(self._device):
+            self.verify()
+
+    def verify(self) -> None:
+        """On a GPU this waits for the work that came before the announcement, not for what was queued since."""
+        if self._pending is not None:
+            (maximum, claims), self._pending = self._pending, None
+            extremes = maximum.read()
+            for index, claim in enumerate(claims):
+                if extremes[index] != -extremes[index + self.SIZE]:
+                    if index == 0 and streams.has_streams(self._device):
+                        self._is_aborted = True
+                        self._group.abort()  # they are queued already, and would hold up the device for ever
+                    raise RuntimeError(claim.complaint)
+
+
+_SIGN_IN_AFTER = timedelta(seconds=0.5)
+
+
+class TimedAllReduce:
+    """Small all-reduces on a group and a stream of their own, so that no queued work stands before them."""
+
+    def __init__(self, name: str, device: torch.device, timeout: timedelta) -> None:
+        self._name, self._device, self._timeout = name, device, timeout
+        self._group = dist.new_group(timeout=timeout)
+        self._stream = torch.cuda.Stream(device, priority=-1) if streams.has_streams(device) else None
+        self._count = 0
+        self.failure: str | None = None  # after one, the ranks no longer agree on which round this is
+        self.largest([0])  # NCCL connects on first use, and that cannot time out
+
+    def largest(
+        self, values: Sequence[int], limit: timedelta | None = None, explain: Callable[[str], str] = str
+    ) -> list[int]:
+        """The largest of the ranks' values. If they don't all come within `limit`, raise `explain(who came)`."""
+        if self.failure is not None:
+            raise RanksAbsentError(self.failure)
+        if self._group.size() == 1:
+            return list(values)
+        self._count += 1
+        liveness.count(self._group)
+        limit = min(limit or self._timeout, self._timeout)
+        with torch.cuda.stream(self._stream) if self._stream is not None else contextlib.nullcontext():
+            tensor = streams.to_device(torch.tensor(values, dtype=torch.int64, device="cpu"), self._device)
+            work = _private_torch.all_reduce_max(tensor, self._group, limit)
+            try:
+                self._wait(work, limit)
+            except RuntimeError as error:
+                self.failure = explain(self._attendance(limit))
+                if self._stream is not None:
+                    self._group.abort()  # or its kernel would spin for ever
+                raise RanksAbsentError(self.failure) from error
+            if self._stream is not None:  # `tolist` alone would trip `torch.cuda.set_sync_debug_mode`
+                tensor, copied = streams.to_host(tensor)
+                copied.synchronize()
+            return tensor.tolist()
+
+    def _wait(self, work: Any, limit: timedelta) -> None:
+        if not self._completes(work, _SIGN_IN_AFTER):
+            with contextlib.suppress(RuntimeError):  # it only serves the error message
+                Store(self._name, BRIEF_SECONDS).append(self._key, f"{self._group.rank()},")
+            if not self._completes(work, limit):
+                raise RuntimeError("The round timed out.")
+        work.wait()
+
+    def _completes(self, work: Any, limit: timedelta) -> bool:
+        if self._stream is None:
+            with contextlib.suppress(RuntimeError):  # a real error comes again from the final `wait`
+                work.wait(limit)
+                return True
+            return bool(work.is_completed())
+        return completes_on_device(work, limit)
+
+    @property
+    def _key(self) -> str:
+        return f"round/{self._count}"
+
+    def _attendance(self, limit: timedelta) -> str:
+        present = {self._group.rank()}
+        with contextlib.suppress(RuntimeError):  # the store may have gone with another rank
+            present |= {int(rank) for rank in Store(self._name, BRIEF_SECONDS).read(self._key).split(",") if rank}
+        absent = sorted(set(range(self._group.size())) - present)
+        return (
+            f"ranks {sorted(present)} came to it, and ranks {absent} had ended or did not come "
+            f"within {limit.total_seconds():g} s"
+        )

@@ -1,0 +1,61 @@
+"""Error feedback: what quantization has left out of a bucket's gradients, which the next reduction makes up for."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from lightning_zero.comm.collectives import Collectives
+from lightning_zero.comm.hybrid import HybridCollectives
+from lightning_zero.comm.quantization import QuantizedCollectives
+from lightning_zero.core.layout import Bucket, ParamShard
+
+
+class ErrorFeedback:
+    """Each rank has errors of its own. A checkpoint has what they add up to, which suits any number of ranks."""
+
+    def __init__(self, bucket: Bucket, link: QuantizedCollectives, divisor: int | None) -> None:
+        """With a `divisor` the errors span the bucket. Without, they span a chunk, and the hosts' are averaged."""
+        assert link.errors is not None
+        self._bucket, self._link, self._divisor, self._errors = bucket, link, divisor, link.errors
+        self._awaits_step = False
+
+    @classmethod
+    def of(cls, bucket: Bucket, collectives: Collectives, divisor: int) -> ErrorFeedback | None:
+        link = collectives.across if isinstance(collectives, HybridCollectives) else collectives
+        if not (bucket.is_sharded and isinstance(link, QuantizedCollectives) and link.errors is not None):
+            return None
+        return cls(bucket, link, divisor if link is collectives else None)
+
+    def begin_pass(self, accumulates: bool, accumulating: bool) -> None:
+        """Gradients that were thrown away, as after an overflow, take their errors with them."""
+        if self._awaits_step and not accumulates:
+            self.clear()
+        self._awaits_step = not accumulating
+
+    def note_step(self, skipped: Tensor | None) -> None:
+        self._awaits_step = False
+        if skipped is not None:
+            self._errors.masked_fill_(skipped, 0)
+
+    def clear(self) -> None:
+        self._errors.zero_()
+        self._awaits_step = False
+
+    def move_to_cpu(self) -> None:
+        """Once training is over."""
+        self._errors, self._link.errors = self._errors.cpu(), None
+
+    def unsent(self) -> Tensor:
+        """This rank's chunk of what the averaged gradients have lacked so far. Every rank calls it."""
+        exact, errors = self._link.exact, self._errors.to(self._link.device, torch.float32)
+        bucket_shard = errors if self._divisor is None else errors.new_empty(self._bucket.shard_numel)
+        if self._divisor is not None:
+            exact.reduce_scatter([errors], self._bucket.bounds, bucket_shard, self._divisor).wait()
+        elif bucket_shard.numel():
+            exact.all_reduce([bucket_shard], exact.size).wait()
+        return bucket_shard.to(self._errors.dtype)
+
+    def restore(self, param_shard: ParamShard, unsent: Tensor) -> None:
+        bucket_shard = self._errors if self._divisor is None else self._errors[self._bucket.bounds[self._bucket.rank] :]
+        param_shard.of_bucket_shard(bucket_shard).copy_(unsent).mul_(self._divisor or 1)

@@ -1,0 +1,357 @@
+"""The gradients of one bucket: how they are averaged, and where the average is kept.
+
+Sharded gradients of which every host has a copy.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_zero import _private_torch
+from lightning_zero.comm.collectives import Collectives
+from lightning_zero.comm.hybrid import HybridCollectives
+from lightning_zero.comm.streams import Handle
+from lightning_zero.comm.sync.consensus import AllReduceMax
+from lightning_zero.core.compression import ErrorFeedback
+from lightning_zero.core.flat_buffer import FlatBuffer, gather_full
+from lightning_zero.core.grads.sharded_grad import GradientShard, ShardedGrad, ShardStatus
+from lightning_zero.core.layout import Bucket, ParamShard
+
+
+class MovedGradient(NamedTuple):
+    """A sharded gradient on its way to another bucket."""
+
+    key: int
+    reduced: Tensor
+    local: Tensor | None
+
+
+class GradBucket(ABC):
+    """In each backward pass: `open`, `send` (again, if a gradient comes late), wait for the transfer, `close`."""
+
+    def __init__(
+        self, bucket: Bucket, parameters: list[Tensor], collectives: Collectives, comm_dtype: torch.dtype | None
+    ) -> None:
+        self.bucket, self.parameters = bucket, parameters
+        self.present = [False] * len(parameters)  # which gradients this rank had, in this pass
+        self.unreduced = False  # a backward pass under `no_sync` has added to them
+        self.reductions = 0
+        self.accumulating = False
+        self.collectives = collectives
+        self._comm_dtype = comm_dtype if comm_dtype and bucket.dtype.is_floating_point else bucket.dtype
+        self._divisor = bucket.entries[0].divisor or dist.get_world_size()
+        self.feedback = ErrorFeedback.of(bucket, collectives, self._divisor)
+
+    def open(self) -> None:
+        self.present = [False] * len(self.parameters)
+        if self.feedback is not None:
+            self.feedback.begin_pass(any(self.kept()), self.accumulating)
+
+    def note_present(self) -> None:
+        """Count the gradients that came after `send`."""
+        self.present = [was or p.grad is not None for was, p in zip(self.present, self.parameters, strict=True)]
+
+    @abstractmethod
+    def send(self) -> Handle:
+        """Take the gradients off the parameters, and start to average them."""
+
+    @abstractmethod
+    def close(self, used: Sequence[int], accumulating: bool) -> None:
+        """Put the averages on the parameters, except on those that no rank has `used`."""
+
+    def settle(self) -> None:  # noqa: B027
+        """Before a step, finish what a pass under `no_sync` has put off. Every rank calls it."""
+
+    def abandon(self) -> None:  # noqa: B027
+        """Forget what was sent in a pass that failed."""
+
+    def param_shard(self, param_shard: ParamShard) -> Tensor | None:
+        """This rank's piece of whatever `p.grad` is now."""
+        gradient = self.parameters[param_shard.position].grad
+        return None if gradient is None else param_shard.of_full(gradient.detach().to_dense())
+
+    def kept(self) -> list[bool]:
+        """Per member, whether this rank still has its piece of an earlier average."""
+        return []
+
+    def unshared(self) -> list[Tensor | None]:
+        """Per member, the part of its gradient that may differ between ranks."""
+        return [parameter.grad for parameter in self.parameters]
+
+    def inherit(self, old: GradBucket) -> None:
+        """Take over the history of a bucket that had some of these members."""
+        self.unreduced |= old.unreduced
+        self.reductions = max(self.reductions, old.reductions)
+        self.accumulating = old.accumulating
+
+    def move_out(self) -> Iterator[MovedGradient]:
+        """Give up the gradients that cannot just stay on their parameters. Every rank calls it."""
+        return iter(())
+
+    def move_in(self, position: int, gradient: MovedGradient) -> None:
+        full = gradient.reduced.clone()
+        self.parameters[position].grad = full if gradient.local is None else full.add_(gradient.local)
+
+    def drop(self) -> None:  # noqa: B027
+        """Leave nothing of ours on the parameters."""
+
+    def _take(self) -> list[Tensor | None]:
+        gradients = [parameter.grad for parameter in self.parameters]
+        for position, gradient in enumerate(gradients):
+            if gradient is not None:
+                self.parameters[position].grad = None
+                self.present[position] = True
+        return gradients
+
+    def _take_dense(self) -> list[Tensor | None]:
+        return [
+            gradient.to_dense() if gradient is not None and gradient.is_sparse else gradient
+            for gradient in self._take()
+        ]
+
+
+class _UnshardedGradBucket(GradBucket):
+    """Every rank ends with real, whole averages, as under DDP."""
+
+    _totals: list[Tensor] | None = None
+
+    def _add_round(self, averages: list[Tensor]) -> None:
+        earlier = self._totals
+        self._totals = averages if earlier is None else [old + new for old, new in zip(earlier, averages, strict=True)]
+
+    def close(self, used: Sequence[int], accumulating: bool) -> None:
+        totals, self._totals = self._totals, None
+        if totals is not None:
+            for parameter, total, is_used in zip(self.parameters, totals, used, strict=True):
+                parameter.grad = total if is_used else None
+
+    def abandon(self) -> None:
+        self._totals = None
+
+
+class FullGradBucket(_UnshardedGradBucket):
+    def __init__(
+        self, bucket: Bucket, parameters: list[Tensor], collectives: Collectives, comm_dtype: torch.dtype | None
+    ) -> None:
+        super().__init__(bucket, parameters, collectives, comm_dtype)
+        self._buffer = FlatBuffer(bucket, collectives, self._comm_dtype)
+
+    def send(self) -> Handle:
+        gradients = [self._conform(position, gradient) for position, gradient in enumerate(self._take_dense())]
+        segments = self._buffer.pack(gradients)
+
+        def finish() -> None:
+            self._buffer.unpack(gradients, self._buffer.staged)
+            self._add_round(gradients)
+
+        return self.collectives.all_reduce(segments, self._divisor).then(finish)
+
+    def _conform(self, position: int, gradient: Tensor | None) -> Tensor:
+        """A tensor that the average can be written into."""
+        layout = self.bucket.entries[position].layout
+        if gradient is None:
+            return layout.view(torch.zeros(layout.numel, dtype=layout.dtype, device=self.collectives.device))
+        return gradient if gradient.stride() == layout.stride else layout.view(layout.flatten(gradient))
+
+
+class SparseGradBucket(_UnshardedGradBucket):
+    """One embedding table. Ranks exchange their rows, so the host must wait to learn how many there are."""
+
+    def send(self) -> Handle:
+        (gradient,), (parameter,), collectives = self._take(), self.parameters, self.collectives
+        if gradient is None:
+            rows, values = parameter.new_empty(0, dtype=torch.int64), parameter.new_empty(0, *parameter.shape[1:])
+        else:
+            gradient = (gradient if gradient.is_sparse else gradient.to_sparse(1)).coalesce()
+            rows, values = gradient.indices()[0], gradient.values() / self._divisor
+        own = [len(rows) * (rank == collectives.rank) for rank in range(collectives.size)]
+        counts = AllReduceMax(own, collectives.device, collectives.group).read()
+        total = torch.sparse_coo_tensor(
+            self._join(rows, counts)[None], self._join(values, counts), parameter.shape, check_invariants=False
+        )
+        self._add_round([total.coalesce()])
+        return Handle([], [], collectives.device)
+
+    def _join(self, own: Tensor, counts: list[int]) -> Tensor:
+        padded = own.new_zeros(len(counts), max(*counts, 1), *own.shape[1:])
+        padded[self.collectives.rank, : len(own)] = own
+        bounds = [rank * padded[0].numel() for rank in range(len(counts) + 1)]
+        self.collectives.all_gather([padded.view(-1)], bounds).wait()
+        return torch.cat([part[:count] for part, count in zip(padded, counts, strict=True)])
+
+
+class ShardedGradBucket(GradBucket):
+    """Each rank keeps its chunk of the averages, and `p.grad` is a stand-in."""
+
+    def __init__(
+        self,
+        bucket: Bucket,
+        parameters: list[Tensor],
+        collectives: Collectives,
+        comm_dtype: torch.dtype | None,
+        names: Sequence[str],
+        status: ShardStatus,
+    ) -> None:
+        super().__init__(bucket, parameters, collectives, comm_dtype)
+        self._buffer = FlatBuffer(bucket, collectives, self._comm_dtype)
+        self._bucket_shard = torch.empty(bucket.shard_numel, dtype=bucket.dtype, device=collectives.device)
+        norm_dtype = torch.promote_types(bucket.dtype.to_real(), torch.float32)
+        self._norms = self._bucket_shard.new_zeros(len(parameters), dtype=norm_dtype)
+        self._status = status
+        self._param_shards = {
+            param_shard.position: param_shard.of_bucket_shard(self._bucket_shard) for param_shard in bucket.param_shards
+        }
+        self._shards = [
+            GradientShard(name, entry.layout, self._param_shards.get(position), norm, self._status)
+            for position, (name, entry, norm) in enumerate(zip(names, bucket.entries, self._norms, strict=True))
+        ]
+        self._sharded_grads = [ShardedGrad(shard, self._bucket_shard) for shard in self._shards]
+        self._held = [False] * len(parameters)  # which members have an average from an earlier pass
+        self._accumulates = False
+
+    def _standing(self) -> list[bool]:
+        """Which stand-ins are still in place; setting `p.grad` clears the shard."""
+        return [p.grad is sharded_grad for p, sharded_grad in zip(self.parameters, self._sharded_grads, strict=True)]
+
+    def open(self) -> None:
+        super().open()
+        self._held = self._standing()
+        self._accumulates = any(self._held)
+        if not self._accumulates:
+            if self._buffer.dtype == self._bucket_shard.dtype:
+                self.collectives.expect(self._buffer.sizes, self.bucket.bounds, self._bucket_shard, self.bucket.key)
+            return
+        for parameter, shard, held in zip(self.parameters, self._shards, self._held, strict=True):
+            if held:
+                parameter.grad, shard.local = shard.local, None
+        if stale := [param_shard for position, param_shard in self._param_shards.items() if not self._held[position]]:
+            _private_torch.foreach_zero_(stale)
+
+    def send(self) -> Handle:
+        segments = self._buffer.pack(self._take_dense())
+        accumulates, self._accumulates = self._accumulates, True
+        in_place = not accumulates and self._buffer.dtype == self._bucket_shard.dtype
+        total = self._bucket_shard if in_place else torch.empty_like(self._bucket_shard, dtype=self._buffer.dtype)
+
+        def finish() -> None:
+            self._buffer.release()
+            if accumulates:
+                self._bucket_shard.add_(total)
+            elif not in_place:
+                self._bucket_shard.copy_(total)
+
+        return self.collectives.reduce_scatter(
+            segments, self.bucket.bounds, total, self._divisor, self.bucket.key
+        ).then(finish)
+
+    def close(self, used: Sequence[int], accumulating: bool) -> None:
+        self._status.accumulating = self.accumulating = accumulating
+        for parameter, sharded_grad, is_used, held in zip(
+            self.parameters, self._sharded_grads, used, self._held, strict=True
+        ):
+            shard = sharded_grad.shard
+            shard.local, shard.clamped, shard.zeroed = None, False, False
+            parameter.grad = sharded_grad if is_used or held else None
+
+    def param_shard(self, param_shard: ParamShard) -> Tensor | None:
+        sharded_grad = self._sharded_grads[param_shard.position]
+        if self.parameters[param_shard.position].grad is not sharded_grad:
+            return super().param_shard(param_shard)
+        reduced, local = self._param_shards[param_shard.position], sharded_grad.shard.local
+        return reduced if local is None else reduced + param_shard.of_full(local)
+
+    def kept(self) -> list[bool]:
+        return [standing and not shard.zeroed for standing, shard in zip(self._standing(), self._shards, strict=True)]
+
+    def unshared(self) -> list[Tensor | None]:
+        return [
+            gradient.shard.local if isinstance(gradient, ShardedGrad) else gradient for gradient in super().unshared()
+        ]
+
+    def move_out(self) -> Iterator[MovedGradient]:
+        standing = self._standing()
+        self.drop()
+        if any(standing):
+            full_tensors = gather_full(
+                self.bucket, list(self._param_shards.values()), self.bucket.dtype, self.collectives
+            )
+            for entry, full, shard, held in zip(self.bucket.entries, full_tensors, self._shards, standing, strict=True):
+                if held:
+                    yield MovedGradient(entry.key, full, shard.local)
+
+    def move_in(self, position: int, gradient: MovedGradient) -> None:
+        shard = self._shards[position]
+        if shard.param_shard is not None:
+            param_shard = self.bucket.param_shards[position - self.bucket.param_shards[0].position]
+            shard.param_shard.copy_(param_shard.of_full(gradient.reduced))
+        shard.local, self._status.accumulating = gradient.local, self.accumulating
+        self.parameters[position].grad = self._sharded_grads[position]
+
+    def drop(self) -> None:
+        for parameter in self.parameters:
+            if isinstance(parameter.grad, ShardedGrad):
+                parameter.grad = None
+
+    @property
+    def _norm_input_dtype(self) -> torch.dtype:
+        return torch.promote_types(self.bucket.dtype, torch.float32)
+
+    def _write_shard_norms(self, norms: Tensor) -> None:
+        if self._param_shards:
+            first = self.bucket.param_shards[0].position  # a chunk's members are neighbours
+            own = _private_torch.foreach_norm(list(self._param_shards.values()), 2, self._norm_input_dtype)
+            norms[first : first + len(own)] = torch.stack(own)
+            if self.collectives.copies > 1:
+                norms.div_(self.collectives.copies**0.5)
+
+
+def share_norms(buckets: Sequence[GradBucket], collectives: Collectives) -> None:
+    """Give every rank the norm of each whole gradient, in one small collective, so that asking later needs none.
+
+    For a split parameter that is the norm of all its parts together.
+    """
+    sharded = [bucket for bucket in buckets if isinstance(bucket, ShardedGradBucket) and bucket._status.has_norms]
+    if not sharded:
+        return
+    sizes = [len(bucket.parameters) for bucket in sharded]
+    norms = torch.zeros(sum(sizes), dtype=torch.float64, device=collectives.device)
+    parts = norms.split(sizes)
+    for bucket, part in zip(sharded, parts, strict=True):
+        bucket._write_shard_norms(part)
+    dist.all_reduce(norms.square_(), group=collectives.group)
+    norms.sqrt_()
+    _private_torch.foreach_copy_([bucket._norms for bucket in sharded], list(parts))
+
+
+class HybridGradBucket(ShardedGradBucket):
+    """Micro-batches add up on each host, and the sum crosses the link once, when DDP would reduce."""
+
+    collectives: HybridCollectives
+    _copies_differ = False
+
+    def send(self) -> Handle:
+        self._copies_differ = self.accumulating
+        if self.accumulating:
+            return super().send()
+        held = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
+        return self.collectives.comm_stream.run(super().send, self._average_copies, held, self.collectives.device)
+
+    def settle(self) -> None:
+        if self._copies_differ:
+            self._copies_differ = False
+            self._average_copies()
+
+    def move_out(self) -> Iterator[MovedGradient]:
+        self.settle()
+        return super().move_out()
+
+    def _average_copies(self) -> None:
+        travelling = self._bucket_shard.to(self._comm_dtype)
+        self.collectives.average_copies(travelling).wait()
+        self._bucket_shard.copy_(travelling)

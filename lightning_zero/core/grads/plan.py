@@ -1,0 +1,128 @@
+"""The current buckets, and the change from one set of them to the next."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_zero.comm.collectives import MIB, Collectives
+from lightning_zero.comm.context import CommContext
+from lightning_zero.core.grads.buckets import (
+    GradBucket,
+    HybridGradBucket,
+    ShardedGradBucket,
+    SparseGradBucket,
+    share_norms,
+)
+from lightning_zero.core.grads.reducer import Observation
+from lightning_zero.core.grads.sharded_grad import ShardStatus
+from lightning_zero.core.layout import Bucket, BucketEntry, Sharding, plan_buckets
+from lightning_zero.core.param_info import NEVER, ParamInfo
+from lightning_zero.core.placement import split_of
+from lightning_zero.core.routes import Routes
+from lightning_zero.core.settings import OptimizerKind, Settings
+from lightning_zero.errors import SetupError
+
+GradBucketFactory = Callable[[Bucket, list[Tensor], Collectives, torch.dtype | None], GradBucket]
+
+_SHARDINGS = {"elementwise": Sharding.SLICED, "tensorwise": Sharding.OWNED, "global": Sharding.REPLICATED}
+
+
+class GradientAccess(NamedTuple):
+    """What user code may ask of `p.grad`."""
+
+    full: bool
+    norms: bool
+
+
+class BucketPlan:
+    def __init__(self, settings: Settings, comm: CommContext, gradients_for: GradBucketFactory) -> None:
+        collectives = comm.collectives
+        self.layout: list[Bucket] = []
+        self.buckets: list[GradBucket] = []  # for those that train
+        self.access = GradientAccess(full=False, norms=False)
+        self.bucket_bytes = int(settings.bucket_size_mb * MIB) if settings.bucket_size_mb else collectives.bucket_bytes
+        self.routes = Routes(settings, comm)
+        self._settings, self._collectives, self._gradients_for = settings, collectives, gradients_for
+        self._order: list[int] = []  # keys, as their gradients are expected
+
+    def entries(self, infos: Sequence[ParamInfo], optimizers: Mapping[Optimizer, OptimizerKind]) -> list[BucketEntry]:
+        """Every parameter that has needed a gradient, and at stage 3 the frozen ones too."""
+        new = [info for info in infos if info.parameter.requires_grad and not info.planned]
+        for info in reversed(new):  # until it is observed, backward is taken to undo the order of definition
+            info.planned = True
+            self._order.append(info.key)
+        holders: dict[int, dict[int, Sharding]] = {}
+        for number, (optimizer, kind) in enumerate(optimizers.items()):
+            for group in optimizer.param_groups:
+                for parameter in group["params"]:
+                    holders.setdefault(id(parameter), {})[number] = _SHARDINGS[kind]
+        listed = [*(infos[key] for key in self._order), *(s for s in infos if s.unit is not None and not s.planned)]
+        entries = [_entry(info, holders.get(id(info.parameter), {}), list(optimizers)) for info in listed]
+        return [entry for entry in entries if entry.trains or entry.unit is not None]
+
+    def learn(self, infos: Sequence[ParamInfo], observations: Mapping[int, Observation]) -> None:
+        """Expect gradients as they came, and those that some rank lacked last, where they stall nothing."""
+        for key, observation in observations.items():
+            infos[key].arrivals, infos[key].exchanges = max(observation.arrivals, 1), observation.exchanges
+        unobserved = Observation(NEVER - 1, 0)
+        self._order.sort(key=lambda key: observations.get(key, unobserved).moment)
+
+    def lay_out(self, entries: Sequence[BucketEntry]) -> list[Bucket]:
+        world = self._collectives
+        return plan_buckets(entries, self.bucket_bytes, world.rank, world.size, self._settings.shard_size)
+
+    def rebuild(self, entries: Sequence[BucketEntry], infos: Sequence[ParamInfo], access: GradientAccess) -> None:
+        """Lay the members out, keep the buckets that stay the same, and move the other gradients over."""
+        self.layout, unchanged = self.lay_out(entries), access == self.access
+        layout = [bucket for bucket in self.layout if bucket.entries[0].trains]
+        wanted, self.access = set(layout) if unchanged else set(), access
+        kept = {gradients.bucket: gradients for gradients in self.buckets if gradients.bucket in wanted}
+        leaving = [gradients for gradients in self.buckets if gradients.bucket not in kept]
+        self.buckets = [kept.get(bucket) or self._allocate(bucket, infos) for bucket in layout]
+        locations = {
+            entry.key: (gradients, position)
+            for gradients in self.buckets
+            for position, entry in enumerate(gradients.bucket.entries)
+        }
+        for old in leaving:
+            for entry in old.bucket.entries:
+                locations[entry.key][0].inherit(old)
+            for moved in old.move_out():
+                new, position = locations[moved.key]
+                new.move_in(position, moved)
+        if leaving:
+            share_norms(self.buckets, self._collectives)
+
+    def _allocate(self, bucket: Bucket, infos: Sequence[ParamInfo]) -> GradBucket:
+        own = [infos[entry.key] for entry in bucket.entries]
+        arguments = bucket, [info.parameter for info in own], self.routes.of(bucket), self._settings.comm_dtype
+        is_split = bucket.entries[0].replicas is not None  # as a plain tensor, its gradient would give a wrong norm
+        if bucket.sharding is Sharding.SPARSE:
+            return SparseGradBucket(*arguments)
+        if not bucket.is_sharded or (self.access.full and not is_split):
+            return self._gradients_for(*arguments)
+        status = ShardStatus(self._collectives.group, self.access.norms, is_split)
+        return (HybridGradBucket if arguments[2].copies > 1 else ShardedGradBucket)(
+            *arguments, [info.name for info in own], status
+        )
+
+
+def _entry(info: ParamInfo, holders: Mapping[int, Sharding], optimizers: Sequence[Optimizer]) -> BucketEntry:
+    """One that trains outside every optimizer stays whole, with its gradient: the user may update it by hand."""
+    is_split = split_of(info.parameter) is not None
+    is_loose = is_split or (info.unit is not None and not (info.planned and bool(optimizers)))
+    loose = Sharding.SLICED if is_loose else Sharding.REPLICATED
+    sharding = max(info.finest_sharding, max(holders.values(), default=loose))
+    if is_split and info.planned and sharding is not Sharding.SLICED:
+        name = type(optimizers[max(holders, key=holders.__getitem__)]).__name__ if holders else "its optimizer"
+        raise SetupError(
+            f"`{info.name}` is split over ranks, and {name} needs it whole: the optimizer's kind is tensorwise, "
+            "global or unknown, or the tensor is sparse or shares memory. Give it to an elementwise optimizer such as "
+            'AdamW, pass `optimizer_kind="elementwise"` if yours is one, or leave its layer whole.'
+        )
+    return info.entry(Sharding.SLICED if is_split else sharding, tuple(holders), info.planned)

@@ -1,0 +1,235 @@
+"""Where a rank's values lie in a whole tensor.
+
+Note [Blocks]: a piece is a stretch of memory, of a part or of a whole tensor. By index it is a few boxes of the whole
+tensor. A *block* is one such box, with its values. Checkpoints speak of blocks, which depend on no layout.
+
+Tensors of a sharded checkpoint that have not been read yet.
+
+Tensors that are mapped from a checkpoint file.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import mmap
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from operator import add, ge, sub
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_zero import _private_torch
+from lightning_zero.core.heap import libc
+from lightning_zero.core.layout import ParamShard, TensorLayout
+from lightning_zero.core.placement import Split
+
+Index = tuple[int, ...]
+
+
+class Block(NamedTuple):
+    offsets: Index  # in the whole tensor
+    values: Tensor  # a view
+
+    @classmethod
+    def full(cls, tensor: Tensor) -> Block:
+        return cls((0,) * tensor.ndim, tensor)
+
+    def within(self, offsets: Sequence[int], sizes: Sequence[int]) -> Block | None:
+        """What lies in that box of the whole tensor, if anything does."""
+        starts = tuple(map(max, self.offsets, offsets))
+        stops = tuple(map(min, map(add, self.offsets, self.values.shape), map(add, offsets, sizes)))
+        if any(map(ge, starts, stops)):
+            return None
+        cuts = map(slice, map(sub, starts, self.offsets), map(sub, stops, self.offsets))
+        return Block(starts, self.values[tuple(cuts)])
+
+    def no_larger_than(self, nbytes: int) -> Iterator[Block]:
+        """Cut across the outermost dimensions in memory, so that a dense block gives dense ones."""
+        values = self.values
+        if values.nbytes <= nbytes or values.numel() == 1:
+            yield self
+            return
+        dim = _memory_order(values.shape, values.stride())[0]
+        length = max(nbytes * values.shape[dim] // values.nbytes, 1)
+        for number, rows in enumerate(values.split(length, dim)):
+            yield from Block(_moved(self.offsets, dim, number * length), rows).no_larger_than(nbytes)
+
+
+def blocks_of_shard(values: Tensor, param_shard: ParamShard) -> list[Block]:
+    """`values` is a piece as `ParamShard.of_full` gives it."""
+    if param_shard.is_full:
+        return [Block.full(values)]
+    shape, stride, flat = param_shard.layout.shape, param_shard.layout.stride, values.contiguous()
+    order, blocks = _memory_order(shape, stride), []
+    for spans in _boxes([shape[dim] for dim in order], param_shard.start, param_shard.stop):
+        by_dim = dict(zip(order, spans, strict=True))
+        offsets, sizes = zip(*(by_dim.get(dim, (0, 1)) for dim in range(len(shape))), strict=True)
+        first = sum(offset * step for offset, step in zip(offsets, stride, strict=True)) - param_shard.start
+        blocks.append(Block(offsets, flat.as_strided(sizes, stride, flat.storage_offset() + first)))
+    return blocks
+
+
+def in_full_tensor(blocks: Iterable[Block], split: Split | None, once: bool = False) -> list[Block]:
+    """Blocks of this rank's part, as blocks of the whole tensor, without the padding.
+
+    With `once`, leave out the ranges that an earlier part has too.
+    """
+    if split is None:
+        return list(blocks)
+    taken = {span for ranges in split.parts[: split.axis.rank] for span in ranges} if once else set()
+    stretches = [stretch for stretch in split.stretches() if (stretch[0], stretch[0] + stretch[2]) not in taken]
+    origin, shape, dim, found = (0,) * len(split.full_shape), split.local_shape, split.dim, []
+    for block in blocks:
+        for start, offset, length in stretches:
+            if inside := block.within(_moved(origin, dim, offset), _moved(shape, dim, length - shape[dim])):
+                found.append(Block(_moved(inside.offsets, dim, start - offset), inside.values))
+    return found
+
+
+def _boxes(sizes: Sequence[int], start: int, stop: int) -> Iterator[tuple[tuple[int, int], ...]]:
+    """The elements `start:stop` of a row-major tensor, as boxes: an offset and a length per dimension."""
+    if start >= stop:
+        return
+    if not sizes:
+        yield ()
+        return
+    row = math.prod(sizes[1:])
+    first, end = -(-start // row), stop // row  # the rows that are complete
+    ends = [(end, start, stop)] if first > end else [(first - 1, start, first * row), (end, end * row, stop)]
+    if first < end:
+        yield (first, end - first), *((0, size) for size in sizes[1:])
+    for index, low, high in ends:
+        for inner in _boxes(sizes[1:], low - index * row, high - index * row):
+            yield (index, 1), *inner
+
+
+def _memory_order(shape: Sequence[int], stride: Sequence[int]) -> list[int]:
+    """Outermost first. The stride of a dimension of size 1 means nothing."""
+    return sorted((dim for dim, size in enumerate(shape) if size > 1), key=lambda dim: -stride[dim])
+
+
+def _moved(index: Sequence[int], dim: int, by: int) -> Index:
+    return (*index[:dim], index[dim] + by, *index[dim + 1 :])
+
+
+Fill = Callable[[Sequence[Block]], None]  # reads the whole tensor's values into these blocks
+
+_PROPERTIES = "shape dtype device layout ndim nbytes itemsize requires_grad is_cpu is_cuda is_meta is_sparse"
+_METHODS = "size stride dim numel element_size is_floating_point is_complex __len__ __hash__"
+NEEDS_NO_VALUES = frozenset(
+    [
+        *(getattr(Tensor, name).__get__ for name in _PROPERTIES.split()),
+        *(getattr(Tensor, name) for name in _METHODS.split()),
+    ]
+)
+
+
+class LazyTensor(Tensor):
+    """Loading it reads only what this rank keeps. Any other use, such as a hook's, reads it whole and for good."""
+
+    _fill: Fill
+    _kept_values: Tensor | None  # once there, they are the truth: a hook may have written to them
+
+    def __new__(cls, layout: TensorLayout, fill: Fill) -> LazyTensor:
+        like = torch.empty(0, dtype=layout.dtype, device="cpu")
+        stored = _private_torch.make_wrapper(cls, layout.shape, layout.stride, like)
+        stored._fill, stored._kept_values = fill, None
+        return stored
+
+    def __init__(self, layout: TensorLayout, fill: Fill) -> None:
+        pass
+
+    def read(self) -> Tensor:
+        if self._kept_values is not None:
+            return self._kept_values
+        return self.read_into(torch.empty_strided(self.shape, self.stride(), dtype=self.dtype, device="cpu"))
+
+    def read_into(self, full: Tensor) -> Tensor:
+        """What was saved, whatever has been written to this tensor since."""
+        self._fill([Block.full(full)])
+        return full
+
+    def read_shard(self, param_shard: ParamShard, split: Split | None = None) -> Tensor:
+        """What `param_shard.of_full` would give, of this tensor or of this rank's part of it, in memory of its own."""
+        if self._kept_values is not None:
+            return param_shard.of_full(self._kept_values if split is None else split.cut(self._kept_values)).clone()
+        flat = torch.zeros(param_shard.stop - param_shard.start, dtype=self.dtype, device="cpu")
+        values = param_shard.layout.view(flat) if param_shard.is_full else flat
+        self._fill(in_full_tensor(blocks_of_shard(values, param_shard), split))
+        return values
+
+    def read_local_slice(self, split: Split) -> Tensor:
+        if self._kept_values is not None:
+            return split.cut(self._kept_values)
+        part = torch.zeros(split.local_shape, dtype=self.dtype, device="cpu")
+        self._fill(in_full_tensor([Block.full(part)], split))
+        return part
+
+    def _kept(self) -> Tensor:
+        self._kept_values = self.read()
+        return self._kept_values
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in NEEDS_NO_VALUES and args[0]._kept_values is None:
+            with _private_torch.without_torch_function():
+                return func(*args, **(kwargs or {}))
+        if func is Tensor.copy_ and len(args) == 2 and not isinstance(args[0], LazyTensor):
+            return func(args[0], args[1].read(), **(kwargs or {}))
+        return cls.__torch_dispatch__(func, types, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        args, kwargs = _private_torch.map_tensors(_with_values, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.read().clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.read().__reduce_ex__(protocol)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"<tensor of a sharded checkpoint, shape {tuple(self.shape)}, {self.dtype}>"
+
+
+def shard_of(full: Tensor, param_shard: ParamShard) -> Tensor:
+    return full.read_shard(param_shard) if isinstance(full, LazyTensor) else param_shard.of_full(full)
+
+
+def local_slice_of(full: Tensor, split: Split) -> Tensor:
+    return full.read_local_slice(split) if isinstance(full, LazyTensor) else split.cut(full)
+
+
+def _with_values(tensor: Tensor) -> Tensor:
+    return tensor._kept() if isinstance(tensor, LazyTensor) else tensor
+
+
+_MADV_PAGEOUT = 21  # Linux: reclaim these pages now. Their contents stay valid.
+
+
+def is_mapped(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.layout == torch.strided and not tensor.untyped_storage().resizable()
+
+
+def unmapped(value: Any) -> Any:
+    """For what outlives the load: the file may be overwritten."""
+    return _private_torch.map_tensors(_in_memory, value)
+
+
+def _in_memory(tensor: Tensor) -> Tensor:
+    if isinstance(tensor, LazyTensor):
+        return tensor.read()
+    return tensor.clone() if is_mapped(tensor) else tensor
+
+
+def drop_pages(tensor: Tensor) -> None:
+    """Once it has been copied, a mapped tensor should not go on counting as this process's memory."""
+    if sys.platform == "linux" and type(tensor) is Tensor and is_mapped(tensor):
+        storage = tensor.untyped_storage()
+        start = storage.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
+        size = storage.data_ptr() + storage.nbytes() - start
+        libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), _MADV_PAGEOUT)

@@ -1,0 +1,371 @@
+"""The changes that spread one model over the ranks. They can be suspended and undone.
+
+A split module's `state_dict()` and `load_state_dict()` speak of whole tensors, as under DDP.
+
+Whole tensors that stand in for a module's split parameters for a while.
+
+Notices a loss that is computed from a part as if it were the whole tensor.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
+from torch.utils.hooks import RemovableHandle
+
+from lightning_zero import _private_torch
+from lightning_zero.comm.mesh import Mesh, MeshAxis
+from lightning_zero.comm.sync.consensus import same_everywhere
+from lightning_zero.core.lazy_tensor import drop_pages, local_slice_of
+from lightning_zero.core.parameters import ShardedParameter, providers
+from lightning_zero.core.placement import PLACEMENT, Placement, Split, split_of
+from lightning_zero.core.replicas import DIFFERENT_WRITES, check_replicas, checksum
+from lightning_zero.core.settings import RANK_TIMEOUT
+from lightning_zero.errors import SetupError
+
+_ABSENT = object()
+
+
+class _Patch(NamedTuple):
+    module: weakref.ref[nn.Module]  # parameters refer to the splitting, and must not keep their model alive
+    name: str
+    original: object
+
+
+class ModelParallel:
+    """First it collects what to change, so that a refusal leaves the model as it was. `apply` then changes it.
+
+    Attributes:
+        notes: Lines for the start-up report.
+        rank_timeout: How long a layer may wait for ranks that may never come.
+        built_sharded: The model was on the meta device, so it has never been whole.
+    """
+
+    def __init__(self, model: nn.Module, mesh: Mesh, rank_timeout: timedelta = RANK_TIMEOUT) -> None:
+        _private_torch.SPLITTING.check()
+        self.mesh, self.rank_timeout = mesh, rank_timeout
+        self.notes: list[str] = []
+        self.built_sharded = any(parameter.is_meta for parameter in model.parameters())
+        self._model = weakref.ref(model)
+        self._names = {id(parameter): name for name, parameter in model.named_parameters()}
+        self._placements: dict[int, tuple[Tensor, Placement]] = {}
+        self._wanted: dict[tuple[nn.Module, str], object] = {}
+        self._patches: list[_Patch] = []
+        self._handles: list[Any] = []
+
+    @property
+    def model(self) -> nn.Module:
+        model = self._model()
+        assert model is not None
+        return model
+
+    # Collecting
+
+    def split(
+        self,
+        parameter: Tensor,
+        dim: int,
+        parts: Sequence[Sequence[tuple[int, int]]],
+        axis: MeshAxis,
+        divisor: int,
+        has_backward_collectives: bool = False,
+    ) -> None:
+        """Leave the team's rank i with the index ranges `parts[i]`.
+
+        Args:
+            divisor: What the sum of the replicas' gradients is divided by.
+            gates_backward: The team's ranks have different batches, and the layer calls `before_exchange`.
+        """
+        if type(parameter) is not nn.Parameter:
+            raise SetupError(
+                f"`{self._names[id(parameter)]}` is a {type(parameter).__name__}, and only plain parameters can be "
+                "split. Split the model before it is sharded, and leave quantized and lazy layers out."
+            )
+        split = Split(tuple(parameter.shape), dim % parameter.ndim, tuple(map(tuple, parts)), axis)
+        replica_size = self.mesh.world_size // axis.size
+        self._place(
+            parameter, Placement(split.dim, axis.size, None, replica_size, split, divisor, has_backward_collectives)
+        )
+
+    def keep_replicated(self, parameter: Tensor, divisor: int) -> None:
+        """Divide the sum of all ranks' gradients by `divisor`, and not by their number."""
+        self._place(parameter, Placement(None, 1, None, self.mesh.world_size, _divisor=divisor))
+
+    def patch(self, module: nn.Module, name: str, value: object) -> None:
+        """Set a plain attribute, such as `forward` or a size, for as long as the module is split."""
+        self._wanted[module, name] = value
+
+    def is_placed(self, parameter: Tensor) -> bool:
+        return id(parameter) in self._placements
+
+    def _place(self, parameter: Tensor, placement: Placement) -> None:
+        if self._placements.setdefault(id(parameter), (parameter, placement))[1] != placement:
+            raise SetupError(
+                f"`{self._names[id(parameter)]}` is shared by layers that would split it in different ways. Split "
+                "them alike, or leave them all whole."
+            )
+
+    # Changing
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def apply(self, device: torch.device | None) -> None:
+        """Cut rank 0's values, which travel over `device`. Every rank calls it. With None there are no other ranks."""
+        if device is not None:
+            check_replicas(self.model, device, with_buffers=False, anywhere=True)
+        groups: dict[MeshAxis | None, dist.ProcessGroup | None] = {}
+        for parameter, placement in self._placements.values():
+            axis = None if placement._split is None else placement._split.axis
+            if axis not in groups:
+                groups[axis] = None if device is None else self._connect(axis, device)
+            if placement._split is not None:
+                _private_torch.reshape_parameter(parameter, _local_slice_of_rank_0(parameter, placement._split, device))
+            vars(parameter)[PLACEMENT] = replace(placement, replica_group=groups[axis], _model_parallel=self)
+        for (module, name), value in self._wanted.items():
+            self._patches.append(_Patch(weakref.ref(module), name, _exchange(module, name, value)))
+        self._wanted, self._handles = {}, hook_state_dict(self.model)
+
+    def _connect(self, axis: MeshAxis | None, device: torch.device) -> dist.ProcessGroup | None:
+        """Return the group of the replicas."""
+        if axis is None:
+            return dist.group.WORLD
+        return MeshAxis(axis.connect(device).partition.across, self.mesh.rank).connect(device).group
+
+    @contextmanager
+    def suspended(self, module: nn.Module, full_tensors: dict[int, nn.Parameter]) -> Iterator[None]:
+        """Inside, `module` is plain, and has `full_tensors` in place of the parameters with those ids."""
+        inside = set(module.modules())
+        patches = [(target, patch) for patch in self._patches if (target := patch.module()) in inside]
+        values = [_exchange(target, patch.name, patch.original) for target, patch in patches if target is not None]
+        owned = [
+            (owner, name, parameter)
+            for owner in inside
+            for name, parameter in owner.named_parameters(recurse=False, remove_duplicate=False)
+            if id(parameter) in full_tensors
+        ]
+        for owner, name, parameter in owned:
+            setattr(owner, name, full_tensors[id(parameter)])
+        try:
+            yield
+        finally:
+            for owner, name, parameter in owned:
+                setattr(owner, name, parameter)
+            for (target, patch), value in zip(patches, values, strict=True):
+                _exchange(target, patch.name, value)
+
+    @torch.inference_mode(False)
+    def undo(self) -> None:
+        """Leave a plain model, with the joined parameters on the CPU. Every rank calls it."""
+        for parameter, placement in self._placements.values():
+            if placement._split is not None:
+                _private_torch.reshape_parameter(parameter, placement._split.join(parameter).cpu())
+            del vars(parameter)[PLACEMENT]
+        for patch in self._patches:
+            _exchange(patch.module(), patch.name, patch.original)
+        for handle in self._handles:
+            handle.remove()
+        self._placements, self._patches, self._handles = {}, [], []
+
+
+def model_parallels_of(parameters: Iterable[Tensor]) -> list[ModelParallel]:
+    placements = (vars(parameter).get(PLACEMENT) for parameter in parameters)
+    return list(dict.fromkeys(placement._model_parallel for placement in placements if placement is not None))
+
+
+def split_parameters(module: nn.Module) -> list[tuple[nn.Parameter, Split]]:
+    return [(parameter, split) for parameter in module.parameters() if (split := split_of(parameter))]
+
+
+def _local_slice_of_rank_0(parameter: Tensor, split: Split, device: torch.device | None) -> Tensor:
+    if parameter.is_meta or device is None:
+        return split.cut(parameter.data)
+    full = parameter.data.to(device).contiguous()
+    dist.broadcast(full, 0)
+    return split.cut(full).to(parameter.device)
+
+
+def _exchange(module: nn.Module | None, name: str, value: object) -> object:
+    attributes = {} if module is None else vars(module)
+    previous = attributes.pop(name, _ABSENT)
+    if value is not _ABSENT:
+        attributes[name] = value
+    return previous
+
+
+_deferring = ContextVar("deferring", default=False)
+
+
+@contextmanager
+def deferring_gathers() -> Iterator[None]:
+    """Let `state_dict()` list the split parameters themselves, and not communicate."""
+    token = _deferring.set(True)
+    try:
+        yield
+    finally:
+        _deferring.reset(token)
+
+
+def require_all_ranks(split: Split, what: str, patient: bool = False) -> None:
+    way_out = "Call it on every rank, and then use the result on one."
+    split.axis.barrier(what, "each holds a part of some parameters", way_out, patient)
+
+
+def hook_state_dict(model: nn.Module) -> list[RemovableHandle]:
+    handles = []
+    for module in model.modules():
+        own = module.named_parameters(recurse=False, remove_duplicate=False)
+        if splits := {name: split for name, parameter in own if (split := split_of(parameter))}:
+            handles.append(_private_torch.hook_state_dict(module, _GatherHook(splits)))
+            handles.append(module.register_load_state_dict_pre_hook(_SliceHook(splits)))
+    return handles
+
+
+class _Hook:
+    """It holds no parameter, so that it also serves a deep copy of the module."""
+
+    def __init__(self, splits: dict[str, Split]) -> None:
+        self._splits = splits
+
+    def _parts(self, module: nn.Module, state: dict[str, Any], prefix: str) -> Iterator[tuple[str, Tensor, Split]]:
+        for name, split in self._splits.items():
+            parameter = getattr(module, name)
+            if isinstance(state.get(prefix + name), Tensor) and parameter.shape != split.full_shape:
+                yield prefix + name, parameter, split
+
+    def __deepcopy__(self, memo: Any) -> _Hook:
+        return self
+
+    def __reduce__(self) -> Any:
+        return type(self), ({},)  # only a whole module can be pickled
+
+
+class _GatherHook(_Hook):
+    def __call__(self, module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+        for key, parameter, split in self._parts(module, state, prefix):
+            if state[key] is parameter or parameter.is_meta:  # `keep_vars`
+                continue
+            if _deferring.get() and split_of(parameter):
+                state[key] = parameter
+            else:
+                require_all_ranks(split, "`state_dict()`")
+                state[key] = split.join(state[key]).to(parameter.device)
+
+
+class _SliceHook(_Hook):
+    def __call__(self, module: nn.Module, state: dict[str, Any], prefix: str, *reports: Any) -> None:
+        for key, _, split in self._parts(module, state, prefix):
+            if (full := state[key]).shape == split.full_shape:
+                state[key] = local_slice_of(full, split)
+                drop_pages(full)
+            else:
+                del state[key]
+                reports[-1].append(f"size mismatch for {key}: {tuple(full.shape)} is not {split.full_shape}.")
+
+
+# They treat each index of the first dimension alike, and read nothing.
+_FILLS = frozenset(
+    [Tensor.normal_, Tensor.uniform_, Tensor.zero_, Tensor.fill_, nn.init.normal_, nn.init.uniform_, nn.init.constant_]
+)
+
+
+@contextmanager
+def joined(module: nn.Module) -> Iterator[None]:
+    """Inside, the module is plain. What all ranks write to it goes back to the parts."""
+    parts = split_parameters(module)
+    if not parts:
+        yield
+        return
+    require_all_ranks(parts[0][1], "`gathered()`")
+    with torch.inference_mode(False):
+        full_tensors = {
+            id(part): nn.Parameter(split.join(part).to(part.device), part.requires_grad) for part, split in parts
+        }
+    for full in full_tensors.values():
+        if full.requires_grad:
+            full.register_post_accumulate_grad_hook(_refuse_gradient)
+    with _replaced(module, full_tensors):
+        yield
+    if not same_everywhere(checksum(full_tensors.values()), parts[0][1].axis.device):
+        raise RuntimeError(DIFFERENT_WRITES)
+    for part, split in parts:
+        part.data.copy_(split.cut(full_tensors[id(part)].data))
+
+
+@contextmanager
+def gathered_on_use(module: nn.Module) -> Iterator[None]:
+    """For initializers, which every rank runs alike: a parameter is joined only if one of them touches it."""
+    sharded_grads = {id(part): _GatherOnUse(part, split) for part, split in split_parameters(module)}
+    with _replaced(module, {key: sharded_grad.full for key, sharded_grad in sharded_grads.items()}):
+        yield
+    for sharded_grad in sharded_grads.values():
+        sharded_grad.write_back()
+
+
+@contextmanager
+def _replaced(module: nn.Module, full_tensors: dict[int, nn.Parameter]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for model_parallel in model_parallels_of(module.parameters()):
+            stack.enter_context(model_parallel.suspended(module, full_tensors))
+        yield
+
+
+def _refuse_gradient(_: Tensor) -> NoReturn:
+    raise RuntimeError("A split parameter cannot be trained inside `gathered()`. Run that forward pass outside it.")
+
+
+class _GatherOnUse:
+    def __init__(self, part: Tensor, split: Split) -> None:
+        self._part, self._split = part, split
+        self.full = nn.Parameter(part.new_full((), torch.nan).expand(split.full_shape), part.requires_grad)
+        self.full.__class__ = ShardedParameter
+        providers[id(self.full)] = self
+
+    def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if function in _FILLS and self._split.dim == 0 and self.full.ndim > 2:
+            self._fill_row_by_row(function, args[1:], {k: v for k, v in kwargs.items() if v is not self.full})
+            return self.full
+        self.full.__class__ = nn.Parameter
+        self.full.data = self._split.join(self._part)
+        return function(*args, **kwargs)
+
+    def _fill_row_by_row(self, fill: Callable[..., Any], args: Any, kwargs: Any) -> None:
+        """Every rank draws every row, so that the values do not depend on the split, and keeps only its own."""
+        part = self._part.new_zeros(self._split.local_shape)
+        rows = {start + i: offset + i for start, offset, length in self._split.stretches() for i in range(length)}
+        discarded = torch.empty_like(part[0])
+        for index in range(len(self.full)):
+            fill(part[rows[index]] if index in rows else discarded, *args, **kwargs)
+        self._part.copy_(part)
+
+    def write_back(self) -> None:
+        if type(self.full) is nn.Parameter:
+            self._part.copy_(self._split.cut(self.full.data))
+
+
+def check_loss(loss: Tensor, model: nn.Module) -> None:
+    """A split layer's result reaches the loss through a collective, which is a custom autograd function."""
+    pending: list[Any] = [loss.grad_fn]
+    seen = set()
+    while pending:
+        node = pending.pop()
+        if node is None or node in seen or isinstance(node, BackwardCFunction):
+            continue
+        seen.add(node)
+        if split_of(part := getattr(node, "variable", None)):
+            name = next((name for name, parameter in model.named_parameters() if parameter is part), "A parameter")
+            raise RuntimeError(
+                f"`{name}` is split over ranks, and the loss uses it, or an activation inside its layer, directly. "
+                "Each rank would count only its own part. Use the optimizer's `weight_decay` in place of a penalty, "
+                "skip parameters whose `placement(p).split_dim` is set, or leave that layer whole."
+            )
+        pending += (child for child, _ in node.next_functions)

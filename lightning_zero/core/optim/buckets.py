@@ -1,0 +1,265 @@
+"""The parameters of one bucket, as an optimizer's step sees them.
+
+A step whose result reaches the other ranks as a quantized change.
+"""
+
+from __future__ import annotations
+
+from itertools import accumulate, pairwise
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from lightning_zero import _private_torch
+from lightning_zero.comm.quantization import (
+    BLOCK,
+    ROW_BYTES,
+    QuantizedCollectives,
+    blocks_in,
+    decode,
+    encode,
+    new_message,
+)
+from lightning_zero.comm.streams import InFlightQueue
+from lightning_zero.core.flat_buffer import FlatBuffer
+from lightning_zero.core.grads.buckets import GradBucket
+from lightning_zero.core.optim import masters
+from lightning_zero.core.optim.masters import MASTER, WEIGHT_ERROR, weight_error
+
+
+class OptimBucket:
+    """Lends the optimizer this rank's pieces, and then shares them with the other ranks.
+
+    The pieces are views of the weights, so whatever a callback writes to those counts; or they are their masters.
+
+    Args:
+        chunk: At stage 3, where this rank's weights lie. There is then nothing to share.
+    """
+
+    def __init__(self, gradients: GradBucket, bucket_shard: Tensor | None, wants_masters: bool) -> None:
+        self.bucket, self.parameters, self.bucket_shard = gradients.bucket, gradients.parameters, bucket_shard
+        self.gradients: GradBucket | None = gradients
+        self.has_masters = wants_masters and self.bucket.dtype in masters.SIXTEEN_BITS
+        self.seen_reductions = 0
+        # By piece, how far a compressed run's checkpoint left the weights behind their masters, until they next step.
+        self._weight_errors: dict[int, Tensor] = {}
+        self.collectives, self.feedback = gradients.collectives, gradients.feedback
+        self._buffer = (
+            FlatBuffer(self.bucket, self.collectives) if bucket_shard is None and self.collectives.size > 1 else None
+        )
+        own = {param_shard.position: param_shard.is_full for param_shard in self.bucket.param_shards}
+        staged = self._buffer.staged if self._buffer else []
+        self._outgoing = [position for position in staged if position in own]
+        self._incoming = [position for position in staged if not own.get(position)]
+        self._find_weights()
+        self.param_shards = self._new_param_shards()
+        for tensor, param_shard in zip(self.param_shards, self.bucket.param_shards, strict=True):
+            vars(tensor.requires_grad_()).update(
+                vars(self.parameters[param_shard.position])
+            )  # some optimizers read marks
+
+    @property
+    def has_copies(self) -> bool:
+        """Whether the pieces have memory of their own."""
+        return self.has_masters
+
+    @property
+    def extra_keys(self) -> list[str]:
+        keys = [masters.MASTER] * self.has_masters + [masters.WEIGHT_ERROR] * self.has_copies
+        return keys if self.feedback is None else [*keys, masters.GRADIENT_ERROR]
+
+    def _new_param_shards(self) -> list[Tensor]:
+        return [weight.float() if self.has_masters else weight.data for weight in self._weights]
+
+    def _find_weights(self) -> None:
+        if self.bucket_shard is None:
+            self._data = [parameter.data for parameter in self.parameters]
+            self._weights = [
+                param_shard.of_full(self._data[param_shard.position]) for param_shard in self.bucket.param_shards
+            ]
+        else:
+            self._weights = [param_shard.of_bucket_shard(self.bucket_shard) for param_shard in self.bucket.param_shards]
+
+    def bind(self) -> None:
+        """Follow the parameters to wherever their data now lies."""
+        self._find_weights()
+        if not self.has_copies:
+            for tensor, weight in zip(self.param_shards, self._weights, strict=True):
+                tensor.data = weight
+
+    def unbind(self) -> None:
+        """Keep only the layout and the extras, so that the module's memory can be freed."""
+        self.reconcile()
+        self.gradients, self.bucket_shard, self._data, self._weights = None, None, [], []
+        for tensor in self.param_shards:
+            tensor.grad, tensor.data = None, tensor.data.cpu() if self.has_copies else tensor.new_empty(0)
+        self._weight_errors = {index: error.cpu() for index, error in self._weight_errors.items()}
+        if self.feedback is not None:
+            self.feedback.move_to_cpu()
+
+    def reconcile(self) -> None:
+        if self.has_masters and self.gradients is not None:
+            for index, (master, weight) in enumerate(zip(self.param_shards, self._weights, strict=True)):
+                masters.reconcile(master, weight, self._weight_errors.get(index))
+
+    def extras(self, with_errors: bool) -> list[dict[str, Tensor]]:
+        """Per piece, our state besides the optimizer's. `with_errors` it communicates."""
+        self.reconcile()
+        extras = [
+            {masters.MASTER: param_shard.detach()} if self.has_masters else {} for param_shard in self.param_shards
+        ]
+        for index, error in self._weight_errors.items():
+            extras[index][masters.WEIGHT_ERROR] = error
+        if with_errors and self.feedback is not None:
+            unsent = self.feedback.unsent()
+            for extra, param_shard in zip(extras, self.bucket.param_shards, strict=True):
+                extra[masters.GRADIENT_ERROR] = param_shard.of_bucket_shard(unsent)
+        return extras
+
+    def restore(self, index: int, extras: dict[str, Tensor]) -> None:
+        """Take those extras of a piece that have a use here."""
+        if self.has_masters and masters.MASTER in extras:
+            master = self.param_shards[index].data.copy_(extras[masters.MASTER])
+            self._weight_errors.pop(index, None)
+            if masters.WEIGHT_ERROR in extras:
+                self._weight_errors[index] = extras[masters.WEIGHT_ERROR].to(master.device)
+        if self.feedback is not None and masters.GRADIENT_ERROR in extras:
+            self.feedback.restore(self.bucket.param_shards[index], extras[masters.GRADIENT_ERROR])
+
+    def is_active(self) -> bool:
+        return any(parameter.requires_grad or parameter.grad is not None for parameter in self.parameters)
+
+    def lend_gradients(self) -> None:
+        assert self.gradients is not None
+        self.gradients.settle()
+        self.reconcile()
+        for tensor, param_shard in zip(self.param_shards, self.bucket.param_shards, strict=True):
+            gradient = self.gradients.param_shard(param_shard)
+            tensor.grad = gradient.float() if self.has_masters and gradient is not None else gradient
+
+    @torch.no_grad()
+    def take_back(self) -> None:
+        if not self.has_masters:
+            self._take_back_into(self._weights)
+            return
+        # A weight that has not been stepped stays as it is, since a frozen bucket is not sent to the other ranks.
+        self._weight_errors = {
+            i: error for i, error in self._weight_errors.items() if self.param_shards[i].grad is None
+        }
+        self._take_back_into(self.param_shards)
+        current = [index for index in range(len(self.param_shards)) if index not in self._weight_errors]
+        masters.publish([self.param_shards[index] for index in current], [self._weights[index] for index in current])
+
+    def _take_back_into(self, locations: list[Tensor]) -> None:
+        for tensor, location in zip(self.param_shards, locations, strict=True):
+            tensor.grad = None
+            if tensor.data_ptr() != location.data_ptr():  # the optimizer assigned to `.data`
+                tensor.data = location.copy_(tensor)
+
+    def share(self, in_flight: InFlightQueue, skipped: Tensor | None) -> None:
+        """`skipped` says, on the device, whether a fused optimizer found an overflow and changed nothing."""
+        if (buffer := self._buffer) is not None:
+            handle = self.collectives.all_gather(buffer.pack(self._data, self._outgoing), self.bucket.bounds)
+            in_flight.add(handle.then(lambda: buffer.unpack(self._data, self._incoming)), buffer.is_heavy)
+
+    def mark_changed(self) -> None:
+        """Let autograd refuse a graph that saved the old values, as it does after a plain step."""
+        changed: list[Tensor] = [parameter for parameter in self.parameters if parameter.grad is not None]
+        increment_version(changed)
+
+
+class QuantizedOptimBucket(OptimBucket):
+    """The optimizer steps an exact copy of this rank's chunk, and the weights follow it.
+
+    The owner sends the difference between the two, and every rank, the owner too, adds what that decodes to. So the
+    replicas stay identical, and whatever rounding leaves out is part of the next difference.
+    """
+
+    @property
+    def has_copies(self) -> bool:
+        return True
+
+    def _new_param_shards(self) -> list[Tensor]:
+        bucket = self.bucket
+        # The weights as we left them, which tell where something else has written to them since.
+        self._seen = torch.zeros(bucket.shard_numel, dtype=bucket.dtype, device=self.collectives.device)
+        self._seen_shards = [param_shard.of_bucket_shard(self._seen) for param_shard in bucket.param_shards]
+        self._see_weights()
+        self._exact = self._seen.to(torch.float32 if self.has_masters else bucket.dtype, copy=True)
+        self._exact_shards = [param_shard.of_bucket_shard(self._exact) for param_shard in bucket.param_shards]
+        self._idle: list[int] = []
+        return [param_shard.data for param_shard in self._exact_shards]
+
+    def _see_weights(self) -> None:
+        if self._weights:
+            _private_torch.foreach_copy_(self._seen_shards, self._weights)
+
+    def unbind(self) -> None:
+        super().unbind()
+        self._seen = self._exact = torch.empty(0)
+        self._seen_shards, self._exact_shards = [seen.cpu() for seen in self._seen_shards], []
+
+    @torch.no_grad()
+    def reconcile(self) -> None:
+        if self.gradients is None:
+            return
+        for exact, seen, weight in zip(self._exact_shards, self._seen_shards, self._weights, strict=True):
+            untouched = seen == weight
+            if self.has_masters:  # the weights may have been loaded after their masters
+                untouched |= exact.to(weight.dtype) == weight
+            torch.where(untouched, exact, weight, out=exact)
+        self._see_weights()
+
+    def extras(self, with_errors: bool) -> list[dict[str, Tensor]]:
+        extras = super().extras(with_errors)
+        for extra, exact, seen in zip(extras, self.param_shards, self._seen_shards, strict=True):
+            extra[WEIGHT_ERROR] = weight_error(exact.detach(), seen)
+        return extras
+
+    def restore(self, index: int, extras: dict[str, Tensor]) -> None:
+        super().restore(index, {key: value for key, value in extras.items() if key != WEIGHT_ERROR})
+        if self.gradients is None or WEIGHT_ERROR not in extras:
+            return
+        exact, seen, weight = self._exact_shards[index], self._seen_shards[index], self._weights[index]
+        error = extras[WEIGHT_ERROR].to(exact.device)
+        if not self.has_masters:
+            exact.copy_(seen.copy_(weight) + error)
+        elif MASTER in extras:
+            seen.copy_(exact - error)
+
+    @torch.no_grad()
+    def take_back(self) -> None:
+        self._idle = [index for index, tensor in enumerate(self.param_shards) if tensor.grad is None]
+        self._take_back_into(self._exact_shards)
+
+    def share(self, in_flight: InFlightQueue, skipped: Tensor | None) -> None:
+        sizes = [stop - start for start, stop in pairwise(self.bucket.bounds)]
+        rows = list(accumulate(map(blocks_in, sizes), initial=0))
+        message, rank = new_message(rows[-1], self.collectives.device), self.bucket.rank
+        encode(self._change(skipped), out=message[rows[rank] : rows[rank + 1]])
+
+        def apply() -> None:
+            assert self._buffer is not None
+            (flat,) = self._buffer.pack(self._data)
+            changes = decode(message, flat.new_empty(rows[-1] * BLOCK, dtype=torch.float32))
+            for bucket_shard, row in zip(flat.split(sizes), rows, strict=False):
+                bucket_shard += changes[row * BLOCK : row * BLOCK + len(bucket_shard)]
+            self._buffer.unpack(self._data, self._buffer.staged)
+            self._see_weights()
+
+        in_flight.add(self.collectives.all_gather([message.view(-1)], [row * ROW_BYTES for row in rows]).then(apply))
+
+    def _change(self, skipped: Tensor | None) -> Tensor:
+        """A weight that the optimizer has not stepped stays as it is."""
+        change = weight_error(self._exact, self._seen)
+        if self._idle:
+            _private_torch.foreach_zero_(
+                [self.bucket.param_shards[index].of_bucket_shard(change) for index in self._idle]
+            )
+        return change if skipped is None else change.masked_fill_(skipped, 0)
+
+
+def update_for(gradients: GradBucket, bucket_shard: Tensor | None, wants_masters: bool) -> OptimBucket:
+    is_quantized = isinstance(gradients.collectives, QuantizedCollectives)
+    return (QuantizedOptimBucket if is_quantized else OptimBucket)(gradients, bucket_shard, wants_masters)

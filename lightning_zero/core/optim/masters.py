@@ -1,0 +1,71 @@
+"""Float32 master copies of 16-bit parameters, in which updates too small for 16 bits accumulate."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_zero import _private_torch
+from lightning_zero.core.layout import BucketEntry, Sharding
+from lightning_zero.core.param_info import ParamInfo
+from lightning_zero.core.settings import Settings
+from lightning_zero.errors import SetupError
+
+SIXTEEN_BITS = (torch.bfloat16, torch.float16)
+EXTRA_KEY, EXTRA_VERSION = "lightning_zero", 1  # of what we add to an optimizer's state dict
+
+# Keys of our own in a parameter's state, while that state moves between layouts, and their names under `EXTRA_KEY`.
+EXTRAS = {f"{EXTRA_KEY}.{name}": name for name in ("master_weights", "weight_errors", "gradient_errors")}
+MASTER, WEIGHT_ERROR, GRADIENT_ERROR = EXTRAS
+
+
+@torch.no_grad()
+def reconcile(master: Tensor, weight: Tensor, error: Tensor | None) -> None:
+    """Parameters are the truth: where something has overwritten one, its master follows.
+
+    A weight is untouched if it is its master rounded, or if it lags behind by the `error` that compression left.
+    """
+    untouched = master.to(weight.dtype) == weight
+    if error is not None:
+        untouched |= weight_error(master, weight) == error
+        error.masked_fill_(~untouched, 0)
+    torch.where(untouched, master, weight, out=master)
+
+
+def weight_error(exact: Tensor, weight: Tensor) -> Tensor:
+    """Their difference, in float32 at least. A weight that stays infinite, as in a mask, has none."""
+    return (exact.to(torch.promote_types(exact.dtype, torch.float32)) - weight).masked_fill_(exact == weight, 0)
+
+
+@torch.no_grad()
+def publish(masters: Sequence[Tensor], weights: Sequence[Tensor]) -> None:
+    if masters:
+        _private_torch.foreach_copy_(list(weights), list(masters))
+
+
+def check_masters(entries: Sequence[BucketEntry], infos: Sequence[ParamInfo], settings: Settings) -> None:
+    """Masters live in the shards, so a parameter that is updated whole cannot have one."""
+    for entry in entries:
+        is_half = entry.trains and entry.optimizer_ids and entry.layout.dtype in SIXTEEN_BITS
+        if settings.master_weights and is_half and entry.sharding >= Sharding.REPLICATED:
+            raise SetupError(
+                f"`master_weights=True` needs a sharded optimizer, and `{infos[entry.key].name}` is updated whole: "
+                "its optimizer's kind is unknown or global, or it is a sparse or shared tensor. Pass `optimizer_kind`, "
+                "or keep that parameter in float32."
+            )
+
+
+def hint_at_masters(optimizers: Iterable[Optimizer], settings: Settings) -> None:
+    parameters = (p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"])
+    half = next((p.dtype for p in parameters if p.requires_grad and p.dtype in SIXTEEN_BITS), None)
+    if half is not None and not settings.master_weights and dist.get_rank() == 0:
+        warnings.warn(
+            f"The weights train in {half}, which rounds small updates away (`from_pretrained` often gives bfloat16 "
+            "unasked). `master_weights=True` keeps float32 copies in the shards.",
+            stacklevel=3,
+        )

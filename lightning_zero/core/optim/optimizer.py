@@ -1,0 +1,211 @@
+"""The user's optimizer, sharded in place: the same object, the same class name, real parameters in its groups.
+
+Takes a rank's part of a whole optimizer state dict, and refuses one that does not fit.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_zero import _private_torch
+from lightning_zero.core.optim.masters import EXTRA_KEY, EXTRA_VERSION, EXTRAS
+from lightning_zero.core.optim.state import Entry
+from lightning_zero.core.optim.step import OptimizerShards
+from lightning_zero.core.placement import full_shape_of
+from lightning_zero.errors import SetupError
+
+_ON_EVERY_RANK = "Call it on every rank, after a barrier if some are slow, and then save the result on rank 0."
+
+
+class ShardedOptimizer(Optimizer):
+    """Comes before the optimizer's own class in a subclass made for it.
+
+    Lightning calls these methods on a proxy, so they reach the real object through `_shards.optimizer`.
+    """
+
+    _shards: OptimizerShards
+    _plain_class: type[Optimizer]
+
+    def step(self, closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:
+        shards, plain_step = self._shards, _private_torch.without_step_hooks(self._plain_class.step)
+        _private_torch.tell_schedulers_of_step(shards.optimizer)
+        if shards.host is None:
+            unshard(shards.optimizer)
+            return plain_step(shards.optimizer, closure, *args, **kwargs)
+        if closure is not None:  # it must see the real parameters
+            with torch.enable_grad():
+                loss = closure()
+            args = (lambda: loss, *args)
+        with shards.host.updating(), shards.stepping():
+            return plain_step(shards.optimizer, *args, **kwargs)
+
+    step = _private_torch.with_step_hooks(torch.compiler.disable(step))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The whole state, on the CPU, in torch's layout. Every rank must call it."""
+        self._shards.comm.barrier("`optimizer.state_dict()`", _ON_EVERY_RANK)
+        return gather_state_dict(self._shards.optimizer, keep=True)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Keep this rank's part of a whole state. If that fails, nothing has changed."""
+        shards = self._shards
+        if shards.host is not None:
+            shards.host.refresh()
+        loading = StateLoader(shards)
+        # As the last hook, so that the user's own see whole tensors, and before torch moves them to the device.
+        hook = shards.optimizer.register_load_state_dict_pre_hook(lambda _, loaded: loading.own_part(loaded))
+        with hook, restored_on_error(shards.optimizer):
+            self._plain_class.load_state_dict(shards.optimizer, state_dict)
+            shards.adopt_state()
+        loading.restore_extras()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A copy is a plain optimizer with the whole state."""
+        shards = self._shards
+        shards.comm.barrier("Copying or pickling the optimizer", _ON_EVERY_RANK)
+        attributes = dict(
+            self._plain_class.__getstate__(shards.optimizer), state=_without_extras(shards.full_state())[0]
+        )
+        attributes.pop("_shards", None)
+        return object.__new__, (self._plain_class,), attributes
+
+
+@functools.cache
+def _sharded_class(cls: type[Optimizer]) -> type[Optimizer]:
+    names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, "__doc__": cls.__doc__}
+    return type(cls.__name__, (ShardedOptimizer, cls), {**names, "_plain_class": cls})
+
+
+def plain_class(optimizer: Optimizer) -> type[Optimizer]:
+    return optimizer._plain_class if isinstance(optimizer, ShardedOptimizer) else type(optimizer)
+
+
+def shard_optimizer(shards: OptimizerShards) -> None:
+    optimizer = shards.optimizer
+    optimizer.__class__ = _sharded_class(type(optimizer))  # type: ignore[arg-type]
+    vars(optimizer).pop("step", None)  # a scheduler's wrapper, which is tied to the plain class
+    vars(optimizer)["_shards"] = shards
+
+
+def unshard(optimizer: Optimizer) -> None:
+    """Make an optimizer plain again, with the whole state. Every rank calls it."""
+    if isinstance(optimizer, ShardedOptimizer):
+        shards = optimizer._shards
+        shards.comm.barrier("Using the optimizer after its training run", "Do so on every rank, or make a new one.")
+        optimizer.state = _without_extras(shards.full_state())[0]
+        optimizer.__class__ = optimizer._plain_class  # type: ignore[assignment]
+        del vars(optimizer)["_shards"]
+
+
+def gather_state_dict(optimizer: Optimizer, keep: bool) -> dict[str, Any]:
+    """DDP's `state_dict()`. Every rank calls it; those that don't `keep` it get the groups without the state."""
+    assert isinstance(optimizer, ShardedOptimizer)
+    return state_dict_with(optimizer, optimizer._shards.full_state(keep, torch.device("cpu")))
+
+
+def state_dict_with(optimizer: ShardedOptimizer, state: Any) -> dict[str, Any]:
+    """The optimizer's own `state_dict()`, as if it had this state, which is keyed by the real parameters."""
+    full, extras = _without_extras(state)
+    param_shards, optimizer.state = optimizer.state, full
+    try:
+        state_dict = optimizer._plain_class.state_dict(optimizer)
+    finally:
+        optimizer.state = param_shards
+    for index, parameter in parameters_by_index(optimizer, state_dict).items() if extras else ():
+        for key, value in extras.get(parameter, {}).items():
+            state_dict.setdefault(EXTRA_KEY, {"version": EXTRA_VERSION}).setdefault(EXTRAS[key], {})[index] = value
+    return state_dict
+
+
+def _without_extras(state: Any) -> tuple[Any, dict[Tensor, dict[str, Tensor]]]:
+    extras = {
+        parameter: {key: entry.pop(key) for key in EXTRAS if key in entry}
+        for parameter, entry in state.items()
+        if isinstance(entry, dict) and EXTRAS.keys() & entry
+    }
+    for parameter in extras:
+        if not state[parameter]:
+            del state[parameter]
+    return state, extras
+
+
+class StateLoader:
+    def __init__(self, shards: OptimizerShards) -> None:
+        self._shards = shards
+        self._entries: list[tuple[Tensor, Entry]] = []
+        self._extras: dict[Tensor, Entry] = {}
+
+    def own_part(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        parameters, entries = parameters_by_index(self._shards.optimizer, state_dict), dict(state_dict["state"])
+        check_version(state_dict)
+        for key, name in EXTRAS.items():
+            for index, value in state_dict.get(EXTRA_KEY, {}).get(name, {}).items():
+                _check_shapes(index, {name: value}, parameters[index])
+                if self._shards.uses_extra(parameters[index], key):  # read now: once they are set, there is no way back
+                    own = self._shards.own_part(parameters[index], {key: value}) or {}
+                    self._extras.setdefault(parameters[index], {}).update(own)
+        for index in entries.keys() & parameters.keys():
+            if self._shards.kind == "elementwise":
+                _check_shapes(index, entries[index], parameters[index])
+            entries[index] = self._shards.own_part(parameters[index], entries[index])
+            if self._shards.has_master(parameters[index]):
+                self._entries.append((parameters[index], entries[index]))
+        return {**state_dict, "state": {index: entry for index, entry in entries.items() if entry is not None}}
+
+    def restore_extras(self) -> None:
+        for parameter, entry in self._entries:
+            self._shards.restore_precision(parameter, entry)
+        self._shards.restore_extras(self._extras)
+
+
+def parameters_by_index(optimizer: Optimizer, state_dict: Mapping[str, Any]) -> dict[int, Tensor]:
+    saved = [group["params"] for group in state_dict["param_groups"]]
+    live = [group["params"] for group in optimizer.param_groups]
+    if [len(group) for group in saved] != [len(group) for group in live]:
+        raise SetupError(
+            f"The saved optimizer state has groups of {[len(group) for group in saved]} parameters, and this "
+            f"optimizer has {[len(group) for group in live]}. Build it with the groups that it was saved with."
+        )
+    return {index: p for pair in zip(saved, live, strict=True) for index, p in zip(*pair, strict=True)}
+
+
+@contextmanager
+def restored_on_error(optimizer: Optimizer) -> Iterator[None]:
+    """Around a load. It also refuses another optimizer's state, which torch accepts until the next step."""
+    state, groups = optimizer.state, optimizer.param_groups
+    try:
+        yield
+        for before, after in zip(groups, optimizer.param_groups, strict=False):
+            if missing := sorted((before.keys() & getattr(optimizer, "defaults", {}).keys()) - after.keys()):
+                raise SetupError(
+                    f"The saved state lacks {', '.join(missing)}, so it is not that of a {type(optimizer).__name__}. "
+                    "Use the optimizer that saved it."
+                )
+    except BaseException:
+        if optimizer.state is not state:
+            optimizer.state, optimizer.param_groups = state, groups
+        raise
+
+
+def check_version(saved: Mapping[str, Any]) -> None:
+    """Of what we have added to a checkpoint, or to an optimizer's state dict."""
+    if EXTRA_KEY in saved and (version := saved[EXTRA_KEY]["version"]) > EXTRA_VERSION:
+        raise SetupError(f"The saved state has format {version} of a newer lightning_zero. Upgrade it.")
+
+
+def _check_shapes(index: int, entry: Mapping[str, Any], parameter: Tensor) -> None:
+    shape = full_shape_of(parameter)
+    for key, value in entry.items():
+        is_scalar = isinstance(value, Tensor) and value.shape in ((), (1,)) and "step" in key
+        if isinstance(value, Tensor) and value.ndim and not is_scalar and value.shape != shape:
+            raise SetupError(
+                f"The saved `{key}` of the optimizer's parameter {index} has shape {tuple(value.shape)}, and the "
+                f"parameter has {shape}. Give the optimizer the same parameters, in the same order."
+            )

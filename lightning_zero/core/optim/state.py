@@ -1,0 +1,165 @@
+"""One optimizer's state, between the whole form that checkpoints hold and the pieces that ranks hold."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_zero import _private_torch
+from lightning_zero.comm.collectives import Collectives
+from lightning_zero.comm.sync.consensus import gather_objects
+from lightning_zero.core.flat_buffer import gather_full
+from lightning_zero.core.layout import Bucket, ParamShard
+from lightning_zero.core.lazy_tensor import LazyTensor, drop_pages, unmapped
+from lightning_zero.core.placement import Split
+
+Entry = dict[str, Any]  # what `optimizer.state` has for one parameter
+
+
+class ShardedState(defaultdict[Any, Any]):
+    """`optimizer.state`, keyed by the pieces that this rank updates. It won't pass those off as a parameter's."""
+
+    def __init__(self) -> None:
+        super().__init__(dict)
+        self.names: dict[int, str] = {}  # of the sharded parameters, by id
+
+    def _check(self, key: object) -> None:
+        if id(key) in self.names:
+            raise RuntimeError(
+                f"The optimizer state of `{self.names[id(key)]}` is sharded over the ranks, so `optimizer.state` "
+                "cannot be indexed by the parameter. Call `optimizer.state_dict()` on every rank to read it and "
+                '`load_state_dict()` to change it, or keep it whole with `optimizer_kind="global"`.'
+            )
+
+    def __setitem__(self, key: Any, value: Any) -> None:  # a missing key comes here too
+        self._check(key)
+        super().__setitem__(key, value)
+
+    def __delitem__(self, key: Any) -> None:
+        self._check(key)
+        super().__delitem__(key)
+
+    def __contains__(self, key: object) -> bool:
+        self._check(key)
+        return super().__contains__(key)
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        self._check(key)
+        return super().get(key, default)
+
+    def pop(self, key: Any, *default: Any) -> Any:
+        self._check(key)
+        return super().pop(key, *default)
+
+    def setdefault(self, key: Any, default: Any = None) -> Any:
+        self._check(key)
+        return super().setdefault(key, default)
+
+    def __reduce__(self) -> Any:
+        raise RuntimeError("`optimizer.state` holds only this rank's pieces. Copy `optimizer.state_dict()` instead.")
+
+
+class _PerElement(NamedTuple):
+    """Describes a state tensor with one value per element of its parameter."""
+
+    dtype: torch.dtype
+
+
+class _Other(NamedTuple):
+    """Any other value, such as a step count, with its tensors on the CPU."""
+
+    value: Any
+    was_on_cpu: bool
+
+
+def cut(entry: Mapping[str, Any], param_shard: ParamShard, split: Split | None = None) -> Entry:
+    """This rank's part of a whole entry, in memory of its own. Cutting twice changes nothing."""
+    own = {}
+    for key, value in entry.items():
+        if isinstance(value, LazyTensor) and value.shape == (split.full_shape if split else param_shard.layout.shape):
+            own[key] = value.read_shard(param_shard, split)
+        elif split is not None and _has_shape(value, split.full_shape):
+            own[key] = param_shard.of_full(split.cut(value)).clone()
+            drop_pages(value)
+        elif _has_shape(value, param_shard.layout.shape):
+            own[key] = param_shard.of_full(value).clone()
+            drop_pages(value)
+        else:
+            own[key] = unmapped(value)
+    return own
+
+
+def gather(bucket: Bucket, entries: Sequence[Entry | None], collectives: Collectives) -> Iterator[tuple[int, Entry]]:
+    """Whole entries, by member position, from every rank's entries for its pieces. Tensors may be views."""
+    own = {
+        param_shard.position: {key: _describe(value, param_shard) for key, value in entry.items()}
+        for param_shard, entry in zip(bucket.param_shards, entries, strict=True)
+        if entry
+    }
+    described: dict[int, Entry] = {}
+    for theirs in reversed(gather_objects(own, collectives.device, collectives.group)):
+        described |= theirs
+    kinds = {(key, kind) for entry in described.values() for key, kind in entry.items() if type(kind) is _PerElement}
+    full_tensors = {}
+    for key, kind in sorted(kinds, key=str):
+        param_shards = [
+            entry[key] if entry and _matches(own[param_shard.position].get(key), kind) else None
+            for param_shard, entry in zip(bucket.param_shards, entries, strict=True)
+        ]
+        full_tensors[key, kind] = gather_full(bucket, param_shards, kind.dtype, collectives)
+    for position, entry in sorted(described.items()):
+        yield (
+            position,
+            {
+                key: full_tensors[key, kind][position]
+                if type(kind) is _PerElement
+                else _restore(kind, collectives.device)
+                for key, kind in entry.items()
+            },
+        )
+
+
+def join(entry: Entry, split: Split | None) -> Entry:
+    """The entry of a whole tensor, from those of its parts."""
+    if split is None:
+        return entry
+    return {key: split.join(value) if _has_shape(value, split.local_shape) else value for key, value in entry.items()}
+
+
+def copy_to(entry: Entry, device: torch.device | None) -> Entry:
+    return _private_torch.map_tensors(lambda tensor: tensor.to(device or tensor.device, copy=True), entry)
+
+
+def moved_to(entry: Entry, device: torch.device, param_shard: ParamShard) -> Entry:
+    """State from before the model went to its device follows it there, except for counters."""
+    return {key: value.to(device) if is_per_element(value, param_shard) else value for key, value in entry.items()}
+
+
+def _has_shape(value: Any, shape: Sequence[int]) -> bool:
+    return isinstance(value, Tensor) and value.layout == torch.strided and value.shape == shape
+
+
+def _matches(description: Any, kind: _PerElement) -> bool:
+    return type(description) is _PerElement and description == kind
+
+
+def is_per_element(value: Any, param_shard: ParamShard) -> bool:
+    shape = param_shard.layout.shape if param_shard.is_full else (param_shard.stop - param_shard.start,)
+    return bool(shape) and _has_shape(value, shape)  # for a 0-d parameter, a step count has its shape too
+
+
+def _describe(value: Any, param_shard: ParamShard) -> _PerElement | _Other:
+    if is_per_element(value, param_shard):
+        return _PerElement(value.dtype)
+    on_cpu = all(leaf.is_cpu for leaf in _private_torch.flatten(value) if isinstance(leaf, Tensor))
+    return _Other(_private_torch.map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), value), on_cpu)
+
+
+def _restore(other: _Other, device: torch.device) -> Any:
+    return (
+        other.value if other.was_on_cpu else _private_torch.map_tensors(lambda tensor: tensor.to(device), other.value)
+    )

@@ -1,0 +1,85 @@
+"""The parameters that ranks keep in step."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from lightning_zero import _private_torch
+from lightning_zero.core.layout import BucketEntry, Sharding, TensorLayout, is_dense
+from lightning_zero.core.placement import placement
+
+NEVER = sys.maxsize
+
+
+@dataclass(eq=False)
+class ParamInfo:
+    """One parameter. Its key is its place in the list of slots, which is the same on every rank."""
+
+    key: int
+    name: str
+    parameter: Tensor
+    is_sparse: bool
+    stays_replicated: bool  # something besides the optimizer writes to it, and may do so differently on each rank
+    planned: bool = False  # it has needed gradients at some time, so it has a bucket
+    arrivals: int = 0  # gradients per backward pass, once one has been observed
+    exchanges: int = NEVER  # those of the model's own layers that come before its gradient
+    unit: int | None = None  # at stage 3, if its values can be sharded
+    sharded_layout: TensorLayout | None = None  # while they are
+    is_empty: bool = False  # it came from the meta device
+
+    @property
+    def layout(self) -> TensorLayout:
+        return self.sharded_layout or TensorLayout.of(self.parameter)
+
+    @property
+    def finest_sharding(self) -> Sharding:
+        if self.is_sparse:
+            return Sharding.SPARSE
+        if self.sharded_layout is not None:
+            return Sharding.SLICED
+        is_plain = not self.stays_replicated and type(self.parameter.data) is Tensor and is_dense(self.parameter)
+        return Sharding.SLICED if is_plain else Sharding.REPLICATED
+
+    def entry(self, sharding: Sharding, optimizer_ids: tuple[int, ...], trains: bool) -> BucketEntry:
+        where, unit = placement(self.parameter), self.unit if sharding < Sharding.REPLICATED else None
+        return BucketEntry(
+            self.key, self.layout, sharding, optimizer_ids, unit, trains, where._replicas, where._divisor
+        )
+
+
+def synchronized_parameters(module: nn.Module) -> dict[str, Tensor]:
+    ignored = _private_torch.names_ddp_ignores(module)
+    return {name: parameter for name, parameter in module.named_parameters() if name not in ignored}
+
+
+def find_new_params(module: nn.Module, known: list[ParamInfo]) -> list[ParamInfo]:
+    """Slots for the module's parameters that can have a gradient and have no slot yet."""
+    seen = {id(info.parameter) for info in known}
+    tables = [part for part in module.modules() if isinstance(part, nn.Embedding | nn.EmbeddingBag)]
+    sparse = {id(table.weight) for table in tables if table.sparse}
+    renormalized = {id(table.weight) for table in tables if table.max_norm is not None}
+    found = [
+        (name, parameter)
+        for name, parameter in synchronized_parameters(module).items()
+        if id(parameter) not in seen and parameter.numel() and (parameter.is_floating_point() or parameter.is_complex())
+    ]
+    return [
+        ParamInfo(key, name, parameter, id(parameter) in sparse, id(parameter) in renormalized)
+        for key, (name, parameter) in enumerate(found, len(known))
+    ]
+
+
+def mark_shared_memory(infos: list[ParamInfo]) -> None:
+    """Parameters that are views of the same elements each update them, so neither can be cut."""
+    reach, reacher = 0, None
+    for info in sorted(
+        (info for info in infos if info.sharded_layout is None), key=lambda info: info.parameter.data_ptr()
+    ):
+        start = info.parameter.data_ptr()
+        if start and start < reach and reacher is not None:
+            info.stays_replicated = reacher.stays_replicated = True
+        if start and start + info.parameter.nbytes > reach:
+            reach, reacher = start + info.parameter.nbytes, info

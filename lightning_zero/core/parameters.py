@@ -1,0 +1,82 @@
+"""What a parameter is while its values are spread over the ranks."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from lightning_zero import _private_torch
+
+
+class Provider(Protocol):
+    def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Call a function that needs the values of released parameters."""
+
+
+providers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # by the id of the parameter
+
+_PROPERTIES = "shape dtype device layout ndim nbytes itemsize is_leaf grad_fn is_cpu is_cuda is_meta is_mps is_xpu "
+_PROPERTIES += "is_sparse is_sparse_csr is_nested is_quantized is_mkldnn retains_grad output_nr"
+_METHODS = "size dim ndimension numel nelement element_size is_floating_point is_complex get_device __len__ __hash__ "
+_METHODS += "requires_grad_ register_hook register_post_accumulate_grad_hook is_inference __dir__ "
+_METHODS += "new_empty new_zeros new_ones new_full new_tensor"
+_WRITABLE_PROPERTIES = "grad requires_grad"
+_NEEDS_NO_VALUES = frozenset(
+    [
+        *(getattr(Tensor, name).__get__ for name in _PROPERTIES.split()),
+        *(getattr(Tensor, name) for name in _METHODS.split()),
+        *(getattr(Tensor, name).__get__ for name in _WRITABLE_PROPERTIES.split()),
+        *(getattr(Tensor, name).__set__ for name in _WRITABLE_PROPERTIES.split()),
+        *(torch.numel, torch.is_floating_point, torch.is_complex, *_private_torch.METADATA_FUNCTIONS),
+        *(torch.empty_like, torch.zeros_like, torch.ones_like, torch.full_like, torch.rand_like, torch.randn_like),
+    ]
+)
+
+
+class ShardedParameter(nn.Parameter):
+    """Knows its shape and dtype. Any use of its values gathers them first.
+
+    Its data is one NaN, repeated, so that compiled code that slips past this class cannot compute a plausible result.
+    """
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _NEEDS_NO_VALUES:
+            with _private_torch.without_torch_function():
+                return func(*args, **(kwargs or {}))
+        return _with_values(func, args, kwargs or {})
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        if id(self) not in memo:
+            memo[id(self)] = nn.Parameter(self.detach().clone(), self.requires_grad)
+        return memo[id(self)]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return nn.Parameter(self.detach().clone(), self.requires_grad).__reduce_ex__(protocol)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"<sharded parameter, shape {tuple(self.shape)}, {self.dtype}; see lightning_zero.gathered()>"
+
+
+def sharded_among(value: Any) -> list[Tensor]:
+    if isinstance(value, ShardedParameter) and type(value) is ShardedParameter:
+        return [value]
+    if isinstance(value, dict):
+        value = list(value.values())
+    return [found for item in value for found in sharded_among(item)] if isinstance(value, list | tuple) else []
+
+
+@torch.compiler.disable
+def _with_values(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    found = sharded_among((args, kwargs))
+    provider: Provider | None = providers.get(id(found[0])) if found else None
+    if provider is None:
+        raise RuntimeError(
+            "This parameter is sharded, and its values cannot be gathered here. Use it inside "
+            "`with lightning_zero.gathered(model):` on every rank, while the model that it belongs to exists."
+        )
+    return provider.run(function, args, kwargs)

@@ -1,0 +1,101 @@
+"""Whole parameters on the user's request."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+from lightning_zero.core.model_parallel import deferring_gathers, require_all_ranks
+from lightning_zero.core.parameters import providers
+from lightning_zero.core.params.hooks import ParamAccess
+from lightning_zero.core.params.manager import ParamManager
+from lightning_zero.core.params.unit import Unit
+from lightning_zero.core.placement import split_of
+from lightning_zero.core.replicas import DIFFERENT_WRITES, checksum, digest
+
+
+def providers_of(parameters: Iterable[Tensor]) -> list[ParamAccess]:
+    return list(dict.fromkeys(providers[id(parameter)] for parameter in parameters if id(parameter) in providers))
+
+
+@contextmanager
+def summon_full_params(manager: ParamManager, parameters: Iterable[Tensor]) -> Iterator[None]:
+    units = [unit for unit in manager.units_of(parameters) if not unit.pins]
+    if not units:  # inside another such block, where ranks may go their own ways
+        yield
+        return
+    _barrier_on(manager, "`gathered()`", units, patient=False)
+    with ExitStack() as pins:
+        pins.callback(manager.reshard)
+        for unit in units:
+            copies = unit.unshard().wait()
+            if unit.copies is None:
+                manager.install(unit, copies)
+            unit.pin()
+            pins.callback(unit.unpin)
+        del copies
+        common = [
+            p
+            for unit in units
+            for bucket_shard in unit.bucket_shards
+            for p in bucket_shard.parameters
+            if not split_of(p)
+        ]
+        before = checksum(common)
+        yield
+        after = checksum(common)
+    if not manager.barrier("the end of `gathered()`", 0 if after == before else after).unanimous:
+        raise RuntimeError(DIFFERENT_WRITES)
+
+
+def deferred_state_dict(model: nn.Module, accesses: Iterable[ParamAccess]) -> dict[str, Any]:
+    """`model.state_dict()` without communication: it lists sharded and split parameters themselves."""
+    with deferring_gathers(), ExitStack() as deferrals:
+        for access in accesses:
+            deferrals.enter_context(access.deferring_detach())
+        return model.state_dict()
+
+
+def gather_state_dict(model: nn.Module, keep: bool, patient: bool, copy: bool = False) -> dict[str, Any]:
+    """`model.state_dict()`, with sharded and split parameters gathered to the CPU a few at a time.
+
+    Ranks that don't `keep` them get meta tensors. With `copy`, all other tensors are copied to the CPU too.
+    """
+    accesses = providers_of(model.parameters())
+    state = deferred_state_dict(model, accesses)
+    full_tensors: dict[int, Tensor] = {}
+    listed = {id(value) for value in state.values()}
+
+    def collect(parameter: Tensor, values: Tensor) -> None:
+        if id(parameter) in listed:
+            full = split.join(values) if (split := split_of(parameter)) else values
+            full_tensors[id(parameter)] = full.to("cpu" if keep else "meta", copy=split is None)
+
+    for manager in (access.manager for access in accesses):
+        if units := manager.units_of(state.values()):
+            _barrier_on(manager, "gathering the model's state", units, patient)
+        for full in (full for unit in units for full in unit.unshard().wait()):
+            for parameter, view in zip(full.bucket_shard.parameters, full.views, strict=True):
+                collect(parameter, view)
+    parts = {id(value): (value, split) for value in state.values() if (split := split_of(value))}
+    for number, (part, split) in enumerate(parts[key] for key in list(parts) if key not in full_tensors):
+        if number == 0:
+            require_all_ranks(split, "Gathering the model's state", patient)
+        collect(part, part)
+    copies: dict[object, Tensor] = {}  # so that tied tensors stay tied
+    for name, value in list(state.items()):
+        if id(value) in full_tensors:
+            state[name] = full_tensors[id(value)]
+        elif copy and isinstance(value, Tensor):
+            key = name if value.is_sparse else (value.data_ptr(), value.shape, value.stride(), value.dtype)
+            state[name] = copies[key] = copies[key] if key in copies else value.to("cpu", copy=True)
+    return state
+
+
+def _barrier_on(manager: ParamManager, what: str, units: list[Unit], patient: bool) -> None:
+    limit = None if patient else manager.prefetcher.limit
+    if not manager.barrier(what, digest([unit.number for unit in units]), limit).unanimous:
+        raise RuntimeError(f"The ranks came to {what} for different modules. Use the same one on every rank.")

@@ -1,0 +1,302 @@
+"""Gathers a unit for its forward pass, and makes a phase of each outermost call.
+
+Uses of released parameters from outside their unit's forward pass.
+
+Keeps autograd from holding whole weights between forward and backward.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import increment_version
+from torch.nn import functional as F
+from torch.utils.hooks import RemovableHandle
+
+from lightning_zero import _private_torch
+from lightning_zero.core.lazy_tensor import LazyTensor, drop_pages
+from lightning_zero.core.optim.masters import SIXTEEN_BITS
+from lightning_zero.core.parameters import ShardedParameter, sharded_among
+from lightning_zero.core.params.manager import ParamManager
+from lightning_zero.core.params.prefetch import ExecutionOrder
+from lightning_zero.core.params.wrap_policy import ROOT_UNIT, UnitMap
+from lightning_zero.core.settings import TRAINING_PATIENCE
+
+
+def hook_modules(model: nn.Module, units: UnitMap, access: ParamAccess) -> list[RemovableHandle]:
+    """Hook each unit, and each module that has units inside it."""
+    numbers = {name: number for number, name in enumerate(units.names) if name}
+    outer = {"", *(name.rsplit(".", up)[0] for name in numbers for up in range(1, name.count(".") + 1))}
+    handles = []
+    for name, module in model.named_modules():
+        if name in numbers or name in outer:
+            inside = sorted({units.of_parameter.get(id(p), ROOT_UNIT) for p in module.parameters()})
+            own = [numbers[name]] if name in numbers else []
+            call = ModuleCall(
+                access, name, [ROOT_UNIT] * (ROOT_UNIT in inside) + own, inside if name in outer else None
+            )
+            handles.append(module.register_forward_pre_hook(_Hook(call.enter), prepend=True))
+            handles.append(module.register_forward_hook(_Hook(call.leave), always_call=True))
+    return handles
+
+
+class ModuleCall:
+    def __init__(self, access: ParamAccess, name: str, pins: list[int], inside: list[int] | None) -> None:
+        self._access = access  # so that the model keeps its values alive
+        self._name, self._pins, self._inside = name, pins, inside
+        self._calls: list[ExitStack] = []
+
+    def enter(self) -> None:
+        manager, call = self._access.manager, ExitStack()
+        self._calls.append(call)
+        recomputes = _private_torch.in_backward()
+        if (
+            self._inside is not None
+            and manager.prefetcher.phase is None
+            and not (recomputes or manager.is_full(self._inside))
+        ):
+            self._begin_phase(self._inside)
+            call.callback(self._end_phase, manager.prefetcher.phase)
+            manager.records_visits = torch.is_grad_enabled()
+        autocasts = torch.is_autocast_enabled(manager.comm.device.type)
+        for unit in (manager.units[number] for number in self._pins if manager.units[number].bucket_shards):
+            manager.unshard(unit)
+            if not (recomputes or unit.pins) and (manager.records_visits or torch.is_grad_enabled()):
+                manager.visit(unit)
+                call.callback(manager.visit, unit)
+            unit.pin(guard_frozen=autocasts and torch.is_grad_enabled())
+            call.callback(unit.unpin)
+        if self._pins:
+            call.enter_context(saving_weights(manager))
+        if autocasts:
+            call.callback(torch.clear_autocast_cache)  # it would collect a cast of every weight
+
+    def leave(self) -> None:
+        if self._calls:
+            self._calls.pop().close()
+
+    def _begin_phase(self, inside: list[int]) -> None:
+        manager, trains = self._access.manager, torch.is_grad_enabled()
+        guess = ExecutionOrder(tuple(number for number in inside if manager.units[number].bucket_shards))
+        limit: timedelta | None = manager.prefetcher.limit
+        if trains and manager.step_name is None:
+            # In a plain loop the others may be waiting for rank 0 to save, as they would in DDP's backward pass.
+            limit = TRAINING_PATIENCE * manager.prefetcher.limit if manager.comm.rank == 0 else None
+        what = f"A forward pass of {f'`{self._name}`' if self._name else 'the model'}"
+        manager.begin_phase((self._name, trains), guess, what, limit)
+
+    def _end_phase(self, phase: object) -> None:
+        manager = self._access.manager
+        manager.records_visits = False
+        if manager.prefetcher.phase is phase:
+            manager.end_phase()
+
+
+class _Hook:
+    def __init__(self, action: Any) -> None:
+        self._action = action
+
+    @torch.compiler.disable
+    def __call__(self, *_: Any) -> None:
+        self._action()
+
+    def __reduce__(self) -> Any:
+        return _Inert, ()  # a copy of the model is a plain one
+
+
+class _Inert:
+    def __call__(self, *_: Any) -> None:
+        pass
+
+
+_CONVERSIONS = frozenset(getattr(Tensor, name) for name in ("to", "cpu", "cuda", "float", "double", "half", "bfloat16"))
+_AUTOCAST = frozenset(
+    [F.linear, F.conv1d, F.conv2d, F.conv3d, torch.addmm, torch.mm, torch.bmm, torch.matmul, Tensor.matmul]
+)
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+
+
+class ParamAccess:
+    """Runs the user's operation on whole values; what it writes goes back to the chunks."""
+
+    def __init__(self, manager: ParamManager) -> None:
+        self.manager = manager
+        self._defers_detach = False
+
+    @contextmanager
+    def deferring_detach(self) -> Iterator[None]:
+        """Let `state_dict()` list released parameters themselves, to be gathered one unit at a time."""
+        self._defers_detach = True
+        try:
+            yield
+        finally:
+            self._defers_detach = False
+
+    def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if args and self.manager.manages(args[0]) and (result := self._without_gather(function, args, kwargs)):
+            return result[0]
+        released = sharded_among((args, kwargs))
+        units = self.manager.units_of(released)
+        if torch.is_grad_enabled() and not _private_torch.in_backward():
+            for unit in units:
+                if not unit.pins:
+                    self.manager.visit(unit)
+        self.manager.prefetcher.has_loaded |= function is Tensor.copy_ and args[0] is released[0]
+        with self.manager.pinned(units), saving_weights(self.manager):
+            if function in _AUTOCAST:
+                args = [self._cast(argument) for argument in args]
+            if any(type(each) is ShardedParameter and not self.manager.manages(each) for each in released):
+                return function(*args, **kwargs)  # another model's turn
+            with _private_torch.without_torch_function():
+                return function(*args, **kwargs)
+
+    def _without_gather(self, function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any] | None:
+        parameter, location = args[0], self.manager.locations[id(args[0])]
+        if function is Tensor.detach and self._defers_detach:
+            return (parameter,)
+        if function == _SET_DATA and args[1] is parameter:
+            return (None,)
+        if function in _CONVERSIONS and "memory_format" not in kwargs and not sharded_among(args[1:]):
+            probe = parameter.new_empty(0)
+            return (parameter,) if function(probe, *args[1:], **kwargs) is probe else None
+        is_load = function is Tensor.copy_ and type(args[1]) in (Tensor, torch.nn.Parameter, LazyTensor)
+        is_at_rest = location.unit.copies is None and self.manager.prefetcher.phase is None
+        if is_load and is_at_rest and args[1].shape == parameter.shape and not torch.is_grad_enabled():
+            self.manager.prefetcher.has_loaded = True
+            self.manager.bucket_shard_of(parameter).write(location.position, args[1])
+            drop_pages(args[1])
+            increment_version(parameter)
+            return (parameter,)
+        return None
+
+    def _cast(self, argument: Any) -> Any:
+        """Do autocast's work for a frozen weight, so that the cast can be recognized when autograd saves it."""
+        if type(argument) is not ShardedParameter or not self.manager.manages(argument):
+            return argument
+        device = argument.device.type
+        if argument.requires_grad or argument.dtype != torch.float32 or not torch.is_autocast_enabled(device):
+            return argument
+        cast = self.manager.full(argument).to(torch.get_autocast_dtype(device))
+        setattr(cast, CAST_OF, argument)
+        return cast
+
+
+def saving_weights(manager: ParamManager) -> Any:
+    """A context in which autograd may record operations on the keeper's parameters."""
+    if not torch.is_grad_enabled():
+        return nullcontext()
+    if _private_torch.saved_tensor_hooks_allowed():
+        return SavedWeights(manager)
+    if manager.is_full():
+        return nullcontext()
+    raise RuntimeError("`torch.func` cannot gather sharded parameters. Run it inside `lightning_zero.gathered(model)`.")
+
+
+CAST_OF = "_lightning_zero_cast_of"  # marks the cast of a frozen parameter, which autograd does not record
+
+
+class Weights(Protocol):
+    def locate(self, tensor: Tensor) -> tuple[Tensor, int] | None:
+        """The parameter that `tensor` is a view of, and the view's offset in it."""
+
+    def manages(self, parameter: Tensor) -> bool: ...
+
+    def stride(self, parameter: Tensor) -> tuple[int, ...]: ...
+
+    def full(self, parameter: Tensor) -> Tensor:
+        """Its values, gathered if need be."""
+
+
+class _SavedWeight(NamedTuple):
+    """How to make a saved view of a parameter, or of its cast, again."""
+
+    weights: Weights
+    parameter: Tensor
+    version: int
+    dtype: torch.dtype
+    shape: torch.Size
+    stride: tuple[int, ...]
+    offset: int
+
+
+class SavedWeights(torch.autograd.graph.saved_tensors_hooks):
+    """Saves a recipe in place of each weight, and passes other tensors on to the hooks that were there before."""
+
+    def __init__(self, weights: Weights) -> None:
+        outer_pack, outer_unpack = _private_torch.innermost_saved_tensor_hooks() or (_pack_plain, _unpack_plain)
+        if isinstance(outer_pack, _ForCheckpoint) or _private_torch.is_checkpoint_hook(outer_pack):
+            super().__init__(_ForCheckpoint(weights, outer_pack), outer_unpack)
+        elif getattr(outer_pack, "weights", None) is weights:  # a unit inside another
+            super().__init__(outer_pack, outer_unpack)
+        else:
+            super().__init__(_packer(weights, outer_pack), _unpacker(outer_unpack))
+
+
+@dataclass(frozen=True)
+class _ForCheckpoint:
+    """Non-reentrant checkpointing counts what is saved, so it gets the weights too. It keeps only recomputed ones."""
+
+    weights: Weights
+    pack: Callable[[Tensor], Any]
+
+    def __call__(self, tensor: Tensor) -> Any:
+        return self.pack(self.weights.full(tensor).detach() if self.weights.manages(tensor) else tensor)
+
+
+def _packer(weights: Weights, otherwise: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
+    def pack(tensor: Tensor) -> Any:
+        with _private_torch.without_torch_function():
+            found = weights.locate(tensor) or _locate_cast(weights, tensor)
+            if found is not None:
+                parameter, offset = found
+                stride = weights.stride(parameter) if tensor is parameter else tensor.stride()
+                version = _private_torch.version(parameter)
+                return _SavedWeight(weights, parameter, version, tensor.dtype, tensor.shape, stride, offset)
+        return otherwise(tensor)
+
+    vars(pack)["weights"] = weights
+    return pack
+
+
+def _unpacker(otherwise: Callable[[Any], Tensor]) -> Callable[[Any], Tensor]:
+    def unpack(recipe: Any) -> Tensor:
+        if type(recipe) is not _SavedWeight:
+            return otherwise(recipe)
+        _check_unchanged(recipe.parameter, recipe.version)
+        full = recipe.weights.full(recipe.parameter).to(recipe.dtype)
+        return full.as_strided(recipe.shape, recipe.stride, full.storage_offset() + recipe.offset)
+
+    return unpack
+
+
+def _locate_cast(weights: Weights, tensor: Tensor) -> tuple[Tensor, int] | None:
+    if tensor.dtype not in SIXTEEN_BITS or tensor.layout != torch.strided:
+        return None
+    cast = _private_torch.base_of(tensor)
+    source = getattr(cast, CAST_OF, None) if cast.grad_fn is None else _private_torch.cast_source(cast)
+    if source is None or not weights.manages(source) or _private_torch.version(cast) or cast.device != source.device:
+        return None
+    return (source, int(tensor.storage_offset())) if cast.stride() == weights.stride(source) else None
+
+
+def _pack_plain(tensor: Tensor) -> tuple[Tensor, int]:
+    return tensor.detach(), _private_torch.version(tensor)  # under hooks, autograd leaves the version check to them
+
+
+def _unpack_plain(saved: tuple[Tensor, int]) -> Tensor:
+    _check_unchanged(*saved)
+    return saved[0]
+
+
+def _check_unchanged(tensor: Tensor, version: int) -> None:
+    if (now := _private_torch.version(tensor)) != version:
+        raise RuntimeError(
+            "one of the variables needed for gradient computation has been modified by an inplace operation: "
+            f"a tensor of shape {tuple(tensor.shape)} is at version {now}; expected version {version} instead."
+        )

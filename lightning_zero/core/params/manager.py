@@ -1,0 +1,190 @@
+"""Holds a model's sharded parameters, and has them whole when they are needed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_zero import _private_torch
+from lightning_zero.comm.context import CommContext
+from lightning_zero.core.params.prefetch import ExecutionOrder, ForwardRecord, Meeting, Prefetcher
+from lightning_zero.core.params.unit import BucketShard, BufferPool, Unit, UnshardedBucket
+from lightning_zero.core.routes import Routes
+
+_MOST_VISITS = 100_000  # forward passes may never be followed by a backward one
+
+
+class ParamLocation(NamedTuple):
+    unit: Unit
+    bucket_shard: int  # in the unit
+    position: int  # in the chunk
+
+
+class ParamManager:
+    """A gathered unit stays until another is needed, or longer while it is pinned or someone holds a view of it.
+
+    Attributes:
+        gated: Some layers exchange data between ranks that have different batches.
+        visits: The units that forward passes have entered and left since the last reduction.
+        step_name: The Lightning step that is running. It forms a phase if it uses units outside any module's.
+        enter_backward: Starts the running backward pass's phase.
+    """
+
+    def __init__(self, names: Sequence[str], comm: CommContext, routes: Routes, limit: timedelta) -> None:
+        scratch = BufferPool(comm.device)
+        self.units = [Unit(number, name, scratch) for number, name in enumerate(names)]
+        self.locations: dict[int, ParamLocation] = {}  # by the id of the parameter
+        self.prefetcher = Prefetcher(self.units, comm.timed_all_reduce(), limit)
+        self.comm, self.routes = comm, routes
+        self.gated = False
+        self.visits: list[int] = []
+        self.records_visits = False  # even without gradients, as in reentrant checkpointing
+        self.step_name: str | None = None
+        self.enter_backward: Callable[[], None] = lambda: None
+        self._live: list[Unit] = []
+        self._storages: dict[int, tuple[UnshardedBucket, int]] = {}
+
+    # Where things are
+
+    def manages(self, parameter: Tensor) -> bool:
+        return id(parameter) in self.locations
+
+    def bucket_shard_of(self, parameter: Tensor) -> BucketShard:
+        location = self.locations[id(parameter)]
+        return location.unit.bucket_shards[location.bucket_shard]
+
+    def stride(self, parameter: Tensor) -> tuple[int, ...]:
+        return self.bucket_shard_of(parameter).bucket.entries[self.locations[id(parameter)].position].layout.stride
+
+    def units_of(self, parameters: Iterable[Tensor]) -> list[Unit]:
+        numbers = {self.locations[id(parameter)].unit.number for parameter in parameters if self.manages(parameter)}
+        return [self.units[number] for number in sorted(numbers)]
+
+    def is_full(self, numbers: Iterable[int] | None = None) -> bool:
+        units = self.units if numbers is None else (self.units[number] for number in numbers)
+        return all(unit.pins for unit in units if unit.bucket_shards)
+
+    def locate(self, tensor: Tensor) -> tuple[Tensor, int] | None:
+        if self.manages(tensor):
+            return tensor, 0
+        if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.is_nested:
+            return None
+        copy, segment = self._storages.get(_private_torch.storage_id(tensor.untyped_storage()), (None, 0))
+        if copy is None or tensor.dtype != copy.bucket_shard.bucket.dtype or not tensor.numel() or tensor.is_conj():
+            return None
+        position = copy.entry_at(segment, offset := int(tensor.storage_offset()))
+        return copy.bucket_shard.parameters[position], offset - int(copy.views[position].storage_offset())
+
+    def full(self, parameter: Tensor) -> Tensor:
+        if (location := self.locations.get(id(parameter))) is None or location.unit.pins:
+            with _private_torch.without_torch_function():
+                return parameter.data
+        return self.unshard(location.unit)[location.bucket_shard].views[location.position]
+
+    # Gathering and releasing
+
+    def unshard(self, unit: Unit) -> list[UnshardedBucket]:
+        if unit.copies is None:
+            if _private_torch.in_backward():
+                self.enter_backward()  # which may lay the units out anew
+            elif self.prefetcher.phase is None and self.step_name is not None:
+                guess = ExecutionOrder(tuple(each.number for each in self.units[unit.number :] if each.bucket_shards))
+                self.begin_phase((self.step_name, unit.number), guess, f"A use of {unit.name}", self.prefetcher.limit)
+            self.reshard()
+            self.install(unit, self.prefetcher.get(unit))
+        assert unit.copies is not None
+        return unit.copies
+
+    def before_exchange(self, parameter: Tensor) -> None:
+        """Other ranks may be waiting in a gather that this one skips, or asking for one. See Note [Exchanges]."""
+        for unit in self.units_of([parameter]):
+            self.unshard(unit)
+        if self.prefetcher.phase is not None and not self.prefetcher.phase.has_order:
+            self.prefetcher.wait_for_all("a layer's exchange")
+
+    def visit(self, unit: Unit) -> None:
+        if self.visits[-1:] != [unit.number] and len(self.visits) < _MOST_VISITS:
+            self.visits.append(unit.number)
+
+    def forward(self) -> ForwardRecord:
+        return ForwardRecord(self.visits, [unit.number for unit in self._live])
+
+    def install(self, unit: Unit, copies: list[UnshardedBucket]) -> None:
+        unit.copies = copies
+        self._live.append(unit)
+        for copy in copies:
+            for segment, storage in enumerate(copy.storages):
+                self._storages[_private_torch.storage_id(storage)] = copy, segment
+
+    def reshard(self) -> None:
+        """Bring the chunks up to date, and drop the copies that nobody uses."""
+        for unit in list(self._live):
+            copies = unit.copies or []
+            if unit.reshard():
+                self.forget(unit, copies)
+
+    def forget(self, unit: Unit, copies: list[UnshardedBucket]) -> None:
+        self._live.remove(unit)
+        for copy in copies:
+            for storage in copy.storages:
+                del self._storages[_private_torch.storage_id(storage)]
+
+    @contextmanager
+    def pinned(self, units: Iterable[Unit]) -> Iterator[None]:
+        with ExitStack() as pins:
+            for unit in units:
+                self.unshard(unit)
+                unit.pin()
+                pins.callback(unit.unpin)
+            yield
+
+    # Phases and meetings
+
+    def begin_phase(self, key: object, guess: ExecutionOrder, what: str, limit: timedelta | None) -> None:
+        self.reshard()
+        self.prefetcher.begin(key, ExecutionOrder(()) if self.gated else guess, what, limit)
+
+    def end_phase(self) -> None:
+        if not self.visits:  # otherwise backward will start with the units that forward ended with
+            self.reshard()
+        self.prefetcher.end()
+
+    def barrier(self, what: str, value: int = 0, limit: timedelta | None = None) -> Meeting:
+        self.reshard()
+        return self.prefetcher.barrier(what, value, limit)
+
+    @contextmanager
+    def in_step(self, name: str) -> Iterator[None]:
+        self.step_name, self.prefetcher.patient_once = name, True  # a rank may have waited long for its batch
+        try:
+            yield
+        finally:
+            self.step_name, self.prefetcher.patient_once = None, False
+            self.end_phase()
+
+    @contextmanager
+    def updating_shards(self, what: str) -> Iterator[None]:
+        """Around a change to every rank's chunks. Copies that are in use show it afterwards, as DDP's views would."""
+        for unit in self._live:
+            unit.follow_assignments()
+        self.reshard()
+        any_in_use = self.prefetcher.barrier(what, bool(self._live)).largest
+        self.visits = []
+        yield
+        if any_in_use:
+            self._renew_copies()
+
+    def _renew_copies(self) -> None:
+        for unit in self._live:
+            for copy in unit.copies or ():
+                copy.reload_own()
+        self.prefetcher.barrier("the end of an update")
+        for unit in self._live:
+            for stale, fresh in zip(unit.copies or (), self.prefetcher.get(unit), strict=True):
+                _private_torch.foreach_copy_(stale.views, fresh.views)
+        self.prefetcher.barrier("the end of an update")

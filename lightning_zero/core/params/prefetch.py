@@ -1,0 +1,252 @@
+"""The order in which units are expected to be needed.
+
+Note [Scripts]: a *phase* is one forward or backward pass. All ranks follow one *script* through it, whatever each of
+them needs, so their collectives always pair up. A script changes only by what all ranks know, so it stays common.
+
+Gets each rank the units that it needs, though ranks may need different ones. See Note [Scripts].
+
+A rank that skips a unit still joins its gather. One that needs a unit that the script does not have runs the script to
+its end, and then asks for it in a *round*, where every rank states one wish. Ranks that wait in a round serve the
+others' gathers. While ranks follow their script, a phase costs two rounds, however many units it has.
+
+Note [Exchanges]: a rank that waits in a layer's own collective serves nobody. A model with such layers thus follows
+a script only once all ranks have agreed on it. Until then it asks for each unit, and meets before each exchange.
+"""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Hashable, Mapping, Sequence
+from datetime import timedelta
+from typing import NamedTuple, Protocol
+
+from lightning_zero.comm.sync.consensus import TimedAllReduce
+from lightning_zero.core.params.unit import Unit, UnshardedBucket, UnshardHandle
+from lightning_zero.core.replicas import digest
+
+_REMEMBERED = 64
+
+
+class ExecutionOrder(NamedTuple):
+    gathers: tuple[int, ...]  # unit numbers
+    due: tuple[tuple[int, int], ...] = ()  # (gathers that come before a bucket is complete, its first key), in order
+
+
+class ForwardRecord(NamedTuple):
+    """What forward passes have left for backward."""
+
+    visits: Sequence[int]  # a unit's number where it was entered, and again where it was left
+    gathered: Sequence[int]  # the units that are whole still
+
+
+class ExecutionOrderCache:
+    """Starts from a guess, and takes what really happened once all ranks have done that twice in a row."""
+
+    def __init__(self) -> None:
+        self._entries: OrderedDict[Hashable, tuple[ExecutionOrder | None, ExecutionOrder | None]] = OrderedDict()
+
+    def get(self, key: Hashable) -> ExecutionOrder | None:
+        return self._entries.get(key, (None, None))[0]
+
+    def observe(self, key: Hashable, agreed: ExecutionOrder | None) -> None:
+        order, previous = self._entries.pop(key, (None, None))
+        self._entries[key] = (agreed if agreed is not None and agreed == previous else order), agreed
+        if len(self._entries) > _REMEMBERED:
+            self._entries.popitem(last=False)
+
+    def clear(self) -> None:
+        self._entries.clear()
+
+
+def guess_backward(forward: ForwardRecord, buckets: Mapping[int, Sequence[int]]) -> ExecutionOrder:
+    """Forward in reverse."""
+    gathers: list[int] = []
+    complete: dict[int, int] = {}
+    for unit in reversed(forward.visits):
+        if gathers[-1:] != [unit] and (gathers or unit not in forward.gathered):
+            gathers.append(unit)
+        complete[unit] = len(gathers)
+    due = sorted((count, key) for unit, count in complete.items() for key in buckets.get(unit, ()))
+    return ExecutionOrder(tuple(gathers), tuple(due))
+
+
+_BEGIN, _BARRIER, _UNSHARD = 0, 1 << 32, 2 << 32  # a wish is one of these plus a number; the largest is granted
+
+
+class Sender(Protocol):
+    """A backward pass's reductions, which have their places between the gathers."""
+
+    def reduce_due(self, gathers: int) -> None:
+        """Send every bucket that should be complete after this many gathers."""
+
+    def allow(self, gathers: int) -> None:
+        """Those may go as soon as they are complete. Any later ones count as unsent."""
+
+    def observed(self) -> tuple[tuple[int, int], ...]: ...
+
+
+class Meeting(NamedTuple):
+    unanimous: bool  # on the value that the ranks brought
+    largest: int
+
+
+class Phase:
+    def __init__(
+        self, key: Hashable, order: ExecutionOrder | None, units: Sequence[Unit], sender: Sender | None
+    ) -> None:
+        self.key, self.is_common, self.sender = key, order is not None, sender
+        self.needed: list[int] = []
+        self._gathers, self._units = order.gathers if order else (), units
+        self._next = 0
+        self._in_flight: dict[int, UnshardHandle] = {}
+
+    @property
+    def has_order(self) -> bool:
+        return bool(self._gathers)
+
+    def take(self, unit: Unit) -> list[UnshardedBucket] | None:
+        """Run the script up to this unit's next gather, or to its end if it has none."""
+        while self._next < len(self._gathers):
+            wanted = self._gathers[self._next] == unit.number
+            copies = self._step()
+            if wanted:
+                return copies
+            del copies
+        self.run_out()
+        return None
+
+    def run_out(self) -> None:
+        while self._next < len(self._gathers):
+            self._step()
+        if self.sender is not None:
+            self.sender.reduce_due(len(self._gathers) + 1)
+
+    def resume_at(self, unit: Unit) -> bool:
+        """All ranks want this unit, as when `generate` starts on the next token: follow the script from there."""
+        places = [place for place, number in enumerate(self._gathers) if number == unit.number]
+        if places:
+            self._next = places[0 if self.sender is None else -1]
+            if self.sender is not None:
+                self.sender.allow(self._next)
+        return bool(places)
+
+    def abandon(self) -> None:
+        for unshard in self._in_flight.values():
+            unshard.wait()
+
+    def prefetch(self, place: int) -> None:
+        if place < len(self._gathers) and place not in self._in_flight:
+            self._in_flight[place] = self._units[self._gathers[place]].unshard()
+
+    def _step(self) -> list[UnshardedBucket]:
+        place, self._next = self._next, self._next + 1
+        if self.sender is not None:
+            self.sender.reduce_due(place)
+        self.prefetch(place)
+        self.prefetch(place + 1)
+        if self.sender is not None:
+            self.sender.allow(self._next + (self._next == len(self._gathers)))
+        return self._in_flight.pop(place).wait()
+
+
+class Prefetcher:
+    """Attributes:
+    patient_once: The next round may wait as long as any collective, since the ranks are known to be on their way.
+    has_loaded: This rank has copied values into its chunks since the ranks last agreed on a wish.
+    """
+
+    def __init__(self, units: Sequence[Unit], timed_all_reduce: TimedAllReduce, limit: timedelta) -> None:
+        self.phase: Phase | None = None
+        self.orders = ExecutionOrderCache()
+        self.patient_once = self.has_loaded = False
+        self.timed_all_reduce, self.limit = timed_all_reduce, limit
+        self._units = units
+
+    def begin(self, key: Hashable, guess: ExecutionOrder, what: str, limit: timedelta | None) -> None:
+        """Start a phase. Unless all ranks start the same one, it has no script."""
+        request = _BEGIN + digest(key)
+        while (result := self._round(request, 0, what, limit))[0] >= _UNSHARD:
+            pass
+        order = self.orders.get(key) or guess if result[0] == result[1] else None
+        self.phase = Phase(key, order, self._units, None)
+
+    def begin_together(self, key: Hashable, order: ExecutionOrder, sender: Sender) -> None:
+        """Start a phase right after a meeting."""
+        self.phase = Phase(key, order, self._units, sender)
+        self.phase.prefetch(0)
+        sender.allow(0 if order.gathers else 1)
+
+    def end(self) -> None:
+        phase, self.phase = self.phase, None
+        if phase is not None and phase.is_common and self.timed_all_reduce.failure is None:
+            phase.run_out()
+            seen = ExecutionOrder(tuple(phase.needed), phase.sender.observed() if phase.sender else ())
+            input_sync = self.barrier("the end of a pass", digest(seen))
+            self.orders.observe(phase.key, seen if input_sync.unanimous else None)
+
+    def abandon(self) -> None:
+        phase, self.phase = self.phase, None
+        if phase is not None:
+            phase.abandon()
+
+    def get(self, unit: Unit) -> list[UnshardedBucket]:
+        phase, request = self.phase, _UNSHARD + unit.number
+        copies = phase.take(unit) if phase is not None else None
+        while copies is None:
+            granted, least, _, _ = self._exchange(request, 0, f"A use of {unit.name}", self.limit)
+            if phase is not None and phase.is_common and granted == least and phase.resume_at(unit):
+                copies = phase.take(unit)
+            else:
+                copies = self._units[granted - _UNSHARD].unshard().wait()
+                copies = copies if granted == request else None
+        if phase is not None:
+            phase.needed.append(unit.number)
+        return copies
+
+    def barrier(self, what: str, value: int = 0, limit: timedelta | None = None) -> Meeting:
+        self.end()
+        return self.wait_for_all(what, value, limit)
+
+    def wait_for_all(self, what: str, value: int = 0, limit: timedelta | None = None) -> Meeting:
+        """Wait until all ranks are here, and serve their gathers meanwhile."""
+        request = _BARRIER + digest(what)
+        while True:
+            most, least, largest, smallest = self._round(request, value, what[0].upper() + what[1:], limit)
+            if most == least:
+                return Meeting(largest == smallest, largest)
+            if most < _UNSHARD and least >= _BARRIER:
+                raise RuntimeError(
+                    f"The ranks are out of step: this one has come to {what}, and another to something else. Every "
+                    "rank must run the same backward passes, optimizer steps, saves and `gathered()` blocks. If "
+                    "layers exchange data between ranks, a step's forward passes must match too: pass "
+                    "`synced_gpus=True` to `generate`."
+                )
+
+    def _round(self, request: int, value: int, what: str, limit: timedelta | None) -> tuple[int, int, int, int]:
+        result = self._exchange(request, value, what, limit)
+        if result[0] >= _UNSHARD:
+            self._units[result[0] - _UNSHARD].unshard().wait()
+        return result
+
+    def _exchange(self, request: int, value: int, what: str, limit: timedelta | None) -> tuple[int, int, int, int]:
+        def explain(attendance: str) -> str:
+            return (
+                f"{what} needs every rank, since the parameters are sharded: {attendance}. Run it on every rank; or "
+                "enter `with lightning_zero.gathered(model):` on every rank, and run it inside on some. For "
+                "transformers' `generate`, pass `synced_gpus=True`. If ranks are merely slow, raise `rank_timeout`."
+            )
+
+        patient, self.patient_once = self.patient_once, False
+        most, least, largest, smallest, some_loaded, some_did_not = self.timed_all_reduce.largest(
+            [request, -request, value, -value, self.has_loaded, not self.has_loaded],
+            None if patient else limit,
+            explain,
+        )
+        if most == -least:
+            self.has_loaded = False
+            if some_loaded and some_did_not:
+                raise RuntimeError(
+                    "Only some ranks have loaded values into sharded parameters, and each holds just its own piece. "
+                    "Load on every rank; or load on one inside `gathered()`, and broadcast before you leave it."
+                )
+        return most, -least, largest, -smallest

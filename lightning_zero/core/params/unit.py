@@ -1,0 +1,251 @@
+"""A rank's chunk of a bucket's parameters, and the whole copies that are gathered from all ranks' chunks.
+
+One unit's parameters: released, gathered, or attached to their whole values.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lightning_zero import _private_torch
+from lightning_zero.comm.collectives import Collectives
+from lightning_zero.comm.streams import Handle
+from lightning_zero.core.heap import HeapTrimmer
+from lightning_zero.core.layout import LARGE_BYTES, Bucket
+from lightning_zero.core.lazy_tensor import shard_of
+from lightning_zero.core.parameters import ShardedParameter
+from lightning_zero.errors import SetupError
+
+
+class BucketShard:
+    """The only lasting copy of these values."""
+
+    def __init__(self, bucket: Bucket, parameters: list[Tensor], collectives: Collectives) -> None:
+        self.bucket, self.parameters, self.collectives = bucket, parameters, collectives
+        self.flat = torch.empty(bucket.shard_numel, dtype=bucket.dtype, device=collectives.device)
+        self._param_shards = {param_shard.position: param_shard for param_shard in bucket.param_shards}
+        large = [entry.layout.nbytes >= LARGE_BYTES for entry in bucket.entries]
+        cuts = [i for i in range(1, len(large)) if large[i] or large[i - 1]] if collectives.takes_segments else []
+        self.first_entries = [0, *cuts, len(large)]  # of each segment
+        self.spans = list(pairwise([*(bucket.offsets[first] for first in (0, *cuts)), bucket.size]))
+
+    def contains(self, start: int, stop: int) -> bool:
+        low, high = self.bucket.bounds[self.bucket.rank : self.bucket.rank + 2]
+        return low <= start and stop <= high
+
+    def write(self, position: int, full: Tensor | float) -> None:
+        if (param_shard := self._param_shards.get(position)) is not None:
+            if isinstance(full, Tensor):
+                param_shard.of_bucket_shard(self.flat).copy_(shard_of(full, param_shard))
+            else:
+                param_shard.of_bucket_shard(self.flat).fill_(full)
+
+    def read(self, position: int) -> Tensor | None:
+        return self._param_shards[position].of_bucket_shard(self.flat) if position in self._param_shards else None
+
+
+class BufferPool:
+    """Memory for whole copies. On the CPU two buffers are kept, since fresh pages cost more than the gather itself."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._spare: list[torch.UntypedStorage] = []  # smallest first
+        self._heap = HeapTrimmer()
+
+    def take(self, nbytes: int) -> torch.UntypedStorage:
+        for index, storage in enumerate(self._spare if nbytes >= LARGE_BYTES else ()):
+            if storage.nbytes() >= nbytes:
+                return self._spare.pop(index)
+        return torch.UntypedStorage(nbytes, device=self._device)
+
+    def give_back(self, storage: torch.UntypedStorage) -> None:
+        if self._device.type == "cpu" and storage.nbytes() >= LARGE_BYTES:  # CUDA's allocator does this itself
+            self._spare = sorted([*self._spare, storage], key=torch.UntypedStorage.nbytes)[-2:]
+            self._heap.trim_if_wasteful()
+
+
+class UnshardedBucket:
+    """Gathered values, in memory that is never freed by force.
+
+    Whoever holds a view keeps it alive, so nothing can read freed memory; `is_borrowed` tells that someone does.
+    A segment that lies wholly in this rank's chunk is not copied at all.
+    """
+
+    def __init__(self, bucket_shard: BucketShard, scratch: BufferPool) -> None:
+        self.bucket_shard = bucket_shard
+        self.views: list[Tensor] = []
+        self.storages: list[torch.UntypedStorage] = []
+        self._segments: list[Tensor] = []
+        self._copied: list[Tensor] = []  # this rank's parts of the segments,
+        self._originals: list[Tensor] = []  # and the same in its chunk
+        sizes = [0 if bucket_shard.contains(*span) else span[1] - span[0] for span in bucket_shard.spans]
+        self.memory = scratch.take(sum(sizes) * bucket_shard.flat.itemsize)
+        buffers = bucket_shard.flat.new_empty(0).set_(self.memory, 0, (sum(sizes),), (1,)).split(sizes)
+        for span, entries, buffer in zip(
+            bucket_shard.spans, pairwise(bucket_shard.first_entries), buffers, strict=True
+        ):
+            self._add_segment(*span, *entries, buffer)
+        self._own_users = [_private_torch.storage_users(storage) for storage in self.storages]
+
+    def _add_segment(self, start: int, stop: int, first: int, end: int, segment: Tensor) -> None:
+        bucket, flat = self.bucket_shard.bucket, self.bucket_shard.flat
+        low, high = bucket.bounds[bucket.rank : bucket.rank + 2]
+        if self.bucket_shard.contains(start, stop):
+            segment = flat[start - low : stop - low]
+        elif (shared_start := max(start, low)) < (shared_stop := min(stop, high)):
+            self._copied.append(segment[shared_start - start : shared_stop - start])
+            self._originals.append(flat[shared_start - low : shared_stop - low])
+        # A storage object of their own lets us count the views, apart from what the collectives hold.
+        byte = segment.storage_offset() * segment.itemsize
+        storage = segment.untyped_storage()[byte : byte + segment.nbytes]
+        lent = flat.new_empty(0).set_(storage)
+        self.views += [bucket.entries[i].layout.view(lent, bucket.offsets[i] - start) for i in range(first, end)]
+        self._segments.append(segment)
+        self.storages.append(storage)
+
+    def gather(self) -> Handle:
+        self.reload_own()
+        return self.bucket_shard.collectives.all_gather(self._segments, self.bucket_shard.bucket.bounds)
+
+    def reload_own(self) -> None:
+        _copy(self._copied, self._originals)
+
+    def write_back(self) -> None:
+        _copy(self._originals, self._copied)
+
+    def is_borrowed(self) -> bool:
+        return [_private_torch.storage_users(storage) for storage in self.storages] != self._own_users
+
+    def is_borrowed_at(self, position: int, attached: Sequence[bool]) -> bool:
+        """Whether a member's segment has views besides those of the members that are `attached` to it."""
+        segment = bisect_right(self.bucket_shard.first_entries, position) - 1
+        ours = sum(attached[slice(*self.bucket_shard.first_entries[segment : segment + 2])])
+        return _private_torch.storage_users(self.storages[segment]) > self._own_users[segment] + ours
+
+    def entry_at(self, segment: int, offset: int) -> int:
+        """The position of the member that has this element of a segment."""
+        offsets = self.bucket_shard.bucket.offsets
+        return bisect_right(offsets, offsets[self.bucket_shard.first_entries[segment]] + offset) - 1
+
+
+def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    if targets:
+        _private_torch.foreach_copy_(list(targets), list(sources))
+
+
+class UnshardHandle(NamedTuple):
+    """A gather in flight."""
+
+    copies: list[UnshardedBucket]
+    handles: list[Handle]
+
+    def wait(self) -> list[UnshardedBucket]:
+        for handle in self.handles:
+            handle.wait()
+        return self.copies
+
+
+class Unit:
+    """While `copies` exist they are the truth. The parameters point at them while the unit is *pinned*."""
+
+    def __init__(self, number: int, name: str, scratch: BufferPool) -> None:
+        self.number, self._scratch = number, scratch
+        self.name = f"`{name}`" if name else "the model's parameters outside its blocks"
+        self.bucket_shards: list[BucketShard] = []
+        self.copies: list[UnshardedBucket] | None = None
+        self.pins = 0
+        self._exposed = False  # user code may have written to the copies
+        self._placeholders: dict[int, Tensor] = {}
+
+    def hold(self, bucket_shards: list[BucketShard]) -> None:
+        """From now on these chunks have the values."""
+        self.bucket_shards, self.copies, self._exposed = bucket_shards, None, False
+        self._placeholders = {}
+        for bucket_shard in bucket_shards:
+            nan = bucket_shard.flat.new_full((), torch.nan)
+            for parameter, entry in zip(bucket_shard.parameters, bucket_shard.bucket.entries, strict=True):
+                self._placeholders[id(parameter)] = nan.expand(entry.layout.shape)
+                self._release(parameter)
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def unshard(self) -> UnshardHandle:
+        """Start a gather. Every rank must."""
+        self.write_back()
+        copies = [UnshardedBucket(bucket_shard, self._scratch) for bucket_shard in self.bucket_shards]
+        return UnshardHandle(copies, [copy.gather() for copy in copies])
+
+    def pin(self, guard_frozen: bool = False) -> None:
+        assert self.copies is not None
+        self.pins, self._exposed = self.pins + 1, True
+        if self.pins == 1:
+            with _private_torch.without_torch_function():
+                for copy in self.copies:
+                    for parameter, view in zip(copy.bucket_shard.parameters, copy.views, strict=True):
+                        parameter.data = view
+                        if parameter.requires_grad or not guard_frozen:
+                            parameter.__class__ = nn.Parameter
+
+    def unpin(self) -> None:
+        if self.pins > 1:
+            self.pins -= 1
+            return
+        try:
+            self.follow_assignments()
+        finally:
+            self.pins = 0
+            for bucket_shard in self.bucket_shards:
+                for parameter in bucket_shard.parameters:
+                    self._release(parameter)
+
+    def write_back(self) -> None:
+        if self.copies is not None and self._exposed:
+            for copy in self.copies:
+                copy.write_back()
+
+    def reshard(self) -> bool:
+        """Drop the copies unless they are in use, and return whether they are gone."""
+        self.write_back()
+        if self.pins or any(copy.is_borrowed() for copy in self.copies or ()):
+            return False
+        for copy in self.copies or ():
+            self._scratch.give_back(copy.memory)
+        self.copies, self._exposed = None, False
+        return True
+
+    def follow_assignments(self) -> None:
+        """After `p.data = ...`, the values are no longer where we would look for them."""
+        with _private_torch.without_torch_function():
+            for copy in self.copies if self.pins and self.copies else ():
+                pairs = zip(copy.bucket_shard.parameters, copy.views, strict=True)
+                attached = [parameter.is_set_to(view) for parameter, view in pairs]
+                for position in (position for position, is_attached in enumerate(attached) if not is_attached):
+                    self._take_assigned(copy, position, attached)
+                    attached[position] = True
+
+    def _take_assigned(self, copy: UnshardedBucket, position: int, attached: list[bool]) -> None:
+        parameter, view = copy.bucket_shard.parameters[position], copy.views[position]
+        assigned = parameter.data.clone()
+        parameter.data = view
+        if (assigned.shape, assigned.dtype, assigned.device) != (view.shape, view.dtype, view.device):
+            raise SetupError(
+                f"A sharded parameter of {self.name} cannot change its shape, dtype or device, not even in "
+                "`gathered()`. Do that before sharding, or to a `copy.deepcopy` of the model."
+            )
+        if copy.is_borrowed_at(position, [*attached[:position], True, *attached[position + 1 :]]):
+            raise RuntimeError(
+                f"Assigning to `.data` of a sharded parameter of {self.name} would overwrite a view of its old value "
+                "that is still in use. Keep a `.clone()` instead, or swap and swap back inside one `gathered()`."
+            )
+        view.copy_(assigned)
+
+    def _release(self, parameter: Tensor) -> None:
+        with _private_torch.without_torch_function():
+            parameter.data = self._placeholders[id(parameter)]
+        parameter.__class__ = ShardedParameter

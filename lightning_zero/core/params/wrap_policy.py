@@ -1,0 +1,102 @@
+"""Which parameters are gathered together.
+
+Note [Units]: a *unit* is a module whose parameters are gathered for its forward pass and released after it. Unit 0, the
+*rest*, has the parameters outside all others and those that several share.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from torch import nn
+
+from lightning_zero.errors import SetupError
+
+UnitChoice = Sequence[str | type[nn.Module]]
+
+ROOT_UNIT = 0
+_CONTAINERS = (nn.ModuleList, nn.Sequential)
+_LARGE_LEAF_BYTES = 2**20
+
+
+class UnitMap(NamedTuple):
+    names: list[str]  # of the units' modules; the rest's is empty
+    of_parameter: dict[int, int]  # by id
+
+
+def find_units(model: nn.Module, choice: UnitChoice | None = None) -> UnitMap:
+    chosen = _named(model, choice) if choice is not None else _blocks(model, _numel(model), _no_split_names(model))
+    modules = {id(module) for module in chosen} - {id(model)}
+    named = [(name, module) for name, module in model.named_modules() if id(module) in modules]
+    numbers = {id(module): number for number, (_, module) in enumerate(named, 1)}
+    of_parameter: dict[int, int] = {}
+
+    def assign(module: nn.Module, number: int) -> None:
+        number = numbers.get(id(module), number)
+        for parameter in module.parameters(recurse=False):
+            of_parameter[id(parameter)] = number if of_parameter.get(id(parameter), number) == number else ROOT_UNIT
+        for child in module.children():
+            assign(child, number)
+
+    assign(model, ROOT_UNIT)
+    return UnitMap(["", *(name for name, _ in named)], of_parameter)
+
+
+def _blocks(module: nn.Module, total: int, no_split: set[str]) -> Iterator[nn.Module]:
+    """The outermost repeated blocks, and large layers outside them, such as embeddings."""
+    for child in module.children():
+        is_leaf = next(child.children(), None) is None
+        if type(child).__name__ in no_split and _numel(child):
+            yield child
+        elif is_leaf and not isinstance(child, nn.ParameterList | nn.ParameterDict):
+            in_sequence = isinstance(module, _CONTAINERS) and any(p.ndim > 1 for p in child.parameters())
+            if in_sequence or sum(p.nbytes for p in child.parameters()) >= _LARGE_LEAF_BYTES:
+                yield child
+        elif isinstance(module, _CONTAINERS) and _is_block(child, total):
+            yield child
+        else:
+            yield from _blocks(child, total, no_split)
+
+
+def _is_block(module: nn.Module, total: int) -> bool:
+    """As opposed to a stage: a large share of the model that is itself a sequence of layers or blocks."""
+    size = _numel(module)
+    if not size or isinstance(module, nn.ModuleList):
+        return False
+    if isinstance(module, nn.Sequential):
+        return size <= total / 2 and all(next(child.children(), None) is None for child in module.children())
+    lists = (part for part in module.modules() if isinstance(part, _CONTAINERS))
+    return size <= total / 4 or not any(sum(_is_composite(child) for child in part) > 1 for part in lists)
+
+
+def _is_composite(module: nn.Module) -> bool:
+    return sum(_numel(child) > 0 for child in module.children()) > 1
+
+
+def _numel(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def _no_split_names(model: nn.Module) -> set[str]:
+    """The blocks that a Hugging Face model names itself."""
+    return {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
+
+
+def _named(model: nn.Module, choice: UnitChoice) -> Iterator[nn.Module]:
+    for wanted in choice:
+        found = [module for name, module in model.named_modules() if _matches(wanted, name, module)]
+        if not found:
+            classes = sorted({type(module).__name__ for module in model.modules() if _numel(module)})
+            raise SetupError(
+                f"`units` names {wanted!r}, which matches no module. Give a class, a class name ({', '.join(classes)}) "
+                'or a path such as "blocks.*".'
+            )
+        yield from found
+
+
+def _matches(wanted: str | type[nn.Module], name: str, module: nn.Module) -> bool:
+    if not isinstance(wanted, str):
+        return isinstance(module, wanted)
+    return wanted == type(module).__name__ or (wanted.count(".") == name.count(".") and fnmatchcase(name, wanted))

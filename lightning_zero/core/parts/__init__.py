@@ -1,1 +1,0 @@
-"""Parameters that are one part of a whole tensor. See Note [Parts]."""

@@ -1,0 +1,104 @@
+"""What one `MoE` layer keeps of its calls, for the losses, the bias and the logs."""
+
+from __future__ import annotations
+
+import warnings
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_zero._private_torch import in_backward
+from lightning_zero.moe._private_torch import in_reentrant_checkpoint
+
+_CALLS_BEFORE_WARNING = 1000  # more than any step accumulates
+
+
+def is_training_pass() -> bool:
+    """Whether a backward pass may follow."""
+    return torch.is_grad_enabled() or in_reentrant_checkpoint()
+
+
+class Statistics(NamedTuple):
+    load: Tensor
+    dropped: Tensor
+    aux_loss: Tensor
+    z_loss: Tensor
+
+
+class RouterStats:
+    """A recomputation leaves no entry, and a copy of the layer starts with none.
+
+    Attributes:
+        collectors: The lists of the open `collect_losses` blocks.
+    """
+
+    def __init__(self) -> None:
+        self.latest: Statistics | None = None
+        self.collectors: list[list[Tensor]] = []
+        self._counts: Tensor | None = None  # no buffer, which DDP would overwrite with rank 0's
+        self._counted_calls = self._checkpointed_calls = 0
+        self._loss_gradients: dict[int, Tensor] = {}  # by call
+
+    def __reduce__(self) -> Any:
+        return RouterStats, ()
+
+    @torch.compiler.disable
+    def note(self, statistics: Statistics, counts_toward_bias: bool) -> None:
+        if in_backward():
+            return
+        self.latest = statistics
+        if counts_toward_bias and is_training_pass():
+            self._counts = self._counts_like(statistics.load) + statistics.load
+            self._counted_calls += 1
+            if self._counted_calls == _CALLS_BEFORE_WARNING:
+                warnings.warn(
+                    "This MoE layer has a `bias_update_rate`, and its bias is not being updated. Call "
+                    "`lightning_zero.moe.update_biases(model)` after each optimizer step.",
+                    stacklevel=2,
+                )
+
+    def take_counts(self, like: Tensor) -> Tensor:
+        counts = self._counts_like(like)
+        self._counts, self._counted_calls = None, 0
+        return counts
+
+    def _counts_like(self, like: Tensor) -> Tensor:
+        return torch.zeros_like(like, dtype=torch.int64) if self._counts is None else self._counts.to(like.device)
+
+    @torch.compiler.disable
+    def hand_in(self, loss: Tensor, weights: Tensor, training: bool) -> Tensor:
+        """Give the loss to the collectors, and return the routing weights to go on with.
+
+        The first pass of a reentrant checkpoint has no graph. Collectors then get a leaf, and the recomputed loss gets
+        whatever gradient reached that leaf, loss scale and accumulation factor included.
+        """
+        if in_backward():
+            return _WithLoss.apply(weights, loss, self._loss_gradients)
+        if in_reentrant_checkpoint():
+            self._checkpointed_calls += 1
+            loss = loss.detach().requires_grad_()
+            loss.register_hook(partial(self._loss_gradients.__setitem__, self._checkpointed_calls))
+        if training and loss.requires_grad and not self.collectors:
+            warnings.warn(
+                "This MoE layer's auxiliary and z losses are not being trained. Run the model inside `with "
+                "lightning_zero.moe.collect_losses(model) as losses:`, and add `sum(losses)` to your loss.",
+                stacklevel=2,
+            )
+        for collector in self.collectors:
+            collector.append(loss)
+        return weights
+
+
+class _WithLoss(torch.autograd.Function):
+    """Backward meets a layer's calls last to first, so the latest gradient that is left is this call's."""
+
+    @staticmethod
+    def forward(ctx: Any, weights: Tensor, loss: Tensor, gradients: dict[int, Tensor]) -> Tensor:
+        ctx.gradients = gradients
+        return weights.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        return gradient, ctx.gradients.pop(max(ctx.gradients)) if ctx.gradients else None, None

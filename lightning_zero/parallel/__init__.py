@@ -1,0 +1,26 @@
+"""Decides how a model is split: its experts first, and then the layers that are left."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from datetime import timedelta
+
+from torch import nn
+
+from lightning_zero.comm.mesh import Mesh
+from lightning_zero.core.model_parallel import ModelParallel
+from lightning_zero.core.settings import RANK_TIMEOUT
+from lightning_zero.parallel.expert.dispatch import split_experts
+from lightning_zero.parallel.tensor.parallelize import split_layers
+
+
+def plan_model_parallel(
+    model: nn.Module, mesh: Mesh, tensor_plan: Mapping[str, str] | None, rank_timeout: timedelta = RANK_TIMEOUT
+) -> ModelParallel:
+    """It neither changes the model nor communicates."""
+    model_parallel = ModelParallel(model, mesh, rank_timeout)
+    if mesh.topology.expert_parallel_size > 1:
+        split_experts(model_parallel)
+    if mesh.topology.tensor_parallel_size > 1:
+        split_layers(model_parallel, tensor_plan)
+    return model_parallel

@@ -1,0 +1,253 @@
+"""Before rows travel, the ranks of a team tell each other which layer they are in and how many rows they have.
+
+Which layer the ranks of a team run next.
+
+Note [Turns]: in training they must all be in the same layer. Without gradients they need not be: a rank that is in
+another layer, or has run out of batches, first *serves* the others' call with no rows of its own.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from enum import IntEnum
+from typing import Any, NamedTuple, Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from lightning_zero import _private_torch
+from lightning_zero.comm import streams
+from lightning_zero.comm.mesh import MeshAxis
+from lightning_zero.comm.sync.store import completes_on_device
+from lightning_zero.core.grads.reducer import before_exchange
+from lightning_zero.core.params.full_params import providers_of
+from lightning_zero.core.params.manager import ParamManager
+from lightning_zero.core.settings import TRAINING_PATIENCE
+from lightning_zero.errors import RanksAbsentError
+
+_LEAST_WIDTH = 256  # so that tables have one size, and pair up even between different models
+
+
+class Pass(IntEnum):
+    NONE = 0  # this rank has no more to do, and will serve the others
+    SKIPPED = 1  # its training step went through no experts
+    INFERENCE = 2
+    TRAINING = 3
+    RECOMPUTATION = 4
+    BACKWARD = 5
+
+
+class Call(NamedTuple):
+    """Ranks with equal calls can share one exchange."""
+
+    kind: int = Pass.NONE
+    model: int = 0
+    layer: int = 0
+    width: int = 0
+    dtype: int = 0
+    autocast_dtype: int = 0
+    training: int = 0
+
+
+class CallTable(NamedTuple):
+    """Each rank's call, and its `numbers`, on the host and on the device."""
+
+    calls: list[Call]
+    numbers: Tensor
+    device_numbers: Tensor
+
+
+def all_gather_calls(
+    axis: MeshAxis, call: Call, numbers: Tensor | None, width: int, limit: timedelta | None
+) -> CallTable:
+    """It is the one place where a layer's host waits for its device. `numbers` has up to `width` entries."""
+    fields = len(call)
+    table = torch.zeros(axis.size, fields + max(width, _LEAST_WIDTH), dtype=torch.int32, device=axis.device)
+    own = torch.tensor(call, dtype=torch.int32, device="cpu", pin_memory=table.is_cuda)
+    table[axis.rank, :fields].copy_(own, non_blocking=True)
+    if numbers is not None:
+        table[axis.rank, fields : fields + len(numbers)] = numbers
+    _share(table, axis, limit or _private_torch.group_timeout(axis.group, axis.device))
+    host = table.cpu()
+    return CallTable([Call(*row) for row in host[:, :fields].tolist()], host[:, fields:], table[:, fields:])
+
+
+def _share(table: Tensor, axis: MeshAxis, limit: timedelta) -> None:
+    work = _private_torch.all_reduce_max(table, axis.group, limit)
+    if streams.has_streams(axis.device) and not completes_on_device(work, limit):
+        axis.group.abort()  # or its kernel would spin for ever
+        raise _absent(limit)
+    try:
+        work.wait()
+    except RuntimeError as error:
+        raise _absent(limit) from error
+
+
+def _absent(limit: timedelta) -> RanksAbsentError:
+    return RanksAbsentError(
+        "A pass through experts needs every rank that holds some of them, and some had ended or did not come within "
+        f"{limit.total_seconds():g} s. Run it on every rank; or enter `with lightning_zero.gathered(model):` on every "
+        "rank, and run it inside on some. For transformers' `generate`, pass `synced_gpus=True`. If ranks are merely "
+        "slow, raise `rank_timeout`."
+    )
+
+
+_EXPERT_PASS = "a pass through experts"
+_DOING = {
+    Pass.NONE: "has finished",
+    Pass.SKIPPED: "has taken a training step without experts",
+    Pass.INFERENCE: "runs {} without gradients",
+    Pass.TRAINING: "runs {} with gradients",
+    Pass.RECOMPUTATION: "recomputes {}",
+    Pass.BACKWARD: "is in the backward pass of {}",
+}
+
+_models_split: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # by world
+
+
+class Exchange(NamedTuple):
+    call: Call
+    callers: list[bool]  # by rank; the others serve
+    table: CallTable
+
+
+class Layer(Protocol):
+    name: str
+    experts: nn.Module
+
+    def serve(self, exchange: Exchange) -> None: ...
+
+
+class ExpertSchedule:
+    """One for each split model.
+
+    Attributes:
+        patient_once: The ranks are known to be on their way, so the next wait may be as long as any collective's.
+    """
+
+    def __init__(self, axis: MeshAxis, limit: timedelta) -> None:
+        self.axis, self.patient_once = axis, False
+        self._limit, self._model, self._width = limit, _number_model(), 0
+        self._layers: dict[int, Layer] = {}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _model=state["_model"] | 1 << 30)  # a deep copy is another model
+
+    def add(self, layer: Layer, width: int) -> int:
+        """Number a layer, whose calls bring `width` integers."""
+        self._layers[len(self._layers) + 1] = layer
+        self._width = max(self._width, width)
+        return len(self._layers)
+
+    def call(self, kind: Pass, layer: int = 0) -> Call:
+        return Call(kind, self._model, layer)
+
+    def take(self, call: Call, numbers: Tensor) -> Exchange:
+        """Serve the other ranks until this call's turn has come."""
+        parameter = next(self._layers[call.layer].experts.parameters())
+        manager = self._manager()
+        if manager is not None and call.kind == Pass.INFERENCE and not _in_common_phase(manager):
+            exchange = self._take_sharded(manager, call, numbers)
+        else:
+            before_exchange(parameter)
+            while not (exchange := self._next(call, numbers, may_serve=manager is None)).callers[self.axis.rank]:
+                self._layers[exchange.call.layer].serve(exchange)
+        assert exchange is not None
+        return exchange
+
+    def check(self, call: Call) -> None:
+        """Raise on every rank unless all bring this call."""
+        self._next(call, None, may_serve=False)
+
+    def rest(self) -> None:
+        """Serve the other ranks until all are here."""
+        if (manager := self._manager()) is not None:
+            manager.end_phase()
+            self._take_sharded(manager, self.call(Pass.NONE), None)
+            return
+        while (exchange := self._next(self.call(Pass.NONE), None, may_serve=True)).call.kind != Pass.NONE:
+            self._layers[exchange.call.layer].serve(exchange)
+
+    @contextmanager
+    def in_step(self, trains: bool) -> Iterator[None]:
+        """Around a step for which ranks may have waited long for their batches. Stage 3 has met by itself."""
+        self.patient_once = self._manager() is None
+        try:
+            yield
+            if trains and self.patient_once:  # others may be waiting patiently
+                self.check(self.call(Pass.SKIPPED))
+        finally:
+            self.patient_once = False
+
+    def _take_sharded(self, manager: ParamManager, call: Call, numbers: Tensor | None) -> Exchange | None:
+        """At stage 3 all ranks first agree on a layer and gather it, where they can serve other gathers meanwhile."""
+        limit = self._limit if call.layer else None
+        while chosen := manager.prefetcher.wait_for_all(_EXPERT_PASS, call.layer, limit).largest:
+            layer = self._layers[chosen]
+            with manager.pinned(manager.units_of(layer.experts.parameters())):
+                manager.prefetcher.wait_for_all(_EXPERT_PASS)
+                own = (call, numbers) if chosen == call.layer else (self.call(Pass.NONE), None)
+                exchange = self._next(*own, may_serve=True)
+                if exchange.call.kind != Pass.NONE:
+                    if exchange.callers[self.axis.rank]:
+                        return exchange
+                    layer.serve(exchange)
+        return None
+
+    def _next(self, call: Call, numbers: Tensor | None, may_serve: bool) -> Exchange:
+        table = all_gather_calls(self.axis, call, numbers, self._width, self._limit_for(call))
+        # The rank that is furthest through the model goes first, so that all meet again at its start.
+        chosen = max([each for each in table.calls if each.kind == Pass.INFERENCE] or table.calls)
+        for rank, other in enumerate(table.calls):
+            serves = may_serve and chosen.kind == Pass.INFERENCE and _can_serve(other, chosen)
+            if other not in (chosen, Call()) and not serves:  # the ranks of a mock backend say nothing
+                raise RuntimeError(self._out_of_step({table.calls.index(chosen): chosen, rank: other}))
+        return Exchange(chosen, [other == chosen for other in table.calls], table)
+
+    def _limit_for(self, call: Call) -> timedelta | None:
+        patient, self.patient_once = self.patient_once, False
+        # In a plain loop the others may be waiting for rank 0 to save, as they would in DDP's backward pass.
+        starts = call.kind == Pass.TRAINING and call.layer == 1 and self._manager() is None
+        if patient or call.kind == Pass.NONE or (starts and dist.get_rank() > 0):
+            return None
+        return self._limit if call.kind == Pass.INFERENCE else TRAINING_PATIENCE * self._limit
+
+    def _manager(self) -> ParamManager | None:
+        accesses = providers_of(self._layers[1].experts.parameters())
+        return accesses[0].manager if accesses else None
+
+    def _out_of_step(self, calls: dict[int, Call]) -> str:
+        ranks = self.axis.partition.group_of(dist.get_rank())
+        doings = [f"rank {ranks[rank]} {self._describe(call)}" for rank, call in sorted(calls.items())]
+        first, second = calls.values()
+        differ = " Their inputs' width or dtype, autocast or `training` differ." if first[:3] == second[:3] else ""
+        return (
+            f"The ranks that share the experts are out of step: {', and '.join(doings)}.{differ} They must run the "
+            "same layers in the same order, forward and backward. A rank with nothing for a layer can pass it no "
+            "tokens, or masked ones, as long as its loss still depends on the result."
+        )
+
+    def _describe(self, call: Call) -> str:
+        known = call.model == self._model and call.layer
+        layer = f"`{self._layers[call.layer].name}`" if known else "another model's experts"
+        return _DOING[Pass(call.kind)].format(layer)
+
+
+def _can_serve(own: Call, other: Call) -> bool:
+    return own.model == other.model and own.kind in (Pass.NONE, Pass.INFERENCE, Pass.TRAINING)
+
+
+def _in_common_phase(manager: ParamManager) -> bool:
+    return manager.prefetcher.phase is not None and manager.prefetcher.phase.is_common
+
+
+def _number_model() -> int:
+    """The same on every rank, since all split their models in one order."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return 1
+    number = _models_split[dist.group.WORLD] = _models_split.get(dist.group.WORLD, 0) + 1
+    return number

@@ -1,0 +1,184 @@
+"""Peers meet before each step or outermost forward pass, to compare batches and to share random numbers.
+
+Numbers by which peers compare their batches.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+import zlib
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lightning_zero.comm.mesh import Mesh, exchange_between_hosts
+from lightning_zero.core.replicas import digest
+from lightning_zero.core.settings import TRAINING_PATIENCE
+from lightning_zero.errors import RanksAbsentError, SetupError
+from lightning_zero.parallel.tensor.rng import Level, end_fork, fork, generator_of, is_forked
+
+_is_synced = ContextVar("have_met", default=False)
+
+_ALL_CALL = "Call it on every rank, or on one inside `with lightning_zero.gathered(model):`, which all enter."
+_PLAN_HINT = (
+    "This model's layers are split over ranks. If it runs unsplit, its tensor-parallel plan does not suit this "
+    "configuration: between a colwise layer and its rowwise layer, a rank has only some features or heads. Pass a "
+    "`tensor_parallel_plan` that leaves the failing block whole."
+)
+
+
+class Meeting:
+    """`sampler_hint` tells how to give peers the same batch."""
+
+    def __init__(self, mesh: Mesh, sampler_hint: str) -> None:
+        self._mesh, self._sampler_hint = mesh, sampler_hint
+        self._counts: Counter[Hashable] = Counter()
+        self._epoch = 0
+
+    def __deepcopy__(self, memo: Any) -> Meeting:
+        return self
+
+    def begin_epoch(self, epoch: int) -> None:
+        """If it is a new one, every series starts again."""
+        if epoch != self._epoch:
+            self._epoch = epoch
+            self._counts.clear()
+
+    @contextmanager
+    def around(
+        self, what: str, batch: Any, trains: bool, series: Hashable, limit: timedelta | None = None
+    ) -> Iterator[None]:
+        """The values of batches number 1, 2, 4, 8... of a series are compared, since that blocks the host."""
+        mesh = self._mesh
+        generator = generator_of(mesh.tensor.device)
+        inside_region = is_forked(generator, Level.REGION)
+        if not (_is_synced.get() or inside_region):
+            count = self._counts[series] = self._counts[series] + 1
+            self._synchronize(what, batch, count.bit_count() == 1, limit)
+        has_forked = trains and mesh.data_size > 1 and fork(generator, Level.REPLICA, mesh.data_rank)
+        token = _is_synced.set(True)
+        try:
+            yield
+        finally:
+            _is_synced.reset(token)
+            if not inside_region:
+                end_fork(generator, Level.REGION)  # after an exception
+            if has_forked:
+                end_fork(generator, Level.REPLICA)
+
+    @torch.compiler.disable
+    def _synchronize(self, what: str, batch: Any, compares_values: bool, limit: timedelta | None) -> None:
+        axis = self._mesh.tensor
+        generators = list(dict.fromkeys([torch.default_generator, generator_of(axis.device)]))
+        call = digest((what, torch.is_grad_enabled(), compares_values))
+        values = of_values(batch) if compares_values else 0
+        header = torch.tensor([call, of_shapes(batch), values], device="cpu").view(torch.uint8)
+        fields = [header, *(generator.get_state() for generator in generators)]
+        messages = [each.split(list(map(len, fields))) for each in self._exchange(torch.cat(fields), what, limit)]
+        self._compare(what, [message[0].view(torch.int64).tolist() for message in messages])
+        for generator, state in zip(generators, messages[0][1:], strict=True):
+            generator.set_state(state.clone())  # it would not heed a view's offset
+
+    def _exchange(self, message: Tensor, what: str, limit: timedelta | None) -> list[Tensor]:
+        try:
+            return exchange_between_hosts(message, self._mesh.tensor, limit)
+        except RuntimeError as error:
+            reason = "has ended or timed out"
+            if limit is not None:
+                reason = f"has ended, or did not come within {limit.total_seconds():g} s (see `rank_timeout`)"
+            raise RanksAbsentError(f"{self._needs_all(what)}, but one of them {reason}. {_ALL_CALL}") from error
+
+    def _compare(self, what: str, headers: list[list[int]]) -> None:
+        if len({header[0] for header in headers}) > 1:
+            raise RanksAbsentError(f"{self._needs_all(what)}, but one of them is in another call. {_ALL_CALL}")
+        if any(header != headers[0] for header in headers):
+            raise SetupError(
+                f"{self._needs_all(what)}, with the same batch, but they got different batches. {self._sampler_hint} "
+                "Seed any shuffling or augmentation of your own by that same rank, and not by the global one."
+            )
+
+    def _needs_all(self, what: str) -> str:
+        ranks = ", ".join(map(str, self._mesh.tensor.partition.group_of(self._mesh.rank)))
+        return f"{what} needs ranks {ranks}, which each hold a part of the layers"
+
+
+class InputSyncForward:
+    """The `forward` of a whole model. Inside a step, or another such model, the peers have met already."""
+
+    def __init__(
+        self, model: nn.Module, forward: Callable[..., Any], input_sync: Meeting, rank_timeout: timedelta | None
+    ) -> None:
+        self._model, self._input_sync, self._rank_timeout = model, input_sync, rank_timeout
+        self.__wrapped__ = forward  # `generate` reads its signature
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        model, limit = self._model, self._rank_timeout
+        _refuse_attention_weights(model, kwargs)
+        if limit is not None and torch.is_grad_enabled():
+            limit *= TRAINING_PATIENCE
+        what = f"A forward pass of {type(model).__name__}"
+        with self._input_sync.around(what, (args, kwargs), model.training, (what, model.training), limit):
+            try:
+                return self.__wrapped__(*args, **kwargs)
+            except RuntimeError as error:
+                _point_at_the_plan(error)
+                raise
+
+
+def _point_at_the_plan(error: RuntimeError) -> None:
+    """Hugging Face's plans, and blocks that take a cache, get no trial: a misfit shows as torch's own error."""
+    is_about_shapes = type(error) is RuntimeError and re.search(r"\b(size|shape)", str(error))
+    if is_about_shapes and _PLAN_HINT not in getattr(error, "__notes__", ()):
+        error.add_note(_PLAN_HINT)
+
+
+def _refuse_attention_weights(model: nn.Module, kwargs: dict[str, Any]) -> None:
+    wanted = kwargs.get("output_attentions")
+    if wanted or (wanted is None and getattr(vars(model).get("config"), "output_attentions", False) is True):
+        raise SetupError(
+            "`output_attentions` would give only this rank's heads. Ask for it inside "
+            "`with lightning_zero.gathered(model):`."
+        )
+
+
+def of_shapes(batch: Any) -> int:
+    """It reads no tensor, so the host does not wait for the device."""
+    return digest([leaf.shape for leaf in _leaves(batch) if _is_dense(leaf)])
+
+
+def of_values(batch: Any) -> int:
+    """Objects of unknown classes do not count."""
+    total = 0
+    for leaf in _leaves(batch):
+        if _is_dense(leaf):
+            flat = leaf.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
+            total = zlib.crc32(flat.view(torch.uint8).numpy().data, total)
+        elif isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
+            total = zlib.crc32(leaf.tobytes(), total)
+        elif isinstance(leaf, str | bytes | int | float | np.generic):
+            total = zlib.crc32(repr(leaf).encode(), total)
+    return total
+
+
+def _is_dense(value: Any) -> bool:
+    return type(value) is Tensor and value.layout == torch.strided and not (value.is_nested or value.is_meta)
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, Mapping):
+        value = [value[key] for key in sorted(value, key=str)]
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from _leaves(item)
+    else:
+        yield value

@@ -1,0 +1,221 @@
+"""The four ways into and out of a region. Each one's backward pass is its partner's forward pass.
+
+The `forward` of each kind of split layer.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from lightning_zero import _private_torch
+from lightning_zero.comm.mesh import MeshAxis, all_reduce_activation
+from lightning_zero.core.placement import Split
+from lightning_zero.parallel.tensor.checks import FirstCalls
+from lightning_zero.parallel.tensor.rng import Level, end_fork, fork, generator_of
+
+
+class CopyToTP(torch.autograd.Function):
+    """Hands a whole activation to split layers, each of which returns a term of its gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, full: Tensor, axis: MeshAxis, is_own: bool) -> Tensor:
+        """`is_own`: nothing else can see the gradient."""
+        ctx.axis, ctx.is_own, ctx.opens_region = axis, is_own, True
+        return full
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        if torch.is_grad_enabled():
+            return ReduceFromTP.apply(gradient, ctx.axis, False), None, None
+        return all_reduce_activation(gradient, ctx.axis, overwrite=ctx.is_own), None, None
+
+
+class ReduceFromTP(torch.autograd.Function):
+    """Adds up the peers' terms of a whole activation."""
+
+    @staticmethod
+    def forward(ctx: Any, term: Tensor, axis: MeshAxis, is_own: bool) -> Tensor:
+        """`is_own`: nothing else can see the term."""
+        ctx.axis, ctx.closes_region = axis, True
+        total = all_reduce_activation(term, axis, overwrite=is_own)
+        if total is term:
+            ctx.mark_dirty(term)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        return CopyToTP.apply(gradient, ctx.axis, False) if torch.is_grad_enabled() else gradient, None, None
+
+
+class GatherFromTP(torch.autograd.Function):
+    """Makes a split activation whole. Its features are cut as the weight's are."""
+
+    @staticmethod
+    def forward(ctx: Any, part: Tensor, weight_split: Split) -> Tensor:
+        ctx.weight_split, ctx.closes_region = weight_split, True
+        return _for_features(weight_split, part).join(part)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        return ScatterToTP.apply(gradient, ctx.weight_split), None
+
+
+class ScatterToTP(torch.autograd.Function):
+    """Takes this rank's features of a whole activation."""
+
+    @staticmethod
+    def forward(ctx: Any, full: Tensor, weight_split: Split) -> Tensor:
+        ctx.weight_split, ctx.opens_region = weight_split, True
+        return _for_features(weight_split, full).cut(full)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        return GatherFromTP.apply(gradient, ctx.weight_split), None
+
+
+def _for_features(split: Split, activation: Tensor) -> Split:
+    return replace(split, full_shape=(*activation.shape[:-1], split.full_shape[split.dim]), dim=activation.ndim - 1)
+
+
+@dataclass
+class Probe:
+    """Collects what the rowwise layers get. With `keeps_replicated`, regions work on whole activations."""
+
+    keeps_replicated: bool
+    inputs: list[Tensor] = field(default_factory=list)
+
+
+probe: ContextVar[Probe | None] = ContextVar("probe", default=None)
+
+
+class _LatestCopy(NamedTuple):
+    source: Tensor
+    version: int
+    copy: Tensor
+
+
+class Region:
+    """What a model's split layers share. Layers with one input, such as query and key, sum its gradient only once."""
+
+    def __init__(self, axis: MeshAxis, first_calls: FirstCalls) -> None:
+        self.axis, self.first_calls = axis, first_calls
+        self._latest: _LatestCopy | None = None
+
+    def __deepcopy__(self, memo: Any) -> Region:
+        return Region(self.axis, FirstCalls(self.axis, None))
+
+    def copy(self, full: Tensor) -> Tensor:
+        if not (full.requires_grad and torch.is_grad_enabled()):
+            return full
+        latest, version = self._latest, _private_torch.version(full)
+        if latest is None or latest.source is not full or latest.version != version:
+            latest = self._latest = _LatestCopy(full, version, CopyToTP.apply(full, self.axis, True))
+        return latest.copy
+
+    def open(self, layer: nn.Module) -> None:
+        if layer.training:
+            fork(generator_of(self.axis.device), Level.REGION, self.axis.rank)
+
+    def close(self) -> None:
+        self._latest = None
+        end_fork(generator_of(self.axis.device), Level.REGION)
+
+
+@dataclass(eq=False, repr=False)
+class _Linear:
+    layer: Any
+    name: str
+    region: Region
+    split: Split  # of the weight
+    is_transposed: bool
+
+    def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        return F.linear(x, self.layer.weight.t() if self.is_transposed else self.layer.weight, bias)
+
+    def _check_replicated(self, x: Tensor) -> None:
+        self.region.first_calls.check_replicated(self.name, self.layer.training, x)
+
+    def _rows(self, part: Tensor) -> Tensor:
+        total, bias = ReduceFromTP.apply(self._multiply(part, None), self.region.axis, True), self.layer.bias
+        return total if bias is None else total.add_(bias)
+
+
+class Colwise(_Linear):
+    @torch.compiler.disable
+    def __call__(self, input: Tensor) -> Tensor:
+        self._check_replicated(input)
+        part = self._multiply(self.region.copy(input), self.layer.bias)
+        self.region.open(self.layer)
+        return GatherFromTP.apply(part, self.split) if (found := probe.get()) and found.keeps_replicated else part
+
+
+class Rowwise(_Linear):
+    @torch.compiler.disable
+    def __call__(self, input: Tensor) -> Tensor:
+        self.region.close()
+        if (found := probe.get()) is not None:
+            input = ScatterToTP.apply(input, self.split) if found.keeps_replicated else input
+            found.inputs.append(input.clone())
+        self.region.first_calls.check_split(self.name, input, self.split)
+        return self._rows(input)
+
+
+class ColwiseGatherOutput(_Linear):
+    @torch.compiler.disable
+    def __call__(self, input: Tensor) -> Tensor:
+        self._check_replicated(input)
+        part = self._multiply(CopyToTP.apply(input, self.region.axis, True), self.layer.bias)
+        return GatherFromTP.apply(part, self.split)
+
+
+class RowwiseSplitInput(_Linear):
+    @torch.compiler.disable
+    def __call__(self, input: Tensor) -> Tensor:
+        self._check_replicated(input)
+        return self._rows(ScatterToTP.apply(input, self.split))
+
+
+@dataclass(eq=False, repr=False)
+class Vocabulary:
+    """Each rank looks up the tokens that it has, and gives zeros for the others."""
+
+    layer: nn.Module
+    name: str
+    region: Region
+    split: Split
+    look_up: Callable[[Tensor], Tensor]
+
+    @torch.compiler.disable
+    def __call__(self, input: Tensor) -> Tensor:
+        axis, size = self.region.axis, self.split.full_shape[0]
+        self.region.first_calls.check_replicated(self.name, self.layer.training, input)
+        ((start, stop),) = self.split.parts[axis.rank]
+        elsewhere = (input < start) | (input >= stop)
+        # Row 0 stands in for another rank's token. An invalid one stays invalid, so that every rank raises.
+        rows = torch.where(elsewhere, input // size * size, input - start)
+        return ReduceFromTP.apply(self.look_up(rows).masked_fill(elsewhere.unsqueeze(-1), 0), axis, True)
+
+
+@dataclass(eq=False, repr=False)
+class AdapterDropout:
+    """LoRA's dropout runs after its base layer, but on that layer's input, which is on the region's other side."""
+
+    layer: nn.Module
+    region: Region
+    is_split: bool
+    drop: Callable[[Tensor], Tensor]
+
+    @torch.compiler.disable
+    def __call__(self, input: Tensor) -> Tensor:
+        if self.is_split:
+            self.region.open(self.layer)
+        else:
+            self.region.close()
+        return self.drop(input)

@@ -1,0 +1,315 @@
+"""Splits a model's layers over the ranks that share a batch.
+
+Splits one layer.
+
+Attention is split between heads. The module that holds the projections is told how many it has left.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from itertools import accumulate, pairwise
+from typing import Any
+
+from torch import nn
+
+from lightning_zero.core.model_parallel import ModelParallel
+from lightning_zero.core.placement import Ranges, Split
+from lightning_zero.errors import SetupError
+from lightning_zero.parallel.tensor.checks import FirstCalls
+from lightning_zero.parallel.tensor.input_sync import InputSyncForward, Meeting
+from lightning_zero.parallel.tensor.layers import (
+    AdapterDropout,
+    Colwise,
+    ColwiseGatherOutput,
+    Region,
+    Rowwise,
+    RowwiseSplitInput,
+    Vocabulary,
+)
+from lightning_zero.parallel.tensor.plans import (
+    Author,
+    Kind,
+    Rule,
+    find_rules,
+    generic,
+    hugging_face_classes,
+    is_lora,
+    plain_rules,
+    with_tied_layers,
+)
+from lightning_zero.parallel.tensor.trial import FullSizes, TrialForward
+
+_SAMPLER_HINT = "Give your sampler `num_replicas=topology.data_parallel_size, rank=topology.data_parallel_rank`."
+
+
+def split_layers(model_parallel: ModelParallel, plan: Mapping[str, str] | None) -> None:
+    """It only collects the changes, and does not communicate."""
+    model, axis = model_parallel.model, model_parallel.mesh.tensor
+    rules = [rule for rule in find_rules(model, plan) if not any(map(model_parallel.is_placed, _parameters(rule)))]
+    layers = with_tied_layers(model, [layer for rule in rules for layer in plain_rules(rule)])
+    for layer in layers:
+        check_layer(layer)
+    blocks = _find_blocks(model, rules)
+    full_sizes = _split_heads(model_parallel, rules)
+    replicated_parameters: dict[int, str] = {}
+    region = Region(axis, FirstCalls(axis, replicated_parameters))
+    for layer in layers:
+        split_layer(model_parallel, layer, region)
+    replicated_parameters.update(
+        {id(p): name for name, p in model.named_parameters() if not model_parallel.is_placed(p)}
+    )
+    _patch_adapters(model_parallel, rules, region)
+    _avoid_fused_encoders(model_parallel, layers)
+    trials = {block: TrialForward(block, name, axis, full_sizes) for name, block in blocks.items()}
+    _patch_callers(model_parallel, layers, trials)
+    model_parallel.notes += _describe(model, layers, axis.size)
+
+
+def _parameters(rule: Rule) -> list[nn.Parameter]:
+    return list(rule.target.parameters()) if isinstance(rule.target, nn.Module) else [rule.target]
+
+
+def _ancestors(name: str) -> Iterator[str]:
+    """Innermost first. The model's own name is empty."""
+    while name:
+        yield (name := name.rpartition(".")[0])
+
+
+def _find_blocks(model: nn.Module, rules: list[Rule]) -> dict[str, nn.Module]:
+    """Refuse a region without a start or an end. Return one block of each kind that the user has planned."""
+    around = {
+        kind: {ancestor for rule in rules if rule.style.kind is kind for ancestor in _ancestors(rule.name)}
+        for kind in (Kind.COLWISE, Kind.ROWWISE)
+    }
+    blocks: dict[tuple[type, str], str] = {}
+    for rule in rules:
+        if rule.style.kind in (Kind.COLWISE, Kind.ROWWISE, Kind.SUMMED):
+            partner = Kind.ROWWISE if rule.style.kind is Kind.COLWISE else Kind.COLWISE
+            if not around[partner]:
+                raise SetupError(
+                    f'`{rule.name}` is "{rule.style.kind}", which needs a "{partner}" layer, and the plan has none. A '
+                    'layer on its own can be "colwise_gather_output" or "rowwise_split_input".'
+                )
+            names = (name for name in _ancestors(rule.name) if name in around[partner])
+            name = next((name for name in names if _has_forward(model.get_submodule(name))), None)
+            if name is not None and rule.author is Author.USER:
+                blocks.setdefault((type(model.get_submodule(name)), generic(rule.name)), name)
+    return {name: model.get_submodule(name) for name in blocks.values()}
+
+
+def _has_forward(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward
+
+
+def _split_heads(model_parallel: ModelParallel, rules: list[Rule]) -> FullSizes:
+    projections, size = defaultdict(list), model_parallel.mesh.tensor.size
+    for rule in rules:
+        if rule.style.kind is Kind.COLWISE and is_projection(rule.name):
+            projections[rule.name.rpartition(".")[0]].append(next(plain_rules(rule)))
+    full_sizes: FullSizes = defaultdict(dict)
+    for name, layers in projections.items():
+        attention = model_parallel.model.get_submodule(name)
+        check_heads(name, attention, [width for layer in layers for width in section_widths(layer)], size)
+        if layers[0].author is not Author.HUGGING_FACE:  # whose models are written to need none
+            for attribute, value in local_sizes(attention, size).items():
+                full_sizes[attention][attribute] = getattr(attention, attribute)
+                model_parallel.patch(attention, attribute, value)
+    return full_sizes
+
+
+def _patch_adapters(model_parallel: ModelParallel, rules: list[Rule], region: Region) -> None:
+    for rule in rules:
+        layer: Any = rule.target
+        if is_lora(layer) and rule.style.kind in (Kind.COLWISE, Kind.ROWWISE):
+            for dropout in layer.lora_dropout.values():
+                is_split = rule.style.kind is Kind.ROWWISE
+                model_parallel.patch(dropout, "forward", AdapterDropout(dropout, region, is_split, dropout.forward))
+
+
+def _avoid_fused_encoders(model_parallel: ModelParallel, layers: list[Rule]) -> None:
+    """In evaluation, torch's encoder would hand its layers' weights to one kernel, as if they were whole."""
+    for module in _containers(model_parallel.model, layers):
+        if isinstance(module, nn.TransformerEncoderLayer):
+            model_parallel.patch(module, "activation_relu_or_gelu", 0)
+        elif isinstance(module, nn.TransformerEncoder):
+            model_parallel.patch(module, "use_nested_tensor", False)
+
+
+def _containers(model: nn.Module, layers: list[Rule]) -> list[nn.Module]:
+    return list(map(model.get_submodule, dict.fromkeys(name for layer in layers for name in _ancestors(layer.name))))
+
+
+def _patch_callers(model_parallel: ModelParallel, layers: list[Rule], trials: dict[nn.Module, TrialForward]) -> None:
+    model, mesh = model_parallel.model, model_parallel.mesh
+    input_sync = Meeting(mesh, _SAMPLER_HINT)
+    limit = model_parallel.rank_timeout if mesh.tensor.rank == 0 else None  # the others may wait while it saves or logs
+    for module in _containers(model, layers):
+        forward: Any = trials.get(module)
+        if (module is model and _has_forward(module)) or "PreTrainedModel" in hugging_face_classes(module):
+            forward = InputSyncForward(module, forward or module.forward, input_sync, limit)
+        if forward is not None:
+            model_parallel.patch(module, "forward", forward)
+
+
+def _describe(model: nn.Module, layers: list[Rule], size: int) -> list[str]:
+    split = {id(p): p for layer in layers if layer.style.kind is not Kind.SUMMED for p in _parameters(layer)}
+    share = sum(p.numel() for p in split.values()) / sum(p.numel() for p in model.parameters())
+    counts = Counter((generic(layer.name), layer.style) for layer in layers)
+    return [
+        f"Tensor parallelism splits layers with {share:.0%} of the parameters over {size} ranks:",
+        *(f"  {name}: {style}{f' ({count} layers)' * (count > 1)}" for (name, style), count in counts.items()),
+    ]
+
+
+_FORWARDS = {
+    Kind.COLWISE: Colwise,
+    Kind.ROWWISE: Rowwise,
+    Kind.GATHER_OUTPUT: ColwiseGatherOutput,
+    Kind.SPLIT_INPUT: RowwiseSplitInput,
+}
+
+
+def split_layer(model_parallel: ModelParallel, rule: Rule, region: Region) -> None:
+    if rule.style.kind is Kind.SUMMED:
+        for parameter in rule.target.parameters() if isinstance(rule.target, nn.Module) else [rule.target]:
+            model_parallel.keep_replicated(parameter, model_parallel.mesh.data_size)
+    elif rule.style.kind is Kind.VOCABULARY:
+        _split_embedding(model_parallel, rule, region)
+    else:
+        _split_linear(model_parallel, rule, region)
+
+
+def check_layer(rule: Rule) -> None:
+    """Our `forward` takes the place of the layer's, so that one must do nothing more."""
+    layer, kind = rule.target, rule.style.kind
+    if kind is Kind.SUMMED:
+        return
+    if not isinstance(layer, nn.Module) or not (_is_embedding if kind is Kind.VOCABULARY else _is_linear)(layer):
+        raise SetupError(
+            f'`{rule.name}` is a {type(layer).__name__}, which cannot be "{kind}". The colwise and rowwise styles take '
+            'an `nn.Linear` outside `nn.MultiheadAttention`, or GPT-2\'s `Conv1D`, and "embedding_rowwise" takes an '
+            "`nn.Embedding`, each with its usual `forward`. Name those in `tensor_parallel_plan`."
+        )
+    if "weight" not in dict(layer.named_parameters(recurse=False)):
+        raise SetupError(f"`{rule.name}` computes its weight from other tensors. Leave it out of the plan.")
+    if kind is Kind.VOCABULARY and (layer.max_norm is not None or layer.scale_grad_by_freq):
+        raise SetupError(f"`{rule.name}` cannot be split with `max_norm` or `scale_grad_by_freq`. Leave it whole.")
+
+
+def section_widths(rule: Rule) -> list[int]:
+    """Of the projections that a linear layer fuses, or of its one."""
+    layer: Any = rule.target
+    width, shares = layer.weight.shape[_split_dim(rule)], rule.style.shares
+    if width % sum(shares):
+        raise SetupError(f"`{rule.name}` has {width} outputs, which cannot be projections of the widths {shares}.")
+    return [width // sum(shares) * share for share in shares]
+
+
+def _is_linear(layer: nn.Module) -> bool:
+    is_read_directly = isinstance(layer, nn.modules.linear.NonDynamicallyQuantizableLinear)
+    return (type(layer).forward is nn.Linear.forward and not is_read_directly) or _is_transposed(layer)
+
+
+def _is_transposed(layer: object) -> bool:
+    return isinstance(layer, nn.Module) and type(layer).__name__ == "Conv1D" and hasattr(layer, "nf")
+
+
+def _is_embedding(layer: nn.Module) -> bool:
+    only_scales = any(name.endswith("ScaledWordEmbedding") for name in hugging_face_classes(layer))
+    return type(layer).forward is nn.Embedding.forward or only_scales
+
+
+def _split_dim(rule: Rule) -> int:
+    return int(rule.style.splits_outputs == _is_transposed(rule.target))
+
+
+def _split_linear(model_parallel: ModelParallel, rule: Rule, region: Region) -> None:
+    layer: Any = rule.target
+    kind, size, widths = rule.style.kind, region.axis.size, section_widths(rule)
+    if kind in (Kind.COLWISE, Kind.ROWWISE):
+        _check_even(rule.name, widths, size)
+        names = ("nx", "nf") if _is_transposed(layer) else ("in_features", "out_features")
+        model_parallel.patch(layer, names[kind is Kind.COLWISE], sum(widths) // size)
+    elif widths == [1]:  # such as a regression head: one rank would have all of it
+        return
+    split = _split(model_parallel, layer.weight, _split_dim(rule), widths)
+    if rule.style.splits_outputs and layer.bias is not None:
+        _split(model_parallel, layer.bias, 0, widths)
+    model_parallel.patch(layer, "forward", _FORWARDS[kind](layer, rule.name, region, split, _is_transposed(layer)))
+
+
+def _split_embedding(model_parallel: ModelParallel, rule: Rule, region: Region) -> None:
+    layer: Any = rule.target
+    if layer.weight.shape[0] == 1:
+        return
+    split = _split(model_parallel, layer.weight, 0, [layer.weight.shape[0]])
+    ((start, stop),), padding = split.parts[region.axis.rank], layer.padding_idx
+    model_parallel.patch(
+        layer, "padding_idx", padding - start if padding is not None and start <= padding < stop else None
+    )
+    model_parallel.patch(layer, "forward", Vocabulary(layer, rule.name, region, split, layer.forward))
+
+
+def _check_even(name: str, widths: list[int], size: int) -> None:
+    if any(width % size for width in widths):
+        sizes = [str(each) for each in range(1, min(*widths, 16) + 1) if not any(width % each for width in widths)]
+        raise SetupError(
+            f"`{name}` has {' + '.join(map(str, widths))} features, which `tensor_parallel_size={size}` does not "
+            f'divide. These sizes would: {", ".join(sizes)}. So would the styles "colwise_gather_output" and '
+            '"rowwise_split_input".'
+        )
+
+
+def _split(model_parallel: ModelParallel, parameter: nn.Parameter, dim: int, widths: list[int]) -> Split:
+    axis = model_parallel.mesh.tensor
+    parts = tuple(ranges_of(widths, rank, axis.size) for rank in range(axis.size))
+    model_parallel.split(parameter, dim, parts, axis, model_parallel.mesh.data_size)
+    return Split(tuple(parameter.shape), dim, parts, axis)
+
+
+def ranges_of(widths: list[int], rank: int, size: int) -> Ranges:
+    """A rank's share of each section."""
+    return tuple(
+        (start + (stop - start) * rank // size, start + (stop - start) * (rank + 1) // size)
+        for start, stop in pairwise(accumulate(widths, initial=0))
+    )
+
+
+_PROJECTION = re.compile(r"(^|_)(w?[qkv]{1,3}|query|key|value|attn|attention|in_proj)($|_)", re.IGNORECASE)
+_COUNT = re.compile(r"((n|num)_?)?((attention|query|q|key_value|kv)_)?heads|n_?head|n_kv_head")
+_HEAD_WIDTH = re.compile(r"(attention_)?head_(dim|size|width)|d(im)?_(head|k)")
+_TOTAL_WIDTHS = ("all_head_size", "split_size")
+
+
+def is_projection(name: str) -> bool:
+    """Whether a layer of this name makes queries, keys or values."""
+    return _PROJECTION.search(name.rpartition(".")[2]) is not None
+
+
+def local_sizes(attention: nn.Module, size: int) -> dict[str, int]:
+    """The attributes that differ in a rank's part of the module."""
+    totals = {name: value for name in _TOTAL_WIDTHS if type(value := vars(attention).get(name)) is int}
+    return {name: value // size for name, value in (_integers(attention, _COUNT) | totals).items()}
+
+
+def check_heads(name: str, attention: nn.Module, widths: list[int], size: int) -> None:
+    """`widths` are those of its queries, keys and values."""
+    counts = set(_integers(attention, _COUNT).values())
+    for head_width in _integers(attention, _HEAD_WIDTH).values():
+        counts |= {width // head_width for width in widths if width % head_width == 0}
+    if any(count % size for count in counts):
+        heads = " and ".join(map(str, sorted(counts, reverse=True)))
+        sizes = [str(each) for each in range(1, min(counts) + 1) if not any(count % each for count in counts)]
+        raise SetupError(
+            f"`{name or type(attention).__name__}` has {heads} heads, which `tensor_parallel_size={size}` does not "
+            f"divide. These sizes would: {', '.join(sizes)}. Or leave attention out of a `tensor_parallel_plan`."
+        )
+
+
+def _integers(module: nn.Module, names: re.Pattern[str]) -> dict[str, int]:
+    return {
+        name: value for name, value in vars(module).items() if type(value) is int and value and names.fullmatch(name)
+    }

@@ -1,0 +1,116 @@
+"""Tries a user's plan on real input: a block must compute the same on split activations as on whole ones."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_zero import _private_torch
+from lightning_zero.comm.mesh import MeshAxis
+from lightning_zero.comm.sync.consensus import is_fake_backend, on_any_rank
+from lightning_zero.errors import SetupError
+from lightning_zero.parallel.tensor.layers import Probe, probe
+from lightning_zero.parallel.tensor.rng import generator_of
+
+FullSizes = dict[nn.Module, dict[str, int]]  # the attributes that were divided, as they were before
+
+_ATTEMPTS = 3  # a model summary's hooks may stand in the way of the first
+_TOLERANCE = 0.05  # of the norm: enough for 16 bits, and a wrong split is wrong altogether
+
+
+class TrialForward:
+    """The `forward` of a block. Once, it first runs twice more, in evaluation mode and leaving no trace."""
+
+    def __init__(self, block: nn.Module, name: str, axis: MeshAxis, full_sizes: FullSizes) -> None:
+        self._block, self._name, self._axis, self._full_sizes = block, name, axis, full_sizes
+        self._attempts = _ATTEMPTS
+        self.__wrapped__: Callable[..., Any] = block.forward
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._attempts:
+            self._attempt(args, kwargs)
+        return self.__wrapped__(*args, **kwargs)
+
+    @torch.compiler.disable
+    def _attempt(self, args: Any, kwargs: Any) -> None:
+        if probe.get() is not None or _private_torch.in_backward() or is_fake_backend():
+            return
+        self._attempts -= 1
+        if self._on_any_peer(not _is_repeatable(self._block, (args, kwargs))):
+            return
+        self._attempts = 0
+        full, full_is_random = self._run(args, kwargs, keeps_replicated=True)
+        try:
+            split, split_is_random = self._run(args, kwargs, keeps_replicated=False)
+        except RuntimeError as error:
+            if isinstance(error, SetupError):
+                raise
+            raise SetupError(self._complaint(f"it fails on split activations ({error})")) from error
+        is_same = len(full) == len(split) and all(map(_is_close, full, split))
+        if self._on_any_peer(not (is_same or full_is_random or split_is_random)):
+            raise SetupError(self._complaint("it computes something else on split activations than on whole ones"))
+
+    @torch.no_grad()
+    def _run(self, args: Any, kwargs: Any, keeps_replicated: bool) -> tuple[list[Tensor], bool]:
+        """Return the inputs of the rowwise layers and the block's outputs, and whether they are random."""
+        args, kwargs = _private_torch.map_tensors(Tensor.clone, (args, kwargs))
+        generator, found = generator_of(self._axis.device), Probe(keeps_replicated)
+        state, token = generator.get_state(), probe.set(found)
+        try:
+            with _restored(self._block):
+                for module in self._block.modules():
+                    vars(module).update(self._full_sizes.get(module, {}) if keeps_replicated else {}, training=False)
+                outputs = _private_torch.flatten(self.__wrapped__(*args, **kwargs))
+            is_random = not torch.equal(state, generator.get_state())
+        finally:
+            probe.reset(token)
+            generator.set_state(state)
+            torch.clear_autocast_cache()  # it has casts that take no gradient
+        return [*found.inputs, *(each for each in outputs if isinstance(each, Tensor))], is_random
+
+    def _on_any_peer(self, condition: bool) -> bool:
+        return on_any_rank(condition, self._axis.device, self._axis.group)
+
+    def _complaint(self, problem: str) -> str:
+        return (
+            f"The tensor-parallel plan does not suit `{self._name or type(self._block).__name__}`: {problem}. From a "
+            "colwise layer to its rowwise layer, each rank has only some features or heads. Mark fused projections, "
+            'as in "packed_colwise:3"; reshape with -1 in place of the number of heads and of the whole width; and '
+            'neither normalize over those features nor return them. The styles "colwise_gather_output" and '
+            '"rowwise_split_input" keep activations whole, and suit any layer.'
+        )
+
+
+def _is_repeatable(block: nn.Module, inputs: Any) -> bool:
+    """A cache would be filled, and a hook would be called."""
+    is_plain = all(isinstance(each, Tensor | int | float | str | None) for each in _private_torch.flatten(inputs))
+    hooks = (hook for module in block.modules() if module is not block for hook in _private_torch.forward_hooks(module))
+    return is_plain and all(type(hook).__module__.startswith("lightning_zero.") for hook in hooks)
+
+
+@contextmanager
+def _restored(block: nn.Module) -> Iterator[None]:
+    attributes = [vars(module) for module in block.modules()]
+    containers = [value for each in attributes for value in each.values() if type(value) in (list, dict)]
+    contents = [(container, copy.copy(container)) for container in (*attributes, *containers)]
+    buffers = [(buffer, buffer.clone()) for buffer in block.buffers()]
+    try:
+        yield
+    finally:
+        for container, content in contents:
+            container.clear()
+            (container.extend if isinstance(container, list) else container.update)(content)
+        for buffer, values in buffers:
+            buffer.data.copy_(values)
+
+
+def _is_close(full: Tensor, split: Tensor) -> bool:
+    if full.shape != split.shape or not full.is_floating_point():
+        return full.shape == split.shape
+    full, split = (each.float().nan_to_num(0, 0, 0) for each in (full, split))
+    return bool((full - split).norm() <= _TOLERANCE * full.norm())

@@ -1,0 +1,182 @@
+"""What keeps the ranks of one run together through signals and failures.
+
+Signals are noted when they come, and acted on between two batches, by all ranks at once.
+
+A handler runs between any two bytecodes, with collectives in flight, and at another place on each rank. Lightning's
+handlers communicate from there, and Python's own for Ctrl-C raises from there.
+"""
+
+from __future__ import annotations
+
+import importlib
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch.distributed as dist
+
+from lightning_zero import _private_torch
+from lightning_zero.checkpoint.load import read_together
+from lightning_zero.comm.sync.barrier import MonitoredBarrier
+from lightning_zero.comm.sync.liveness import Progress
+from lightning_zero.comm.sync.watchdog import Watchdog
+from lightning_zero.strategies import _private_lightning
+from lightning_zero.strategies.guarded_save import GuardedSave
+
+_MOST_CHARACTERS = 2000  # of an exception's text, as other ranks repeat it
+
+
+class RunGuard:
+    """From the process group's start to the teardown of one `fit`, `validate`, `test` or `predict`."""
+
+    def __init__(self, trainer: Any) -> None:
+        strategy, world = trainer.strategy, dist.group.WORLD
+        assert world is not None
+        device, timeout = strategy.root_device, _private_torch.group_timeout(world, strategy.root_device)
+        barrier, progress = MonitoredBarrier(world, device, timeout), Progress(device)
+        self._trainer, self._undo = trainer, ExitStack()
+        self.save = GuardedSave(trainer, barrier, progress)
+        self._undo.callback(self.save.end_run)
+        terminated = importlib.import_module(f"{strategy._trainer_package}.utilities.exceptions").SIGTERMException
+        self.signals = Signals(trainer, terminated, self._stop_together)
+        self._undo.enter_context(self.signals.installed())
+        self._watchdog: Watchdog | None = None
+        if barrier.has_others:
+            self._undo.enter_context(_private_lightning.around_reading(trainer, self._read))
+            self._watchdog = Watchdog(barrier.name, timeout.total_seconds(), progress, self)
+            self._undo.callback(self._watchdog.stop)
+
+    @property
+    def is_running(self) -> bool:
+        return not self._trainer.interrupted
+
+    @property
+    def needs_all(self) -> bool:
+        return self.signals.in_training
+
+    def begin_loops(self) -> None:
+        self.save.has_state = True
+        self.signals.defer_interrupts()
+
+    def report(self, exception: BaseException) -> None:
+        """Tell the other ranks of an exception. If it only follows from theirs, say so under its traceback."""
+        if self._watchdog is not None and not self.save.is_agreed:
+            own = f"{type(exception).__name__}: {str(exception)[:_MOST_CHARACTERS]}"
+            if first := self._watchdog.report(own):
+                exception.add_note(first)
+
+    def close(self) -> None:
+        self._undo.close()
+
+    def _stop_together(self) -> None:
+        self.save.is_agreed = True
+
+    def _read(self, read: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        with self._trainer.strategy._setup_errors():
+            read_together(self._trainer, read, *args, **kwargs)
+
+
+class Signals:
+    """For one run of a Trainer.
+
+    Args:
+        terminated: Lightning's `SIGTERMException`.
+        on_stop: Called before all ranks raise.
+
+    Attributes:
+        in_training: Whether the ranks are sure to meet here again.
+    """
+
+    def __init__(self, trainer: Any, terminated: type[BaseException], on_stop: Callable[[], None]) -> None:
+        self.in_training = False
+        self._trainer, self._terminated, self._on_stop = trainer, terminated, on_stop
+        self._is_fit, self._process = trainer.state.fn == "fit", os.getpid()
+        # The parent of spawned ranks waits for ever for the results of ranks that exit with 0, as Ctrl-C makes them.
+        self._is_spawned = _private_lightning.is_spawned(trainer.strategy)
+        self._has_sigterm = self._has_interrupt = False
+        self._requeues_asked = self._requeues_done = 0  # counts, since one signal may reach the ranks steps apart
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        trainer = self._trainer
+        with (
+            _private_lightning.signal_handlers(trainer, self._on_sigterm, self._on_requeue),
+            _private_lightning.between_batches(trainer, self._before_batch, self._after_training),
+        ):
+            yield
+
+    def defer_interrupts(self) -> None:
+        """Call it after Lightning has noted the handlers that it will put back."""
+        is_pythons = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        if is_pythons and self._is_fit and _is_main_thread() and not self._is_spawned:
+            signal.signal(signal.SIGINT, self._on_interrupt)
+
+    # Handlers
+
+    def _on_sigterm(self, number: int, frame: object) -> None:
+        if not self._has_sigterm and (launcher := self._trainer.strategy.launcher) is not None:
+            launcher.kill(number)
+        self._has_sigterm = True
+        if not self._is_fit:  # there is nothing to save, and ranks may have different numbers of batches
+            _private_lightning.set_received_sigterm(self._trainer)
+        elif hasattr(signal, "SIGCHLD"):  # the loader's workers may die of it too, and torch's handler would raise
+            signal.signal(signal.SIGCHLD, _private_lightning.do_nothing)
+
+    def _on_interrupt(self, number: int, frame: object) -> None:
+        if self._has_interrupt:
+            raise KeyboardInterrupt
+        self._has_interrupt = True
+        if self._trainer.is_global_zero and os.getpid() == self._process:  # forked loader workers come here too
+            os.write(2, b"\nStopping before the next training batch. Press Ctrl-C again to stop at once.\n")
+
+    def _on_requeue(self, number: int, frame: object) -> None:
+        if self._is_fit:
+            self._requeues_asked += 1
+            return
+        with _private_lightning.replaced(self._trainer, "save_checkpoint", _private_lightning.do_nothing):
+            _private_lightning.save_and_requeue(self._trainer, number)
+
+    # Between batches
+
+    @property
+    def has_news(self) -> bool:
+        return self._has_sigterm or self._has_interrupt or self._requeues_asked > self._requeues_done
+
+    def act_at_once(self) -> None:
+        """For ranks that are at different batches, and so cannot wait for the end of an accumulation."""
+        self._act_together(is_last=False, at_once=True)
+
+    def _before_batch(self) -> None:
+        self._act_together(is_last=False)
+
+    def _after_training(self) -> None:
+        self._act_together(is_last=True)
+
+    def _act_together(self, is_last: bool, at_once: bool = False) -> None:
+        news = [self._has_sigterm, self._has_interrupt, self._requeues_asked, is_last, not is_last]
+        sigterm, interrupt, requeues, some_end, some_go_on = self._trainer.strategy._share_signals(news, is_last)
+        self.in_training = not is_last
+        if some_end and some_go_on:
+            raise RuntimeError(
+                "Some ranks have finished training, and others have not. Give every rank the same number of "
+                "batches, and set `trainer.should_stop` on all of them at once."
+            )
+        stops = at_once or is_last or sigterm or interrupt
+        if requeues > self._requeues_done and (stops or not _private_lightning.is_accumulating(self._trainer)):
+            self._requeues_done = requeues
+            _private_lightning.save_and_requeue(
+                self._trainer, self._trainer.strategy.cluster_environment.requeue_signal
+            )
+        if sigterm:
+            _private_lightning.set_received_sigterm(self._trainer)
+        if sigterm or interrupt:
+            self._on_stop()
+            code = [128 + signal.SIGTERM] if self._is_spawned else []
+            raise self._terminated(*code) if sigterm else KeyboardInterrupt()
+
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
