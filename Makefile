@@ -12,7 +12,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints-dev.txt
 PYTEST := -m pytest --numprocesses $(WORKERS) --dist worksteal
 
 .PHONY: demo test test-slow test-oldest faults lint benchmark benchmark-large benchmark-experts benchmark-scaling benchmark-link convergence
-.PHONY: benchmark-tensor benchmark-overhead test-install benchmark-peers gpu-report
+.PHONY: benchmark-tensor benchmark-overhead test-install benchmark-peers gpu-report docs
 
 demo: $(VENV)/.package-installed
 	$(BIN)/python -m lightning_zero demo $(ARGS)
@@ -36,6 +36,9 @@ lint: $(VENV)/.dev-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(VENV)/.docs-installed
+	$(BIN)/mkdocs build --strict $(ARGS)
 
 benchmark: $(VENV)/.package-installed
 	$(BIN)/python benchmarks/compare.py $(ARGS)
@@ -68,10 +71,12 @@ gpu-report: $(VENV)/.dev-installed
 benchmark-experts: $(VENV)/.package-installed
 	$(BIN)/python benchmarks/experts.py $(ARGS)
 
-# torch goes first, so that no other package chooses its version.
-$(VENV)/.torch-installed: constraints-dev.txt
+$(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: set PYTHON to one.")'
-	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(PYTHON) -m venv $(VENV)
+
+# torch goes first, so that no other package chooses its version.
+$(VENV)/.torch-installed: constraints-dev.txt | $(BIN)/pip
 	$(INSTALL) torch
 	@touch $@
 
@@ -82,6 +87,11 @@ $(VENV)/.package-installed: $(VENV)/.torch-installed setup.cfg
 $(VENV)/.dev-installed: $(VENV)/.torch-installed setup.cfg
 	$(INSTALL) --editable '.[dev]'
 	@touch $@ $(VENV)/.package-installed
+
+# The `docs` extra without the package itself, since the site needs no torch.
+$(VENV)/.docs-installed: constraints-dev.txt setup.cfg | $(BIN)/pip
+	$(INSTALL) $$(sed -n '/^docs =/,/^[^ ]/s/^  *//p' setup.cfg)
+	@touch $@
 
 $(OLDEST)/.installed: constraints-oldest.txt setup.cfg
 	test -x $(OLDEST)/bin/pip || \
