@@ -3,7 +3,7 @@
 import contextlib as _contextlib
 import importlib as _importlib
 
-from lightning_zero import moe
+from lightning_zero import _moved, moe
 from lightning_zero._version import __version__
 from lightning_zero.algorithms.qadam import QAdamOptimizer
 from lightning_zero.api import full_state_dict, gathered, no_sync, parallelize, shard
@@ -26,6 +26,8 @@ __all__ = [
     "placement",
     "shard",
 ]
+
+_moved.register_old_modules()
 
 with _contextlib.suppress(ImportError):  # the `lightning` package is optional
     _importlib.import_module("lightning_zero.pytorch")

@@ -14,19 +14,20 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lightning_zero import _private_torch
-from lightning_zero.comm.mesh import Mesh, Topology
+from lightning_zero.comm.mesh import Topology
 from lightning_zero.comm.support import check_device, check_distributed
-from lightning_zero.core.engine import BufferHook, Engine, engines
+from lightning_zero.comm.sync.timeouts import RANK_TIMEOUT
+from lightning_zero.core.engine import BufferHook, engines
 from lightning_zero.core.grads.plan import GradientAccess
 from lightning_zero.core.model_parallel import joined, model_parallels_of
-from lightning_zero.core.optim.kinds import classify
 from lightning_zero.core.optim.masters import hint_at_masters
 from lightning_zero.core.param_info import synchronized_parameters
-from lightning_zero.core.params.full_params import gather_state_dict, providers_of, summon_full_params
+from lightning_zero.core.params.full_params import gather_state_dict, summon_full_params
 from lightning_zero.core.params.init import check_weights
-from lightning_zero.core.settings import RANK_TIMEOUT, Compression, OptimizerKind, Settings
+from lightning_zero.core.params.sharded import sharded_parameters_of
+from lightning_zero.core.settings import Compression, OptimizerKind, Settings
 from lightning_zero.errors import SetupError
-from lightning_zero.parallel import plan_model_parallel
+from lightning_zero.runtime import Runtime
 
 Model = TypeVar("Model", bound=nn.Module)
 Optimizers = TypeVar("Optimizers", bound=Optimizer | Sequence[Optimizer])
@@ -49,11 +50,10 @@ def parallelize(
     if module in engines or model_parallels_of(module.parameters()):
         raise SetupError("This model is split or sharded already. Call parallelize() once, before shard().")
     _require_process_group("parallelize")
-    rank_timeout = Settings(rank_timeout=rank_timeout).rank_timeout
-    model_parallel = plan_model_parallel(module, Mesh.of(topology), tensor_parallel_plan, rank_timeout)
-    model_parallel.apply(_device_of(module, None))
+    runtime = Runtime(Settings(rank_timeout=rank_timeout))
+    notes = runtime.parallelize(module, topology, tensor_parallel_plan, _device_of(module, None))
     if dist.get_rank() == 0:
-        for line in model_parallel.notes:
+        for line in notes:
             logging.getLogger("lightning_zero").info(line)
     return model
 
@@ -104,10 +104,11 @@ def shard(
         check_weights(module, weights)
     for each in optimizers:
         _forget_meta_state(each)
-    engine = Engine(module, settings, _device_of(module, device), weights)
+    runtime = Runtime(settings)
+    engine = runtime.shard(module, _device_of(module, device), weights)
     access = GradientAccess(full=stage == 1 if full_gradients is None else full_gradients, norms=True)
     try:
-        engine.set_optimizers({each: classify(each, optimizer_kind) for each in optimizers}, access)
+        runtime.attach_optimizers(optimizers, runtime.classify, access)
     except SetupError:
         engine.close()
         raise
@@ -142,8 +143,8 @@ def gathered(module: nn.Module) -> Iterator[None]:
         raise TypeError(f"gathered() takes a torch.nn.Module, not a {type(module).__name__}.")
     parameters = list(module.parameters())
     with ExitStack() as blocks:
-        for access in providers_of(parameters):
-            blocks.enter_context(summon_full_params(access.manager, parameters))
+        for owner in sharded_parameters_of(parameters):
+            blocks.enter_context(summon_full_params(owner, parameters))
         blocks.enter_context(joined(module))
         yield
 

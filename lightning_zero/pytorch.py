@@ -4,28 +4,26 @@ from lightning.pytorch import Callback
 from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from lightning_zero.strategies.bagua import BaguaHooks
-from lightning_zero.strategies.bagua_steps import AverageFirst
-from lightning_zero.strategies.moe import MoEHooks
-from lightning_zero.strategies.stage3 import MeetAfterEvaluation
-from lightning_zero.strategies.zero import ZeroHooks
+from lightning_zero.strategies.bagua import AverageFirst, BaguaBase
+from lightning_zero.strategies.moe import MoEBase
+from lightning_zero.strategies.zero import BarrierAfterEvaluation, ZeroBase
 
 __all__ = ["BaguaStrategy", "MoEStrategy", "ZeroStrategy"]
 
 
-class _MeetAfterEvaluation(MeetAfterEvaluation, Callback):
+class _BarrierAfterEvaluation(BarrierAfterEvaluation, Callback):
     pass
 
 
-class ZeroStrategy(ZeroHooks, DDPStrategy):  # type: ignore[misc]
+class ZeroStrategy(ZeroBase, DDPStrategy):  # type: ignore[misc]
     """ZeRO for `lightning.pytorch.Trainer`: DDP's weights and checkpoints, in less memory."""
 
     _misconfiguration = MisconfigurationException
-    _callback_class = _MeetAfterEvaluation
+    _callback_class = _BarrierAfterEvaluation
     _trainer_package = "lightning.pytorch"
 
 
-class MoEStrategy(MoEHooks, ZeroStrategy):  # type: ignore[misc]
+class MoEStrategy(MoEBase, ZeroStrategy):  # type: ignore[misc]
     """Expert parallelism with ZeRO for `lightning.pytorch.Trainer`: DDP's weights and checkpoints."""
 
 
@@ -33,7 +31,7 @@ class _AverageFirst(AverageFirst, Callback):
     pass
 
 
-class BaguaStrategy(BaguaHooks, DDPStrategy):  # type: ignore[misc]
+class BaguaStrategy(BaguaBase, DDPStrategy):  # type: ignore[misc]
     """Bagua's algorithms for slow networks, for `lightning.pytorch.Trainer`."""
 
     _misconfiguration = MisconfigurationException

@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 from lightning_zero import _private_torch
 from lightning_zero.algorithms.base import Algorithm, Payload
 from lightning_zero.algorithms.peers import Network
+from lightning_zero.comm.mesh import Mesh
 from lightning_zero.comm.streams import Handle
 from lightning_zero.comm.sync.consensus import AllReduceMax, on_any_rank, same_everywhere
 from lightning_zero.core.engine import Engine
@@ -66,7 +67,7 @@ class ExchangedGradBucket(FullGradBucket):
         self._state: dict[str, Any] = {}
         self._copy = FlatCopy(self, alignment) if len(self.parameters) > 1 else None
 
-    def send(self) -> Handle:
+    def reduce(self) -> Handle:
         gradients = [self._conform(position, gradient) for position, gradient in enumerate(self._take_dense())]
         if (copy := self._copy) is None:
             handle = self._exchange(self.bucket.entries[0].layout.flatten(gradients[0]), self._state)
@@ -131,7 +132,13 @@ class Replica:
     """
 
     def __init__(
-        self, module: nn.Module, settings: Settings, device: torch.device, algorithm: Algorithm, host_size: int
+        self,
+        module: nn.Module,
+        settings: Settings,
+        mesh: Mesh,
+        device: torch.device,
+        algorithm: Algorithm,
+        host_size: int,
     ) -> None:
         if any(map(split_of, module.parameters())):
             raise SetupError(
@@ -139,7 +146,7 @@ class Replica:
                 'or `MoEStrategy`, with `compression="int8"` for a slow network.'
             )
         self.algorithm, self.step, self.stepped = algorithm, 0, False
-        self.engine = Engine(module, settings, device, gradients_for=self._gradients_for)
+        self.engine = Engine(module, settings, mesh, device, gradients_for=self._gradients_for)
         self.network = Network(self.engine.comm, host_size if algorithm.hierarchical else None, algorithm._alignment)
         self._module = module
         self._weights: list[BucketWeights] = []

@@ -1,115 +1,148 @@
-"""Resuming on hosts that share no file system: only one of them has the file that rank 0 wrote."""
+"""Loads of either format, which fail on every rank or on none. A failed load leaves the state as it was."""
 
 from __future__ import annotations
 
-import contextlib
-import os
-import tempfile
-from collections.abc import Callable, Iterator
-from typing import IO, Any, NamedTuple
+import zipfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
 
 import torch
-import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
 
-from lightning_zero.comm.sync.consensus import first_failure, gather_objects
+from lightning_zero.checkpoint.reader import ShardedCheckpoint
+from lightning_zero.checkpoint.save import RunState
+from lightning_zero.checkpoint.storage import StoragePath
+from lightning_zero.comm.sync.consensus import fail_together
+from lightning_zero.core.lazy_tensor import unmapped
+from lightning_zero.core.optim.optimizer import ShardedOptimizer, check_version, restored_on_error
+from lightning_zero.core.params.init import check_weights, has_meta_tensors
+from lightning_zero.core.params.sharded import sharded_parameters_of
 from lightning_zero.errors import SetupError
-from lightning_zero.strategies import _private_lightning
 
-CHUNK_BYTES = 64 * 2**20
-
-
-class FoundCheckpoint(NamedTuple):
-    """What one rank makes of `ckpt_path`. Each looks for "last" and "hpc" by itself, and may find nothing."""
-
-    path: str | None
-    size: int | None  # of a local file
-    host: int
+Checkpoint = Mapping[str, Any]
 
 
-def read_together(trainer: Any, read: Callable[..., None], path: Any = None, *args: Any, **kwargs: Any) -> None:
-    """Have every rank resume from the same step, or raise on all. Under DDP, those that find no file start afresh."""
-    device = trainer.strategy.root_device
-    size = os.path.getsize(path) if path and os.path.isfile(path) else None
-    found = gather_objects(FoundCheckpoint(str(path) if path else None, size, trainer.node_rank), device)
-    source = max(range(len(found)), key=lambda rank: (found[rank].size is not None, found[rank].path is not None))
-    with _own_copy(found, source, device, trainer.default_root_dir) as copy:
-        read(copy or path or found[source].path, *args, **kwargs)
-    if copy:
-        _private_lightning.set_checkpoint_path(trainer, found[source].path)
-    if found[source].path:
-        _require_one_step(gather_objects(_private_lightning.loaded_step(trainer), device), found)
+class Loader:
+    """A load is `read`, `load_model`, `load_optimizers` if it resumes training, and `end`.
+
+    Args:
+        shards_model: The model will be sharded or split, so a rank keeps only some of each weight.
+
+    Attributes:
+        is_restoring: The run itself is loading, so every rank is. A user's own call may come from one rank alone.
+    """
+
+    def __init__(self, shards_model: bool) -> None:
+        self.is_restoring = False
+        self._shards_model = shards_model
+        self._backup: list[tuple[Tensor, Tensor]] = []  # each tensor of the model, and its values before the load
+        self._deferred_weights: Checkpoint | None = None
+
+    def read(
+        self,
+        path: str | Path,
+        weights_only: bool | None,
+        run: RunState,
+        is_torch_file: bool,
+        read_otherwise: Callable[[], dict[str, Any]],
+    ) -> dict[str, Any]:
+        """Open a checkpoint. `is_torch_file` is False if the user's own plugin has written it."""
+        with self._together(f"{path} could not be read", "Give every rank a whole checkpoint.", run):
+            checkpoint = self._read_lazily(path, weights_only) if is_torch_file else None
+            if checkpoint is None:
+                checkpoint = read_otherwise()
+            if self.is_restoring:
+                _check_contents(checkpoint)
+        return checkpoint
+
+    def _read_lazily(self, path: str | Path, weights_only: bool | None) -> dict[str, Any] | None:
+        """While restoring, tensors stay on the disk until it is known which shards this rank keeps."""
+        if str(path).startswith(("http://", "https://")):
+            return None
+        source = StoragePath(path)
+        if source.is_directory():
+            lazy = ["optimizer_states", "state_dict"] if self._shards_model else ["optimizer_states"]
+            return ShardedCheckpoint(source).load(weights_only, lazy if self.is_restoring else ())
+        if self.is_restoring and source.is_local and zipfile.is_zipfile(source.path):
+            return torch.load(source.path, "cpu", weights_only=weights_only, mmap=True)
+        return None
+
+    def load_model(
+        self, module: nn.Module, checkpoint: Checkpoint, strict: bool, run: RunState, load: Callable[[], None]
+    ) -> None:
+        """Call `load`. A model on the meta device has no memory yet, so its weights wait for `take_weights`."""
+        # torch copies what fits before it reports what does not, and the optimizers may fail later still.
+        self._backup = [(tensor, tensor.detach().to("cpu", copy=True)) for tensor in _local_tensors(module)]
+        way_out = "Build the model that saved it, or set `strict_loading = False` to allow missing keys."
+        with self._together("The checkpoint does not fit the model", way_out, run):
+            if self._shards_model and has_meta_tensors(module):
+                check_weights(module, checkpoint["state_dict"], strict)
+                self._deferred_weights = checkpoint["state_dict"]
+            else:
+                load()
+
+    def take_weights(self) -> Checkpoint | None:
+        weights, self._deferred_weights = self._deferred_weights, None
+        return weights
+
+    def load_optimizers(
+        self, optimizers: Sequence[Optimizer], checkpoint: Checkpoint, run: RunState, load: Callable[[Checkpoint], None]
+    ) -> None:
+        way_out = "To start from its weights alone, use `load_from_checkpoint` instead of `ckpt_path`."
+        with ExitStack() as undo, self._together("The checkpoint does not fit the optimizers", way_out, run):
+            states = []
+            for optimizer, state in zip(optimizers, checkpoint["optimizer_states"], strict=False):
+                is_sharded = isinstance(optimizer, ShardedOptimizer)
+                if is_sharded and not state:
+                    raise SetupError("it has no optimizer state.")
+                undo.enter_context(restored_on_error(optimizer))
+                states.append(state if is_sharded else unmapped(state))
+            load({**checkpoint, "optimizer_states": states})
+
+    def end(self) -> None:
+        self.is_restoring = False
+        self._backup = []
+
+    def undo(self) -> None:
+        """Put back the weights from before an unfinished load."""
+        for tensor, before in self._backup:
+            if tensor.shape == before.shape:
+                tensor.data.copy_(before)
+        self.end()
+
+    @contextmanager
+    def _together(self, problem: str, way_out: str, run: RunState) -> Iterator[None]:
+        def describe(error: Exception) -> str:
+            detail = str(error) if isinstance(error, SetupError) else f"{type(error).__name__}: {error}"
+            return f"{problem}: {detail}\n{way_out}"
+
+        try:
+            with fail_together(describe, run.device if self.is_restoring and run.can_communicate else None):
+                yield
+        except SetupError as error:
+            self.undo()
+            if isinstance(error.__cause__, FileNotFoundError):  # as under DDP, where users catch it
+                raise error.__cause__ from None
+            raise
 
 
-def _require_one_step(steps: list[object], found: list[FoundCheckpoint]) -> None:
-    if odd := next((rank for rank, step in enumerate(steps) if step != steps[0]), None):
-        raise SetupError(
-            f"The ranks found different checkpoints: on rank 0, {found[0].path} is from step {steps[0]}, and on rank "
-            f"{odd}, {found[odd].path} is from step {steps[odd]}. Remove the one that you do not want: a host that "
-            "has no file gets a copy."
-        )
+def _check_contents(checkpoint: object) -> None:
+    if not (isinstance(checkpoint, Mapping) and "state_dict" in checkpoint):
+        raise SetupError("it is not a Lightning checkpoint, since it has no `state_dict`.")
+    for saved in (checkpoint, *checkpoint.get("optimizer_states", ())):
+        check_version(saved)
 
 
-@contextlib.contextmanager
-def _own_copy(found: list[FoundCheckpoint], source: int, device: torch.device, folder: str) -> Iterator[str | None]:
-    """The path of a temporary copy of the source's file, if this rank lacks it. Each such host receives it once."""
-    rank, (path, size, _) = dist.get_rank(), found[source]
-    lacking = [r for r, each in enumerate(found) if each.size is None and each.path in (None, path)]
-    if path is None or size is None or not lacking:
-        yield None
-        return
-    receivers = {found[r].host: r for r in reversed(lacking)}
-    with contextlib.ExitStack() as files:
-        errors = _Errors()
-        file: IO[bytes] | None = None
-        with errors:
-            if rank == source:
-                file = files.enter_context(open(path, "rb"))
-            elif rank in receivers.values():
-                file = files.enter_context(_temporary_file(folder))
-        _broadcast(file, size, source, device, errors)
-        if failure := first_failure(errors.first, device):
-            raise SetupError(f"{path} could not be copied to a host that lacks it. {failure}")
-        names = gather_objects(file and file.name, device)
-        yield names[receivers[found[rank].host]] if rank in lacking else None
-        first_failure(None, device)  # every rank has opened it
-
-
-class _Errors:
-    """Keeps the first error in its blocks, since a rank that left the transfer would hang the others."""
-
-    first: str | None = None
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        if isinstance(error, OSError):
-            self.first = self.first or str(error)
-        return isinstance(error, OSError)
-
-
-def _broadcast(file: IO[bytes] | None, size: int, source: int, device: torch.device, errors: _Errors) -> None:
-    buffer = torch.empty(min(size, CHUNK_BYTES), dtype=torch.uint8)
-    for start in range(0, size, CHUNK_BYTES):
-        chunk = buffer[: size - start]
-        if file is not None and dist.get_rank() == source:
-            with errors:
-                file.readinto(chunk.numpy())  # type: ignore[attr-defined]
-        dist.broadcast(sent := chunk.to(device), source)
-        if file is not None and dist.get_rank() != source:
-            with errors:
-                file.write(chunk.copy_(sent).numpy().data)
-                file.flush()
-
-
-@contextlib.contextmanager
-def _temporary_file(folder: str) -> Iterator[IO[bytes]]:
-    """In the Trainer's folder, where there is room for checkpoints. A reader's mapping outlives the name."""
-    descriptor, path = tempfile.mkstemp(".received", ".", folder if os.path.isdir(folder) else None)
-    os.close(descriptor)
-    try:
-        with open(path, "wb") as file:
-            yield file
-    finally:
-        with contextlib.suppress(OSError):  # Windows keeps a file that is mapped
-            os.remove(path)
+def _local_tensors(module: nn.Module) -> Iterator[Tensor]:
+    """The tensors in which this rank holds the module's values."""
+    owners = sharded_parameters_of(module.parameters())
+    for owner in owners:
+        owner.reshard()
+        yield from (shard.flat for shard in owner.bucket_shards())
+    for tensor in (*module.parameters(), *module.buffers()):
+        if not (is_lazy(tensor) or tensor.is_meta) and all(owner.local_shard(tensor) is None for owner in owners):
+            yield tensor

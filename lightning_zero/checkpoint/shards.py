@@ -8,19 +8,19 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from lightning_zero import _private_torch
 from lightning_zero.checkpoint.format import Path, rebuilt
+from lightning_zero.comm.mesh import Mesh
 from lightning_zero.comm.sync.consensus import gather_objects
 from lightning_zero.core.layout import Bucket, ParamShard, TensorLayout
 from lightning_zero.core.lazy_tensor import Block, blocks_of_shard, in_full_tensor
 from lightning_zero.core.optim.optimizer import ShardedOptimizer, state_dict_with
 from lightning_zero.core.optim.state import Entry, is_per_element
 from lightning_zero.core.param_info import find_new_params
-from lightning_zero.core.params.full_params import deferred_state_dict, providers_of
-from lightning_zero.core.params.manager import ParamManager
+from lightning_zero.core.params.full_params import deferred_state_dict
+from lightning_zero.core.params.sharded import ShardedParameters, sharded_parameters_of
 from lightning_zero.core.placement import Split, split_of
 
 _NO_VALUES = (
@@ -45,9 +45,9 @@ class ShardedPlaceholder(Tensor):
     @classmethod
     def of(cls, description: Description) -> ShardedPlaceholder:
         shape, stride, dtype = description.layout
-        spread = _private_torch.make_wrapper(cls, shape, stride, torch.empty(0, dtype=dtype, device="cpu"))
-        spread.description = description
-        return spread
+        placeholders = _private_torch.make_wrapper(cls, shape, stride, torch.empty(0, dtype=dtype, device="cpu"))
+        placeholders.description = description
+        return placeholders
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -72,16 +72,17 @@ class LocalShards:
         blocks: Those that this rank is to write, by identity. Of each element, exactly one rank has a block.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, mesh: Mesh) -> None:
+        self._mesh = mesh
         self.blocks: dict[Hashable, list[Block]] = {}
-        self._common: dict[Hashable, Hashable] = {}  # the identities of whole parameters, by address
+        self._replicated: dict[Hashable, Hashable] = {}  # the identities of whole parameters, by address
         self._optimizers = 0
 
     def describe(self, tensor: Tensor) -> Description:
         """Of any tensor in this rank's checkpoint. If no other rank is known to have it, this one writes it."""
         if isinstance(tensor, ShardedPlaceholder):
             return tensor.description
-        if (identity := self._common.get(_address(tensor))) is None:
+        if (identity := self._replicated.get(_address(tensor))) is None:
             self.blocks[identity := _address(tensor)] = [Block.full(tensor.detach())]
         return Description(identity, TensorLayout.of(tensor))
 
@@ -89,28 +90,29 @@ class LocalShards:
 
     def state_dict(self, module: nn.Module, is_synchronized: bool) -> dict[str, Any]:
         """If the ranks' whole parameters are known to be equal, they share the writing of those too."""
-        accesses = providers_of(module.parameters())
-        state, names = deferred_state_dict(module, accesses), {id(p): name for name, p in module.named_parameters()}
-        spread: dict[int, ShardedPlaceholder] = {}
-        for access in accesses:
-            access.manager.barrier("saving a checkpoint")
-            spread |= self._add_kept(access.manager, names)
-        spread |= self._add_parts((p for p in module.parameters() if id(p) not in spread), names)
+        owners = sharded_parameters_of(module.parameters())
+        state = deferred_state_dict(module, owners)
+        names = {id(p): name for name, p in module.named_parameters()}
+        placeholders: dict[int, ShardedPlaceholder] = {}
+        for owner in owners:
+            owner.barrier("saving a checkpoint")
+            placeholders |= self._add_sharded(owner, names)
+        placeholders |= self._add_split((p for p in module.parameters() if id(p) not in placeholders), names)
         if is_synchronized:
             infos = find_new_params(module, [])
-            self._add_common(
-                [s.parameter for s in infos if not (s.stays_replicated or id(s.parameter) in spread)], names
+            self._add_replicated(
+                [s.parameter for s in infos if not (s.stays_replicated or id(s.parameter) in placeholders)], names
             )
         for name, value in list(state.items()):
-            state[name] = spread.get(id(value), value)
+            state[name] = placeholders.get(id(value), value)
         return state
 
-    def _add_kept(self, manager: ParamManager, names: dict[int, str]) -> dict[int, ShardedPlaceholder]:
-        spread = {}
-        for bucket_shard in (bucket_shard for unit in manager.units for bucket_shard in unit.bucket_shards):
+    def _add_sharded(self, owner: ShardedParameters, names: dict[int, str]) -> dict[int, ShardedPlaceholder]:
+        placeholders = {}
+        for bucket_shard in owner.bucket_shards():
             own = (
                 {param_shard.position: param_shard for param_shard in bucket_shard.bucket.param_shards}
-                if _writes(bucket_shard.bucket)
+                if _writes(bucket_shard.bucket, self._mesh)
                 else {}
             )
             for position, (parameter, entry) in enumerate(
@@ -123,23 +125,25 @@ class LocalShards:
                         if param_shard is None
                         else blocks_of_shard(param_shard.of_bucket_shard(bucket_shard.flat), param_shard)
                     )
-                    spread[id(parameter)] = ShardedPlaceholder.of(self._add(name, entry.layout, blocks, split))
-        return spread
+                    placeholders[id(parameter)] = ShardedPlaceholder.of(self._add(name, entry.layout, blocks, split))
+        return placeholders
 
-    def _add_parts(self, parameters: Iterable[Tensor], names: dict[int, str]) -> dict[int, ShardedPlaceholder]:
-        parts, spread = [(parameter, split) for parameter in parameters if (split := split_of(parameter))], {}
+    def _add_split(self, parameters: Iterable[Tensor], names: dict[int, str]) -> dict[int, ShardedPlaceholder]:
+        parts, placeholders = [(parameter, split) for parameter in parameters if (split := split_of(parameter))], {}
         for (part, split), turn in zip(parts, _turns([part for part, _ in parts]), strict=True):
             replicas = split.axis.partition.across
-            writes = replicas.position_of(dist.get_rank()) == int(turn * replicas.size)
+            writes = replicas.position_of(self._mesh.rank) == int(turn * replicas.size)
             blocks = [Block.full(part.detach())] if writes else []
-            spread[id(part)] = ShardedPlaceholder.of(self._add(names[id(part)], TensorLayout.of(part), blocks, split))
-        return spread
+            placeholders[id(part)] = ShardedPlaceholder.of(
+                self._add(names[id(part)], TensorLayout.of(part), blocks, split)
+            )
+        return placeholders
 
-    def _add_common(self, parameters: list[Tensor], names: dict[int, str]) -> None:
+    def _add_replicated(self, parameters: list[Tensor], names: dict[int, str]) -> None:
         plain = [parameter for parameter in parameters if is_plain(parameter.data)]
         for parameter, turn in zip(plain, _turns(plain), strict=True):
-            self._common[_address(parameter)] = names[id(parameter)]
-            if dist.get_rank() == int(turn * dist.get_world_size()):
+            self._replicated[_address(parameter)] = names[id(parameter)]
+            if self._mesh.rank == int(turn * self._mesh.world_size):
                 self.blocks[names[id(parameter)]] = [Block.full(parameter.detach())]
 
     def _add(self, identity: Hashable, own: TensorLayout, blocks: list[Block], split: Split | None) -> Description:
@@ -161,7 +165,7 @@ class LocalShards:
                 (self._optimizers, numbers[id(parameter)]), entry, param_shard, split
             )
             for parameter, bucket, param_shard, split, entry in shards.own_entries()
-            if entry and id(parameter) in numbers and _writes(bucket)
+            if entry and id(parameter) in numbers and _writes(bucket, self._mesh)
         }
         described: dict[int, Entry] = {}
         for theirs in reversed(gather_objects(own, shards.comm.device, shards.comm.group)):
@@ -205,10 +209,10 @@ def _address(tensor: Tensor) -> Hashable:
     return str(tensor.device), tensor.data_ptr(), tuple(tensor.shape), tensor.stride(), tensor.dtype
 
 
-def _writes(bucket: Bucket) -> bool:
+def _writes(bucket: Bucket, mesh: Mesh) -> bool:
     """With `shard_size`, several ranks hold the same chunk. They take turns."""
-    replicas, rank, bucket_shards = bucket.entries[0].replicas, dist.get_rank(), len(bucket.bounds) - 1
-    position, size = (rank, dist.get_world_size()) if replicas is None else (replicas.position_of(rank), replicas.size)
+    replicas, rank, bucket_shards = bucket.entries[0].replicas, mesh.rank, len(bucket.bounds) - 1
+    position, size = (rank, mesh.world_size) if replicas is None else (replicas.position_of(rank), replicas.size)
     return position // bucket_shards == bucket.key % (size // bucket_shards)
 
 

@@ -57,11 +57,11 @@ class Coordinator:
         storage.check_replaceable(target)
         # An object store cannot rename a directory.
         self._folder = target.beside() if target.is_local or target.files.isfile(target.path) else target
-        self.order = SavePlan(self._folder.url, new_stamp(), self._keys)
+        self.plan = SavePlan(self._folder.url, new_stamp(), self._keys)
         if self._folder is not target:
             storage.erase(self._folder)
         try:
-            write_marker(self._folder, self.order.stamp)
+            write_marker(self._folder, self.plan.stamp)
         except BaseException:
             self.abandon()
             raise
@@ -108,7 +108,7 @@ class Coordinator:
         self._folder.files.invalidate_cache()
         outlines = []
         for rank in range(world_size):
-            report = self._folder.files.cat_file(self._folder.child(f"{self.order.stamp}_{rank}_report"))
+            report = self._folder.files.cat_file(self._folder.child(f"{self.plan.stamp}_{rank}_report"))
             for key, offsets, sizes, span in json.loads(report):
                 if key == OUTLINE:
                     outlines.append(Span(*span))
@@ -122,8 +122,8 @@ class Coordinator:
         with contextlib.suppress(Exception):
             if folder is not self._target or METADATA not in folder.listing():
                 storage.erase(folder)
-            elif self.order.stamp.encode() not in folder.files.cat_file(folder.child(METADATA)):
-                for name in (name for name in folder.listing() if name.startswith(self.order.stamp)):
+            elif self.plan.stamp.encode() not in folder.files.cat_file(folder.child(METADATA)):
+                for name in (name for name in folder.listing() if name.startswith(self.plan.stamp)):
                     folder.files.rm_file(folder.child(name))
 
 
@@ -131,12 +131,12 @@ class Writer:
     """Any rank's side. Unless it `copies`, it reads the live tensors when it writes."""
 
     def __init__(
-        self, order: SavePlan, param_shards: LocalShards, rank: int, outline: bytes | None, copies: bool
+        self, plan: SavePlan, param_shards: LocalShards, rank: int, outline: bytes | None, copies: bool
     ) -> None:
-        self.rank, self._folder, self._prefix = rank, StoragePath(order.folder), f"{order.stamp}_{rank}_"
-        require_marker(self._folder, order.stamp)
+        self.rank, self._folder, self._prefix = rank, StoragePath(plan.folder), f"{plan.stamp}_{rank}_"
+        require_marker(self._folder, plan.stamp)
         self._items = [] if outline is None else [Item(OUTLINE, (), outline)]
-        for identity, key in order.keys.items():
+        for identity, key in plan.keys.items():
             for block in param_shards.blocks.get(identity, ()):
                 for offsets, values in block.no_larger_than(BLOCK_BYTES):
                     self._items.append(Item(key, offsets, values.to("cpu", copy=True) if copies else _alone(values)))

@@ -223,21 +223,21 @@ def _bagua_footprints(ddp: Footprint, trainable: list[nn.Parameter], devices: in
 
 
 def _lay_out(model: nn.Module, stage: int, question: Question) -> ModelState:
-    settings, slots = Settings(stage, master_weights=question.master_weights), find_new_params(model, [])
+    settings, infos = Settings(stage, master_weights=question.master_weights), find_new_params(model, [])
     if stage == 3:
-        assign_units(model, slots, settings)
-    members = [_entry(slot) for slot in reversed(slots) if slot.parameter.requires_grad or slot.unit is not None]
-    check_masters(members, slots, settings)
+        assign_units(model, infos, settings)
+    entries = [_entry(info) for info in reversed(infos) if info.parameter.requires_grad or info.unit is not None]
+    check_masters(entries, infos, settings)
     own, others = parameter_bytes(model)
     return ModelState(
-        plan_buckets(members, Collectives.bucket_bytes, 0, question.devices, question.shard_size),
+        plan_buckets(entries, Collectives.bucket_bytes, 0, question.devices, question.shard_size),
         own,
-        {member.key: ADAM_MOMENTS for member in members},
+        {member.key: ADAM_MOMENTS for member in entries},
         question.master_weights,
         others,
     )
 
 
-def _entry(slot: ParamInfo) -> BucketEntry:
+def _entry(info: ParamInfo) -> BucketEntry:
     """Under one elementwise optimizer."""
-    return slot.member(slot.finest_sharding, (0,), slot.parameter.requires_grad)
+    return info.entry(info.finest_sharding, (0,), info.parameter.requires_grad)

@@ -6,9 +6,7 @@ Its *bounds* are `size + 1` offsets: rank r's *chunk* is `bounds[r]:bounds[r + 1
 
 from __future__ import annotations
 
-import atexit
 import functools
-import time
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
@@ -19,7 +17,7 @@ from torch import Tensor
 
 from lightning_zero import _private_torch
 from lightning_zero.comm import streams
-from lightning_zero.comm.streams import CommStream, CudaCommStream, Handle, ThreadCommStream, on_comm_thread
+from lightning_zero.comm.streams import CommStream, CudaCommStream, Handle
 
 MIB = 2**20
 
@@ -105,99 +103,6 @@ class Collectives:
         ]
 
 
-class GlooCollectives(Collectives):
-    """Sends and receives, in place: gloo's own reduce-scatter is an all-reduce, and its all-gather copies twice."""
-
-    takes_segments = True
-    blocks_host = True
-    bucket_bytes = 8 * MIB
-    max_in_flight = 1
-
-    _GATHER_TAG, _EXCHANGE_TAG, _FIRST_REDUCE_TAG = 0, 1, 2
-    _FIRST_THREAD_TAG = 2**30
-
-    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
-        super().__init__(group, device)
-        # glibc returns free memory to the system beyond twice the largest block (under 32 MiB) that it has seen
-        # freed. Show it one, never touched, or each backward pass faults its gradients' pages in anew.
-        torch.empty(31 * MIB, dtype=torch.uint8, device=device)
-        _let_gloo_finish_at_exit()
-
-    @functools.cached_property
-    def comm_stream(self) -> CommStream:
-        return ThreadCommStream()
-
-    def expect(self, sizes: Sequence[int], bounds: Sequence[int], output: Tensor, tag: int) -> None:
-        """Gloo sends only to a posted receive. Posted early, a gradient leaves at once, while it is in the cache."""
-        parts = output.split([stop - start for _, start, stop in _overlaps(sizes, bounds, self.rank)])
-        self.expected[tag] = [self._receive(part, self._peers()[0], self._FIRST_REDUCE_TAG + tag) for part in parts]
-
-    def reduce_scatter(
-        self, segments: Sequence[Tensor], bounds: Sequence[int], output: Tensor, divisor: float, tag: int | None = None
-    ) -> Handle:
-        own = segments_in_shard(segments, bounds, self.rank)
-        sizes, peers = [part.numel() for part in own], self._peers()
-        inboxes = {peer: output if peer == peers[0] else torch.empty_like(output) for peer in peers}
-        terms = {peer: inbox.split(sizes) for peer, inbox in inboxes.items()} | {self.rank: tuple(own)}
-        works = [] if tag is None else self.expected.pop(tag, [])
-        tag = self._EXCHANGE_TAG if tag is None else self._FIRST_REDUCE_TAG + tag
-        works += [self._receive(part, peer, tag) for peer in (peers[1:] if works else peers) for part in terms[peer]]
-        for peer in peers:
-            works += [self._send(part, peer, tag) for part in segments_in_shard(segments, bounds, peer)]
-
-        def add_in_rank_order() -> None:  # so that a sum does not depend on who owns it
-            totals, one = terms.pop(peers[0]), output.new_ones(1)
-            for count, rank in enumerate(sorted(terms)):
-                for total, term in zip(totals, terms[rank], strict=True):
-                    # `addr_` scales both terms as it adds them, in one pass over memory.
-                    total[None].addr_(one, term, beta=1 if count else 1 / divisor, alpha=1 / divisor)
-
-        return Handle(works, segments, self.device).then(add_in_rank_order)
-
-    def all_gather(self, segments: Sequence[Tensor], bounds: Sequence[int]) -> Handle:
-        own, peers = segments_in_shard(segments, bounds, self.rank), self._peers()
-        works = [
-            self._receive(part, peer, self._GATHER_TAG)
-            for peer in peers
-            for part in segments_in_shard(segments, bounds, peer)
-        ]
-        works += [self._send(part, peer, self._GATHER_TAG) for peer in peers for part in own]
-        return Handle(works, segments, self.device)
-
-    def all_reduce(self, segments: Sequence[Tensor], divisor: float) -> Handle:
-        if not on_comm_thread():
-            return super().all_reduce(segments, divisor)
-        for segment in segments:  # gloo's own would pair up with whatever another rank's main thread has started
-            bounds = even_bounds(segment.numel(), self.size)
-            own = self._own_shard(segment, bounds)
-            total = torch.empty_like(own)
-            self.reduce_scatter([segment], bounds, total, divisor).wait()
-            own.copy_(total)
-            self.all_gather([segment], bounds).wait()
-        return Handle([], segments, self.device)
-
-    def all_to_all(self, parts: Sequence[Tensor], inbox: Tensor) -> Handle:
-        works = [self._receive(inbox[peer], peer, self._EXCHANGE_TAG) for peer in self._peers() if inbox.numel()]
-        works += [self._send(parts[peer], peer, self._EXCHANGE_TAG) for peer in self._peers() if parts[peer].numel()]
-        inbox[self.rank] = parts[self.rank]
-        return Handle(works, [*parts, inbox], self.device)
-
-    def swap(self, values: Tensor, partners: Sequence[int], inbox: Tensor) -> Handle:
-        """Receives first, or the notice that one is posted would queue behind this rank's own data."""
-        works = [self._receive(part, peer, self._EXCHANGE_TAG) for part, peer in zip(inbox, partners, strict=True)]
-        works += [self._send(values, peer, self._EXCHANGE_TAG) for peer in partners]
-        return Handle(works, [values, inbox], self.device)
-
-    def _peers(self) -> list[int]:
-        return [rank for rank in range(self.size) if rank != self.rank]
-
-    def _send(self, tensor: Tensor, peer: int, tag: int) -> Any:
-        return self.group.send([as_real(tensor)], peer, tag + self._FIRST_THREAD_TAG * on_comm_thread())
-
-    def _receive(self, tensor: Tensor, peer: int, tag: int) -> Any:
-        return self.group.recv([as_real(tensor)], peer, tag + self._FIRST_THREAD_TAG * on_comm_thread())
-
-
 class SoloCollectives(Collectives):
     """For a group of one rank: nothing travels."""
 
@@ -218,15 +123,9 @@ class SoloCollectives(Collectives):
         return Handle([], [], self.device)
 
 
-def collectives_for(group: dist.ProcessGroup, device: torch.device) -> Collectives:
-    # Gloo's sends take CPU tensors only.
-    sends = device.type == "cpu" and group.size() > 1 and _private_torch.backend_name(group, device) == "gloo"
-    return GlooCollectives(group, device) if sends else Collectives(group, device)
-
-
 def segments_in_shard(segments: Sequence[Tensor], bounds: Sequence[int], rank: int) -> list[Tensor]:
     sizes = [segment.numel() for segment in segments]
-    return [segments[index][start:stop] for index, start, stop in _overlaps(sizes, bounds, rank)]
+    return [segments[index][start:stop] for index, start, stop in overlaps(sizes, bounds, rank)]
 
 
 def even_bounds(numel: int, size: int) -> list[int]:
@@ -234,13 +133,7 @@ def even_bounds(numel: int, size: int) -> list[int]:
     return [numel * rank // size for rank in range(size + 1)]
 
 
-@functools.cache
-def _let_gloo_finish_at_exit() -> None:
-    """Gloo's threads need the GIL to drop a finished collective, and abort the process if Python has shut down."""
-    atexit.register(time.sleep, 0.1)
-
-
-def _overlaps(sizes: Sequence[int], bounds: Sequence[int], rank: int) -> Iterator[tuple[int, int, int]]:
+def overlaps(sizes: Sequence[int], bounds: Sequence[int], rank: int) -> Iterator[tuple[int, int, int]]:
     """Each segment that reaches into a rank's chunk, with the range of it that does."""
     offset = 0
     for index, size in enumerate(sizes):

@@ -9,21 +9,21 @@ import torch
 import torch.distributed as dist
 
 from lightning_zero import _private_torch
-from lightning_zero.comm.collectives import Collectives, SoloCollectives, collectives_for
-from lightning_zero.comm.mesh import Partition
+from lightning_zero.comm.collectives import Collectives, SoloCollectives
+from lightning_zero.comm.gloo import GlooCollectives
+from lightning_zero.comm.mesh import Mesh, Partition
 from lightning_zero.comm.streams import InFlightQueue
 from lightning_zero.comm.sync.barrier import MonitoredBarrier
 from lightning_zero.comm.sync.consensus import AllReduceMax, DesyncCheck, TimedAllReduce
-
-_pools: weakref.WeakKeyDictionary[dist.ProcessGroup, list[CommContext]] = weakref.WeakKeyDictionary()
 
 
 class CommContext:
     """All ranks, on a group that one sharded model uses at a time."""
 
-    def __init__(self, world: dist.ProcessGroup, device: torch.device) -> None:
+    def __init__(self, mesh: Mesh, device: torch.device) -> None:
+        self.mesh = mesh
         self.device = device
-        self.timeout: timedelta = _private_torch.group_timeout(world, device)
+        self.timeout: timedelta = _private_torch.group_timeout(mesh.group, device)
         self.group: dist.ProcessGroup = dist.new_group(timeout=self.timeout)
         self.collectives = collectives_for(self.group, device)
         self.rank, self.size = self.collectives.rank, self.collectives.size
@@ -35,15 +35,14 @@ class CommContext:
         self._subgroups: dict[Partition, Collectives] = {}
 
     @classmethod
-    def lease(cls, holder: object, device: torch.device) -> CommContext:
+    def lease(cls, holder: object, mesh: Mesh, device: torch.device) -> CommContext:
         """A channel that is free on every rank, held until `release()` or until `holder` is collected."""
-        world = dist.group.WORLD
-        assert world is not None
-        pool = _pools.setdefault(world, [])
-        taken = AllReduceMax([not comm._is_free(device) for comm in pool], device).read() if pool else []
+        pool: list[CommContext] = mesh.group_cache.contexts
+        taken = AllReduceMax([not comm._is_free(device) for comm in pool], device, mesh.group).read() if pool else []
         if all(taken):
-            pool.append(cls(world, device))
+            pool.append(cls(mesh, device))
         comm = pool[[*taken, 0].index(0)]
+        comm.mesh = mesh
         comm._holder = weakref.ref(holder)
         return comm
 
@@ -76,3 +75,9 @@ class CommContext:
         """Return once every rank has come, or raise."""
         self._barrier(call, "each holds a part of the optimizer state", way_out, patient)
         self.desync_check.verify()
+
+
+def collectives_for(group: dist.ProcessGroup, device: torch.device) -> Collectives:
+    # Gloo's sends take CPU tensors only.
+    sends = device.type == "cpu" and group.size() > 1 and _private_torch.backend_name(group, device) == "gloo"
+    return GlooCollectives(group, device) if sends else Collectives(group, device)

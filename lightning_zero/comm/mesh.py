@@ -11,9 +11,9 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NoReturn
 
 import torch
@@ -50,10 +50,10 @@ class Partition:
         return all(len(group) == self.size for group in self.groups)
 
     def group_of(self, rank: int) -> tuple[int, ...]:
-        return self.groups[self._seats[rank][0]]
+        return self.groups[self._positions[rank][0]]
 
     def position_of(self, rank: int) -> int:
-        return self._seats[rank][1]
+        return self._positions[rank][1]
 
     @cached_property
     def across(self) -> Partition:
@@ -62,19 +62,44 @@ class Partition:
 
     def cut_by(self, key: Callable[[int], Hashable]) -> Partition:
         """Each group, cut further."""
-        return Partition.by(len(self._seats), lambda rank: (self._seats[rank][0], key(rank)))
+        return Partition.by(len(self._positions), lambda rank: (self._positions[rank][0], key(rank)))
 
     def new_group(self, timeout: timedelta) -> dist.ProcessGroup:
         """This rank's. Every rank calls it."""
         return dist.new_subgroups_by_enumeration([list(group) for group in self.groups], timeout)[0]
 
     @cached_property
-    def _seats(self) -> dict[int, tuple[int, int]]:
+    def _positions(self) -> dict[int, tuple[int, int]]:
         return {rank: (number, i) for number, group in enumerate(self.groups) for i, rank in enumerate(group)}
 
 
-_connections: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[object, tuple[dist.ProcessGroup, MonitoredBarrier]]]
-_connections = weakref.WeakKeyDictionary()  # by the world that they belong to
+@dataclass
+class AxisGroups:
+    """What the ranks along one axis have set up together."""
+
+    group: dist.ProcessGroup
+    barrier: MonitoredBarrier
+    cpu_group: Any = None  # a gloo group of the same ranks, made on first use
+
+
+@dataclass
+class GroupCache:
+    """Every process group that we have made. Groups cost time and device memory, so later models reuse them."""
+
+    axes: dict[tuple[Partition, torch.device], AxisGroups] = field(default_factory=dict)
+    contexts: list[Any] = field(default_factory=list)  # see `CommContext.lease`
+
+
+_caches: weakref.WeakKeyDictionary[dist.ProcessGroup, GroupCache] = weakref.WeakKeyDictionary()
+
+
+def _job_group() -> dist.ProcessGroup:
+    assert dist.group.WORLD is not None
+    return dist.group.WORLD
+
+
+def _group_cache() -> GroupCache:
+    return _caches.setdefault(_job_group(), GroupCache())
 
 
 @dataclass(frozen=True)
@@ -116,16 +141,33 @@ class MeshAxis:
         self.partition, self.size, self.rank = partition, partition.size, partition.position_of(rank)
 
     def connect(self, device: torch.device) -> MeshAxis:
-        """Every rank calls it. Models with the same partition share the group."""
-        world = dist.group.WORLD
-        assert world is not None
-        known, key = _connections.setdefault(world, {}), (self.partition, device)
-        if key not in known:
-            timeout = _private_torch.group_timeout(world, device)
+        """Create the process group, or reuse that of an earlier model. Every rank of the mesh calls it."""
+        known = _group_cache().axes
+        if (self.partition, device) not in known:
+            timeout = _private_torch.group_timeout(_job_group(), device)
             group = self.partition.new_group(timeout)
-            known[key] = group, MonitoredBarrier(group, device, timeout)
-        (self.group, self.barrier), self.device = known[key], device
+            known[self.partition, device] = AxisGroups(group, MonitoredBarrier(group, device, timeout))
+        self._groups = known[self.partition, device]
+        self.group = self._groups.group
+        self.barrier = self._groups.barrier
+        self.device = device
         return self
+
+    def all_gather_on_cpu(self, message: Tensor, limit: timedelta | None) -> list[Tensor]:
+        """Gather CPU tensors of one size without waiting for the device. It raises RuntimeError after `limit`."""
+        if is_fake_backend():
+            return [message] * self.size
+        limit = limit or _private_torch.group_timeout(self.group, self.device)
+        if self._groups.cpu_group is None:
+            store = dist.PrefixStore(f"{self.barrier.name}/hosts", _private_torch.default_store())
+            self._groups.cpu_group = dist.ProcessGroupGloo(store, self.rank, self.size, limit)
+        group = self._groups.cpu_group
+        peers = [rank for rank in range(self.size) if rank != self.rank]
+        messages = [message if rank == self.rank else torch.empty_like(message) for rank in range(self.size)]
+        receives = [group.recv([messages[peer]], peer, 0) for peer in peers]
+        for work in receives + [group.send([message], peer, 0) for peer in peers]:
+            work.wait(limit)
+        return messages
 
     def __deepcopy__(self, memo: Any) -> MeshAxis:
         return self
@@ -144,14 +186,27 @@ class Mesh:
     topology: Topology
     world_size: int
     rank: int
+    shard_size: int | None = None
 
     @classmethod
-    def of(cls, topology: Topology) -> Mesh:
-        running = dist.is_available() and dist.is_initialized()
-        return cls(topology, dist.get_world_size(), dist.get_rank()) if running else cls(topology, 1, 0)
+    def of(cls, topology: Topology, shard_size: int | None = None) -> Mesh:
+        """The mesh over all ranks of the running job, or over one rank if there is none."""
+        if not (dist.is_available() and dist.is_initialized()):
+            return cls(topology, 1, 0, shard_size)
+        return cls(topology, dist.get_world_size(), dist.get_rank(), shard_size)
 
     def __post_init__(self) -> None:
         require_divisor("tensor_parallel_size", self.topology.tensor_parallel_size, self.world_size, "ranks")
+        require_divisor("shard_size", self.shard_size or 1, self.world_size, "ranks")
+
+    @property
+    def group(self) -> dist.ProcessGroup:
+        """The process group of all the mesh's ranks."""
+        return _job_group()
+
+    @property
+    def group_cache(self) -> GroupCache:
+        return _group_cache()
 
     @property
     def data_size(self) -> int:
@@ -167,36 +222,52 @@ class Mesh:
         return MeshAxis(Partition.by(self.world_size, lambda rank: rank // size), self.rank)
 
     @cached_property
+    def data(self) -> MeshAxis:
+        """The ranks that hold the same slice of each layer, and get different batches."""
+        return MeshAxis(self.tensor.partition.across, self.rank)
+
+    @cached_property
     def expert(self) -> MeshAxis:
         """Neighbours among the ranks that have the same part of each layer."""
         tensor, size = self.topology.tensor_parallel_size, self.topology.expert_parallel_size
         require_divisor("expert_parallel_size", size, self.data_size, "data-parallel ranks")
         return MeshAxis(Partition.by(self.world_size, lambda rank: (rank % tensor, rank // (tensor * size))), self.rank)
 
+    def shard_groups(self, replicas: Partition | None) -> Partition | None:
+        """The shard axis, for parameters that have these replicas. None stands for all ranks."""
+        return shard_groups(replicas, self.world_size, self.shard_size)
+
+    def replicate_groups(self, replicas: Partition | None) -> Partition | None:
+        """The replicate axis of hybrid sharding (HSDP): the ranks that hold the same shard. None if no two do."""
+        within = self.shard_groups(replicas)
+        if within is None or within.size == (replicas.size if replicas else self.world_size):
+            return None
+        return _holders_of_same_shard(replicas, within)
+
+
+@lru_cache(maxsize=64)
+def _holders_of_same_shard(replicas: Partition | None, within: Partition) -> Partition:
+    return within.across if replicas is None else replicas.cut_by(within.position_of)
+
+
+@lru_cache(maxsize=64)
+def shard_groups(replicas: Partition | None, world_size: int, shard_size: int | None) -> Partition | None:
+    """The ranks over which a bucket is cut: its replicas within one block of `shard_size` ranks. None for all."""
+    if shard_size is None or shard_size == world_size:
+        return replicas
+    shard_group = (replicas or Partition((tuple(range(world_size)),))).cut_by(lambda rank: rank // shard_size)
+    if not shard_group.is_even:
+        raise SetupError(
+            f"`shard_size={shard_size}` would cut some parameters into more pieces than others. It must divide the "
+            f"{world_size} ranks, and be a multiple of the number of ranks that split a layer."
+        )
+    return shard_group
+
 
 def require_divisor(name: str, size: int, total: int, what: str) -> None:
     if total % size:
         sizes = ", ".join(str(size) for size in range(1, total + 1) if total % size == 0)
         raise SetupError(f"`{name}={size}` does not divide the number of {what}, {total}. These would: {sizes}.")
-
-
-_links: weakref.WeakKeyDictionary[dist.ProcessGroup, Any] = weakref.WeakKeyDictionary()  # gloo groups, by the team's
-
-
-def exchange_between_hosts(message: Tensor, axis: MeshAxis, limit: timedelta | None) -> list[Tensor]:
-    """Every rank's message, all CPU tensors of one size. It raises RuntimeError once `limit` has passed."""
-    if is_fake_backend():
-        return [message] * axis.size
-    limit = limit or _private_torch.group_timeout(axis.group, axis.device)
-    if axis.group not in _links:
-        store = dist.PrefixStore(f"{axis.barrier.name}/hosts", _private_torch.default_store())
-        _links[axis.group] = dist.ProcessGroupGloo(store, axis.rank, axis.size, limit)
-    link, peers = _links[axis.group], [rank for rank in range(axis.size) if rank != axis.rank]
-    messages = [message if rank == axis.rank else torch.empty_like(message) for rank in range(axis.size)]
-    receives = [link.recv([messages[peer]], peer, 0) for peer in peers]
-    for work in receives + [link.send([message], peer, 0) for peer in peers]:
-        work.wait(limit)
-    return messages
 
 
 def all_reduce_activation(term: Tensor, axis: MeshAxis, overwrite: bool) -> Tensor:

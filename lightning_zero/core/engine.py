@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -16,15 +16,18 @@ from torch.optim import Optimizer
 
 from lightning_zero import _private_torch
 from lightning_zero.comm.context import CommContext
+from lightning_zero.comm.mesh import Mesh
+from lightning_zero.comm.sync.consensus import AllReduceMax
 from lightning_zero.core import replicas
-from lightning_zero.core.grads.buckets import FullGradBucket, ShardedGradBucket
+from lightning_zero.core.grads.buckets import FullGradBucket, GradBucket, ShardedGradBucket
+from lightning_zero.core.grads.hooks import BackwardPass, BackwardWatcher
 from lightning_zero.core.grads.plan import BucketPlan, GradBucketFactory, GradientAccess
-from lightning_zero.core.grads.reducer import BackwardPass, BackwardWatcher, GatedReduction, Observation, Reducer, Task
+from lightning_zero.core.grads.reducer import Observation, Reducer
 from lightning_zero.core.optim.masters import check_masters
-from lightning_zero.core.optim.optimizer import shard_optimizer, unshard
+from lightning_zero.core.optim.optimizer import shard_optimizer, unshard_optimizer
 from lightning_zero.core.optim.step import OptimizerShards
 from lightning_zero.core.param_info import ParamInfo, find_new_params, mark_shared_memory, synchronized_parameters
-from lightning_zero.core.params.backward import GatheringPass, PacedReduction
+from lightning_zero.core.params.base import Parameters
 from lightning_zero.core.params.init import has_meta_tensors, initialize, leave_meta_device
 from lightning_zero.core.params.sharded import ShardedParameters
 from lightning_zero.core.placement import placement, split_of
@@ -51,6 +54,7 @@ class Engine:
         self,
         module: nn.Module,
         settings: Settings,
+        mesh: Mesh,
         device: torch.device,
         weights: Mapping[str, Any] | None = None,
         gradients_for: GradBucketFactory = FullGradBucket,
@@ -59,9 +63,9 @@ class Engine:
         if settings.stage == 3:
             _private_torch.STAGE_3.check()
         places = places_model(module, settings)
-        replicas.check_replicas(module, device, settings.broadcast_buffers, anywhere=places)
+        replicas.check_replicas(module, mesh, device, settings.broadcast_buffers, anywhere=places)
         self.settings = settings
-        self.comm = CommContext.lease(self, device)
+        self.comm = CommContext.lease(self, mesh, device)
         self.plan = BucketPlan(settings, self.comm, gradients_for)
         self.optimizers: dict[Optimizer, OptimizerKind] = {}
         self.listening = self.syncing = True
@@ -74,46 +78,41 @@ class Engine:
         self._dormant: list[ParamInfo] = []  # frozen so far
         self._addresses: list[int] = []
         self._grouping: list[list[int]] | None = None
-        self._watcher = BackwardWatcher(self._begin)
-        self.parameters: ShardedParameters | None = None
+        self._watcher = BackwardWatcher(self._begin_backward)
         self._infos += find_new_params(module, [])
-        self._has_backward_collectives = any(
-            placement(info.parameter)._has_backward_collectives for info in self._infos
-        )
+        self.parameters = self._make_parameters(module)
         if places:
             self._place(module, weights)
-        full = (p for p in synchronized_parameters(module).values() if self.bucket_shard_of(p) is None)
+        full = (p for p in synchronized_parameters(module).values() if self.parameters.local_shard(p) is None)
         replicas.broadcast_parameters(((parameter, parameter) for parameter in full), self.comm)
         self.broadcast_buffers()
         self._watch(self._infos)
 
+    def _make_parameters(self, module: nn.Module) -> Parameters:
+        communicates = any(placement(info.parameter)._has_backward_collectives for info in self._infos)
+        if self.settings.stage < 3:
+            return Parameters(communicates)
+        mark_shared_memory(self._infos)
+        return ShardedParameters(
+            module, self._infos, self.settings, self.comm, self.plan.routes, communicates, self._watcher.enter
+        )
+
     def _place(self, module: nn.Module, weights: Mapping[str, Any] | None) -> None:
-        """At stage 3 each unit goes to the device, and is sharded, before the next."""
-        if self.settings.stage == 3:
-            mark_shared_memory(self._infos)
-            self.parameters = ShardedParameters(module, self._infos, self.settings, self.comm, self.plan.routes)
-            self.parameters.manager.gated = self._has_backward_collectives
-            self.parameters.manager.enter_backward = self.enter_backward
+        """Bring the model to the device. At stage 3 each unit is sharded before the next one goes there."""
         unset = leave_meta_device(module, self._infos, self.comm.device)
-        if self.parameters is not None:
-            self.parameters.follow(self.plan.lay_out(self.plan.entries(self._infos, {})))
+        if self.parameters.is_sharded:
+            self.parameters.apply_layout(self.plan.lay_out(self.plan.entries(self._infos, {})))
         module.to(self.comm.device)
         if unset:
-            initialize(module, unset, self.comm, self.parameters.manager if self.parameters else None, weights)
-
-    def bucket_shard_of(self, parameter: Tensor) -> Tensor | None:
-        """At stage 3, the chunk that has this rank's piece of the parameter."""
-        if self.parameters is None or not self.parameters.manager.manages(parameter):
-            return None
-        return self.parameters.manager.bucket_shard_of(parameter).flat
+            initialize(module, unset, self.comm, self.parameters, weights)
 
     @contextmanager
     def updating(self) -> Iterator[None]:
-        """Around an optimizer's step."""
+        """The context of an optimizer's step."""
         self._watcher.settle()
-        with self.parameters.manager.updating_shards("an optimizer step") if self.parameters else nullcontext():
+        with self.parameters.updating():
             self.refresh()
-            with _private_torch.without_torch_function() if self.parameters else nullcontext():
+            with self.parameters.raw_access():
                 yield
 
     def set_masters(self, originals: Mapping[int, Tensor]) -> None:
@@ -131,15 +130,20 @@ class Engine:
         """Shard these, and let go of any others."""
         for optimizer in [optimizer for optimizer in self._shards if optimizer not in optimizers]:
             self._shards.pop(optimizer).detach()
+        needs_shards = self.comm.size > 1 or self.parameters.is_sharded or self.settings.master_weights
         for optimizer, kind in optimizers.items():
             if optimizer not in self.optimizers:
-                unshard(optimizer)
-                if kind != "global" and (self.comm.size > 1 or self.parameters or self.settings.master_weights):
+                unshard_optimizer(optimizer)
+                if kind != "global" and needs_shards:
                     self._shards[optimizer] = OptimizerShards(optimizer, kind, self)
                     shard_optimizer(self._shards[optimizer])
         self.optimizers, self._grouping = dict(optimizers), None
-        self._access = access if self.comm.size > 1 else access._replace(full=True)
+        self._access = self._agree_on(access) if self.comm.size > 1 else access._replace(full=True)
         self.refresh()
+
+    def _agree_on(self, access: GradientAccess) -> GradientAccess:
+        """A callback may exist on one rank only, and all ranks must choose the same collectives."""
+        return GradientAccess(*map(bool, AllReduceMax(access, self.comm.device, self.comm.mesh.group).read()))
 
     @property
     def reduces_every_backward(self) -> bool:
@@ -163,8 +167,7 @@ class Engine:
 
     def release_optimizers(self) -> None:
         """It does not communicate, since it also runs after one rank's exception."""
-        if self.parameters is not None:
-            self.parameters.manager.reshard()
+        self.parameters.reshard()
         for gradients in self.plan.buckets:
             gradients.drop()
         for shards in self._shards.values():
@@ -175,8 +178,7 @@ class Engine:
         """Leave a plain module behind. At stage 3 every rank calls it."""
         self.release_optimizers()
         self._watcher.close()
-        if self.parameters is not None:
-            self.parameters.make_whole()
+        self.parameters.close()
         if (module := self.module()) is not None:
             engines.pop(module, None)
         self.comm.release()
@@ -213,7 +215,7 @@ class Engine:
 
     def _add_late_parameters(self) -> None:
         if (module := self.module()) is not None and (infos := find_new_params(module, self._infos)):
-            replicas.check_replicas(module, self.comm.device, with_buffers=False)
+            replicas.check_replicas(module, self.comm.mesh, self.comm.device, with_buffers=False)
             replicas.broadcast_from_rank_0([info.parameter for info in infos], self.comm)
             self._add_params(infos)
 
@@ -236,14 +238,14 @@ class Engine:
                 )
                 for m in entries
             ],
+            self.comm.mesh,
             self.comm.device,
             "The ranks train different parameters",
             "Freeze the same parameters and build the same optimizers on every rank.",
         )
         check_masters(entries, self._infos, self.settings)
         self.plan.rebuild(entries, self._infos, self._access)
-        if self.parameters is not None:
-            self.parameters.follow(self.plan.layout)
+        self.parameters.apply_layout(self.plan.layout)
         self._dormant = [info for info in self._infos if not info.planned]
         names = {id(info.parameter): info.name for info in self._infos}
         for number, optimizer in enumerate(self.optimizers):
@@ -251,34 +253,30 @@ class Engine:
                 own = [
                     g for g in self.plan.buckets if g.bucket.is_sharded and number in g.bucket.entries[0].optimizer_ids
                 ]
-                self._shards[optimizer].follow(own, names)
+                self._shards[optimizer].apply_layout(own, names)
 
     # The backward pass
 
-    def _begin(self) -> BackwardPass:
+    def _begin_backward(self) -> BackwardPass:
+        """The autograd hooks call this at the first gradient of each pass."""
         if not self.listening:
-            return self._local_pass()
-        if reduces := self.syncing or self.reduces_every_backward:
-            forward = self.parameters.agree_on_forward() if self.parameters else None
-            self.refresh()
-        active = [
+            return self.parameters.local_backward()
+        if not (self.syncing or self.reduces_every_backward):  # stage 1 accumulates on each rank, as DDP does
+            for gradients in self._active_buckets():
+                gradients.unreduced = True
+            return self.parameters.local_backward()
+        schedule = self.parameters.reduce_schedule()
+        self.refresh()
+        return Reducer(self._active_buckets(), self._infos, self.comm, schedule, not self.syncing, self._end_backward)
+
+    def _active_buckets(self) -> list[GradBucket]:
+        return [
             gradients
             for gradients in self.plan.buckets
             if gradients.unreduced or any(parameter.requires_grad for parameter in gradients.parameters)
         ]
-        if reduces:
-            task = Task(active, self._infos, self.comm, accumulating=not self.syncing, on_finish=self._finish)
-            if self.parameters is None or forward is None:
-                return (GatedReduction if self._has_backward_collectives else Reducer)(task)
-            return PacedReduction(task, self.parameters.manager, forward)
-        for gradients in active:
-            gradients.unreduced = True
-        return self._local_pass()
 
-    def _local_pass(self) -> BackwardPass:
-        return GatheringPass(self.parameters.manager) if self.parameters else BackwardPass()
-
-    def _finish(self, observations: dict[int, Observation]) -> None:
+    def _end_backward(self, observations: dict[int, Observation]) -> None:
         if observations:
             self.plan.learn(self._infos, observations)
             self._replan()

@@ -13,8 +13,9 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from lightning_zero.comm.mesh import shard_groups
 from lightning_zero.comm.quantization import BLOCK, ERROR_DTYPE, ROW_BYTES
-from lightning_zero.core.layout import Bucket, BucketEntry, shard_groups
+from lightning_zero.core.layout import Bucket, BucketEntry
 from lightning_zero.core.optim.masters import SIXTEEN_BITS
 from lightning_zero.core.optim.optimizer import plain_class
 from lightning_zero.core.placement import split_of

@@ -11,15 +11,14 @@ import math
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from functools import cached_property, lru_cache
+from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from lightning_zero.comm.mesh import Partition
-from lightning_zero.errors import SetupError
+from lightning_zero.comm.mesh import Partition, shard_groups
 
 ALIGNMENT = 8  # elements; CUDA's fused kernels vectorize only over aligned pointers
 LARGE_BYTES = 2**18  # from here on, a message of its own costs less than a copy
@@ -175,20 +174,6 @@ def plan_buckets(
     arrival = {entry.key: position for position, entry in enumerate(entries)}
     runs = sorted(_runs(entries, bucket_bytes), key=lambda run: arrival[run[-1].key])
     return [_lay_out(run, owners, *seats[run[0].replicas]) for run in runs]
-
-
-@lru_cache(maxsize=64)
-def shard_groups(replicas: Partition | None, world_size: int, shard_size: int | None) -> Partition | None:
-    """The ranks over which a bucket is cut: its replicas within one block of `shard_size` ranks. None for all."""
-    if shard_size is None or shard_size == world_size:
-        return replicas
-    shard_group = (replicas or Partition((tuple(range(world_size)),))).cut_by(lambda rank: rank // shard_size)
-    if not shard_group.is_even:
-        raise SetupError(
-            f"`shard_size={shard_size}` would cut some parameters into more pieces than others. It must divide the "
-            f"{world_size} ranks, and be a multiple of the number of ranks that split a layer."
-        )
-    return shard_group
 
 
 def is_dense(tensor: Tensor) -> bool:

@@ -26,11 +26,11 @@ from torch.utils.hooks import RemovableHandle
 from lightning_zero import _private_torch
 from lightning_zero.comm.mesh import Mesh, MeshAxis
 from lightning_zero.comm.sync.consensus import same_everywhere
+from lightning_zero.comm.sync.timeouts import RANK_TIMEOUT
 from lightning_zero.core.lazy_tensor import drop_pages, local_slice_of
-from lightning_zero.core.parameters import ShardedParameter, providers
 from lightning_zero.core.placement import PLACEMENT, Placement, Split, split_of
 from lightning_zero.core.replicas import DIFFERENT_WRITES, check_replicas, checksum
-from lightning_zero.core.settings import RANK_TIMEOUT
+from lightning_zero.core.sharded_param import ShardedParameter, providers
 from lightning_zero.errors import SetupError
 
 _ABSENT = object()
@@ -122,7 +122,7 @@ class ModelParallel:
     def apply(self, device: torch.device | None) -> None:
         """Cut rank 0's values, which travel over `device`. Every rank calls it. With None there are no other ranks."""
         if device is not None:
-            check_replicas(self.model, device, with_buffers=False, anywhere=True)
+            check_replicas(self.model, self.mesh, device, with_buffers=False, anywhere=True)
         groups: dict[MeshAxis | None, dist.ProcessGroup | None] = {}
         for parameter, placement in self._placements.values():
             axis = None if placement._split is None else placement._split.axis
@@ -138,7 +138,7 @@ class ModelParallel:
     def _connect(self, axis: MeshAxis | None, device: torch.device) -> dist.ProcessGroup | None:
         """Return the group of the replicas."""
         if axis is None:
-            return dist.group.WORLD
+            return self.mesh.group
         return MeshAxis(axis.connect(device).partition.across, self.mesh.rank).connect(device).group
 
     @contextmanager

@@ -14,12 +14,12 @@ from torch import Tensor, nn
 
 from lightning_zero import _private_torch
 from lightning_zero.comm.context import CommContext
-from lightning_zero.comm.mesh import Partition
+from lightning_zero.comm.mesh import Mesh, Partition
 from lightning_zero.comm.sync.consensus import first_failure, gather_objects, same_everywhere
 from lightning_zero.core.layout import TensorLayout
 from lightning_zero.core.param_info import synchronized_parameters
-from lightning_zero.core.parameters import ShardedParameter
 from lightning_zero.core.placement import placement
+from lightning_zero.core.sharded_param import ShardedParameter
 from lightning_zero.errors import SetupError
 
 
@@ -28,25 +28,28 @@ def synchronized_buffers(module: nn.Module) -> dict[str, Tensor]:
     return {name: buffer for name, buffer in module.named_buffers() if name not in ignored}
 
 
-def check_replicas(module: nn.Module, device: torch.device, with_buffers: bool = True, anywhere: bool = False) -> None:
+def check_replicas(
+    module: nn.Module, mesh: Mesh, device: torch.device, with_buffers: bool = True, anywhere: bool = False
+) -> None:
     """Raise on every rank unless all have a model of the same shapes, on `device` unless they may be `anywhere`."""
     parameters = synchronized_parameters(module)
     tensors = parameters | (synchronized_buffers(module) if with_buffers else {})
-    if failure := first_failure(_unready(tensors, {} if anywhere else parameters, device), device):
+    if failure := first_failure(_unready(tensors, {} if anywhere else parameters, device), device, mesh.group):
         raise SetupError(failure)
     require_same(
         [(name, _describe(tensor, name in parameters)) for name, tensor in tensors.items()],
+        mesh,
         device,
         "The ranks' models differ",
         "Build the same model on every rank.",
     )
 
 
-def require_same(entries: list[tuple[str, str]], device: torch.device, problem: str, way_out: str) -> None:
+def require_same(entries: list[tuple[str, str]], mesh: Mesh, device: torch.device, problem: str, way_out: str) -> None:
     """Compare (name, description) pairs across ranks by their descriptions, and name the first difference."""
-    if same_everywhere([description for _, description in entries], device):
+    if same_everywhere([description for _, description in entries], device, mesh.group):
         return
-    first, *others = gather_objects(entries, device)
+    first, *others = gather_objects(entries, device, mesh.group)
     for rank, other in enumerate(others, 1):
         for ours, theirs in zip_longest(first, other, fillvalue=("nothing", "")):
             if ours[1] != theirs[1]:

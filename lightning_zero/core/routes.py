@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
-
 import torch
 
 from lightning_zero.comm.collectives import Collectives
 from lightning_zero.comm.context import CommContext
 from lightning_zero.comm.hybrid import HybridCollectives
-from lightning_zero.comm.mesh import Partition, require_divisor
 from lightning_zero.comm.quantization import ERROR_DTYPE, QuantizedCollectives
-from lightning_zero.core.layout import Bucket, Sharding, shard_groups
+from lightning_zero.core.layout import Bucket, Sharding
 from lightning_zero.core.settings import Settings
 
 
@@ -20,28 +17,24 @@ class Routes:
 
     def __init__(self, settings: Settings, comm: CommContext) -> None:
         self._settings, self._comm = settings, comm
-        require_divisor("shard_size", settings.shard_size or 1, comm.size, "ranks")
 
     def within_shard_group(self, bucket: Bucket) -> Collectives:
         """Exact, among the ranks over which the bucket is cut."""
-        return self._comm.collectives_among(self._shard_group(bucket))
+        return self._comm.collectives_among(self._comm.mesh.shard_groups(bucket.entries[0].replicas))
 
     def of(self, bucket: Bucket) -> Collectives:
         """For its gradients. Unless those are sparse, `rank` and `size` are those of the bucket's bounds."""
         comm, replicas = self._comm, bucket.entries[0].replicas
         if bucket.sharding is Sharding.SPARSE:
             return comm.collectives_among(replicas)
-        within, shard_group = self.within_shard_group(bucket), self._shard_group(bucket)
-        if self._settings.shard_size is None:
+        within = self.within_shard_group(bucket)
+        if comm.mesh.shard_size is None:
             return self._compressed(within, bucket, bucket.size)
-        if shard_group is None or shard_group.size == (replicas.size if replicas else comm.size):
+        if (replicate_groups := comm.mesh.replicate_groups(replicas)) is None:
             return within  # nothing leaves the host
-        across = comm.collectives_among(_same_shard(replicas, shard_group))
-        across, bounds = self._compressed(across, bucket, bucket.shard_numel), bucket.bounds
-        return HybridCollectives(within, across, comm.collectives.comm_stream, bounds if bucket.is_sharded else None)
-
-    def _shard_group(self, bucket: Bucket) -> Partition | None:
-        return shard_groups(bucket.entries[0].replicas, self._comm.size, self._settings.shard_size)
+        across = self._compressed(comm.collectives_among(replicate_groups), bucket, bucket.shard_numel)
+        bounds = bucket.bounds if bucket.is_sharded else None
+        return HybridCollectives(within, across, comm.collectives.comm_stream, bounds)
 
     def _compressed(self, exact: Collectives, bucket: Bucket, numel: int) -> Collectives:
         """Errors are state, and only a sharded bucket has a place for state in a checkpoint."""
@@ -53,8 +46,3 @@ class Routes:
 
 def can_be_quantized(bucket: Bucket) -> bool:
     return bucket.dtype.is_floating_point and bucket.sharding is not Sharding.SPARSE
-
-
-@lru_cache(maxsize=64)
-def _same_shard(replicas: Partition | None, shard_group: Partition) -> Partition:
-    return shard_group.across if replicas is None else replicas.cut_by(shard_group.position_of)

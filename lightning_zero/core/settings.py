@@ -10,14 +10,13 @@ from typing import Literal, get_args
 
 import torch
 
+from lightning_zero.comm.sync.timeouts import RANK_TIMEOUT
 from lightning_zero.errors import SetupError
 
 OptimizerKind = Literal["elementwise", "tensorwise", "global"]
 Compression = Literal["int8"]
 
 STAGES = (1, 2, 3)
-RANK_TIMEOUT = timedelta(seconds=20)
-TRAINING_PATIENCE = 3  # times `rank_timeout`: in training, a late rank is more likely to be loading data
 _REDUCE_DTYPES = {name: getattr(torch, name) for name in ("float16", "bfloat16", "float32", "float64")}
 
 

@@ -94,6 +94,12 @@ class MoE(nn.Module):
         self.shared = SharedExperts(hidden_size, shared_size, gated, activation, **factory) if shared_size else None
         self._stats = RouterStats()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        if "_ledger" in state:  # its name in release 0.1
+            state["_stats"] = state.pop("_ledger")
+        super().__setstate__(state)
+
     @property
     def load(self) -> Tensor | None:
         """How many of this rank's tokens chose each expert in the latest call, dropped ones included."""

@@ -8,8 +8,8 @@ from datetime import timedelta
 from torch import nn
 
 from lightning_zero.comm.mesh import Mesh
+from lightning_zero.comm.sync.timeouts import RANK_TIMEOUT
 from lightning_zero.core.model_parallel import ModelParallel
-from lightning_zero.core.settings import RANK_TIMEOUT
 from lightning_zero.parallel.expert.dispatch import split_experts
 from lightning_zero.parallel.tensor.parallelize import split_layers
 

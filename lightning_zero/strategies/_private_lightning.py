@@ -153,6 +153,17 @@ def signal_handlers(trainer: Any, sigterm: Callable[..., None], requeue: Callabl
         yield
 
 
+def replace_save_checkpoint(trainer: Any, save: Callable[..., None]) -> Any:
+    """Return what the Trainer's instance had there before, or None.
+
+    This is the one patch that outlasts its run. Users save after `fit`, and in the handler of its exception, and those
+    saves need the same guard against a hang. The next run replaces it.
+    """
+    earlier = vars(trainer).get("save_checkpoint")
+    trainer.save_checkpoint = save
+    return earlier
+
+
 def save_and_requeue(trainer: Any, signal_number: int) -> None:
     connector = trainer._signal_connector
     type(connector)._slurm_sigusr_handler_fn(connector, signal_number, None)

@@ -58,9 +58,9 @@ def register_with_aliases(registry: Any, name: str, cls: type[Any], description:
         registry.register(name + suffix, factory, text, override=True, start_method=start_method, **arguments)
 
 
-def require_own_name(cls: type[Any], hooks: type[Any]) -> None:
-    """A user's subclass that kept our name would take it over. Ours are those that list `hooks` as a base."""
-    if cls.strategy_name == hooks.strategy_name and hooks not in cls.__bases__:
+def require_own_name(cls: type[Any], base: type[Any]) -> None:
+    """A user's subclass that kept our name would take it over. Ours are those that list `base` as a base."""
+    if cls.strategy_name == base.strategy_name and base not in cls.__bases__:
         raise cls._misconfiguration(f'Set `strategy_name = "..."` on {cls.__name__} before you register it.')
 
 

@@ -1,19 +1,21 @@
 """`BaguaStrategy`, without its base class."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, ClassVar
 
 import torch
 from torch.optim import Optimizer
+from typing_extensions import override
 
 from lightning_zero import _private_torch
-from lightning_zero.algorithms.asynchronous import AsyncModelAverage, AsyncReplica
+from lightning_zero.algorithms.asynchronous import AsyncReplica
 from lightning_zero.algorithms.base import Algorithm, check_flag
 from lightning_zero.algorithms.catalog import build_algorithm, name_of
 from lightning_zero.algorithms.replica import Replica
-from lightning_zero.core.engine import Engine
+from lightning_zero.checkpoint.save import Saver
 from lightning_zero.core.settings import Settings
 from lightning_zero.strategies import _private_lightning
 from lightning_zero.strategies.arguments import (
@@ -22,11 +24,25 @@ from lightning_zero.strategies.arguments import (
     register_with_aliases,
     require_own_name,
 )
-from lightning_zero.strategies.bagua_steps import BaguaStepHooks
+from lightning_zero.strategies.bagua_runtime import BaguaRuntime
+from lightning_zero.strategies.base import StrategyBase
+from lightning_zero.strategies.resilience import SignalState
+from lightning_zero.strategies.wrapper import ShardedModule
 
 
-class BaguaHooks(BaguaStepHooks):
+class AverageFirst:
+    """A callback, since the strategy's own hooks come after those of the user, who should see equal replicas."""
+
+    def on_validation_start(self, trainer: Any, module: Any) -> None:
+        trainer.strategy._average()
+
+    on_train_end = on_validation_start
+
+
+class BaguaBase(StrategyBase):
     strategy_name: ClassVar[str] = "bagua"
+    _runtime: BaguaRuntime
+    _acts_on_signal = False
     _optimizers_are_early = False  # `configure_ddp` has built them
 
     def __init__(
@@ -88,11 +104,15 @@ class BaguaHooks(BaguaStepHooks):
         with self._setup_errors():
             self.algorithm = build_algorithm(algorithm, given, _shared_arguments(named))
             self.flatten = check_flag("flatten", flatten)
-            self._settings = Settings(
+            settings = Settings(
                 stage=1, optimizer_kind="global", bucket_size_mb=bucket_size_mb, broadcast_buffers=broadcast_buffers
             )
             check_launch_arguments(timeout, start_method)
         super().__init__(
+            BaguaRuntime(settings, self.algorithm),
+            Saver(),
+            tensor_parallel_size=1,
+            may_split=False,
             accelerator=accelerator,
             parallel_devices=parallel_devices,
             cluster_environment=cluster_environment,
@@ -104,58 +124,158 @@ class BaguaHooks(BaguaStepHooks):
         )
 
     @classmethod
+    @override
     def register_strategies(cls, strategy_registry: Any) -> None:
-        require_own_name(cls, BaguaHooks)
+        require_own_name(cls, BaguaBase)
         register_with_aliases(strategy_registry, cls.strategy_name, cls, cls.__name__)
 
+    # Set-up
+
+    @override
+    def _needs_callback(self, trainer: Any) -> bool:
+        return bool(trainer.state.fn == "fit")
+
+    @override
     def _set_up_fit(self, trainer: Any) -> None:
         super()._set_up_fit(trainer)
         assert self._replica is not None
-        trainer.callbacks.insert(0, self._callback_class())
-        network, name = self._replica.network, name_of(type(self.algorithm))
+        network = self._replica.network
         between = "" if network.is_flat else f", between {network.peers.size} hosts"
-        self._log([f"Bagua's {name} on {self.world_size} ranks{between}."])
+        self._log([f"Bagua's {name_of(type(self.algorithm))} on {self.world_size} ranks{between}."])
 
-    def _make_engine(self, module: torch.nn.Module, weights: Mapping[str, Any] | None) -> Engine:
-        runs_free = isinstance(self.algorithm, AsyncModelAverage) and torch.distributed.get_world_size() > 1
-        cls = AsyncReplica if runs_free else Replica
-        self._replica = cls(module, self._settings, self.root_device, self.algorithm, self.num_processes)
-        return self._replica.engine
-
+    @override
     def configure_ddp(self) -> None:
         """Start from rank 0's weights, and run the algorithm from now on. It checks the optimizers here."""
+        self._runtime.algorithm = self.algorithm
+        self._runtime.host_size = self.num_processes
         super().configure_ddp()
         if not self.optimizers and self._trainer is not None:
             super().setup_optimizers(self._trainer)
             self._optimizers_are_early = True
-        if not self.optimizers:  # a unit test with no Trainer
-            assert self.lightning_module is not None
-            leaves = _private_torch.flatten(self.lightning_module.configure_optimizers())
-            self._prepare([leaf for leaf in leaves if isinstance(leaf, Optimizer)])
-        elif all(map(_private_lightning.is_placeholder, self.optimizers)):
-            self._prepare([])
+        with self._setup_errors():
+            if not self.optimizers:  # a unit test with no Trainer
+                leaves = _private_torch.flatten(self._module.configure_optimizers())
+                self._runtime.prepare([leaf for leaf in leaves if isinstance(leaf, Optimizer)])
+            elif all(map(_private_lightning.is_placeholder, self.optimizers)):
+                self._runtime.prepare([])
 
+    @override
     def setup_optimizers(self, trainer: Any) -> None:
         """Build the module's optimizers, unless `configure_ddp` has just done so."""
         if not self._optimizers_are_early:
             super().setup_optimizers(trainer)
         self._optimizers_are_early = False
 
-    def _shard_optimizers(self) -> bool:
-        if changed := super()._shard_optimizers():
-            assert self._engine is not None
-            self._prepare(list(self._engine.optimizers))
-        return changed
+    @property
+    def _replica(self) -> Replica | None:
+        return self._runtime.replica
 
-    def _prepare(self, optimizers: list[Optimizer]) -> None:
-        assert self._replica is not None
-        with self._setup_errors():
-            self.algorithm.prepare(optimizers, self._replica.network.peers)
-        self._replica.follow()
-        self._watch_steps(optimizers)
+    # Steps
+
+    @override
+    def on_train_start(self) -> None:
+        """The algorithm's step follows from the Trainer's count, so a checkpoint needs nothing of ours."""
+        super().on_train_start()
+        if self._replica is not None:
+            self._replica.start_at(self._trainer.global_step // max(len(self.optimizers), 1))
+
+    @override
+    @contextmanager
+    def _step(self, name: str, args: tuple[Any, ...]) -> Iterator[None]:
+        replica = self._replica if name == "training_step" else None
+        if replica is not None:
+            if replica.is_alone and isinstance(self.model, ShardedModule):
+                self.model.buffers_due = False
+            replica.begin_step()
+        with super()._step(name, args):
+            yield
+        is_manual = replica is not None and not self._module.automatic_optimization
+        if replica is not None and is_manual and (not replica.engine.optimizers or replica.any_stepped()):
+            replica.end_step()
+
+    @override
+    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
+        """Every rank comes here, also one whose loss scaler skips the optimizer's own `step`."""
+        if (replica := self._replica) is None:
+            return super().optimizer_step(optimizer, closure, model, **kwargs)
+
+        def then_mix() -> Any:
+            loss = closure()
+            replica.before_update(_private_lightning.real_optimizer(optimizer))
+            return loss
+
+        output = super().optimizer_step(optimizer, then_mix, model, **kwargs)
+        self._end_automatic_step()
+        return output
+
+    def _end_automatic_step(self) -> None:
+        if self._replica is not None and self._replica.stepped and self._module.automatic_optimization:
+            self._replica.end_step()
+
+    # Signals
+
+    @override
+    def _share_signals(self, own: SignalState) -> SignalState:
+        """Asynchronous ranks must not wait for each other here, so their averaging rounds carry the signals."""
+        if self._acts_on_signal:  # the ranks are at different batches, so only the signals themselves count
+            return super()._share_signals(own._replace(has_finished=0, has_more_batches=0))
+        self._end_automatic_step()  # in case the user's code has stepped the optimizer without Lightning's proxy
+        replica = self._replica
+        if not isinstance(replica, AsyncReplica) or replica.keeps_step:
+            return super()._share_signals(own)
+        replica.has_signal = self._has_signal
+        replica.on_signal = self._act_on_signal
+        if own.has_finished:
+            replica.finish()
+            return super()._share_signals(own)
+        replica.advance()
+        return SignalState()
+
+    def _has_signal(self) -> bool:
+        if self._guard is None or self._acts_on_signal or self._trainer.interrupted:
+            return False
+        return self._guard.signals.in_training and self._guard.signals.has_signal
+
+    def _act_on_signal(self) -> None:
+        assert self._guard is not None
+        with _private_lightning.replaced(self, "_acts_on_signal", True):
+            self._guard.signals.act_at_once()
+
+    # Replicas that have drifted apart are averaged before anyone evaluates or saves them
+
+    def _average(self, again: bool = False) -> None:
+        if self._replica is not None and not self._interrupted:
+            self._replica.average(again)
+
+    @override
+    def on_validation_start(self) -> None:
+        self._average()  # `AverageFirst` has done so, unless the Tuner has taken the callbacks away
+        super().on_validation_start()
+
+    @override
+    def on_train_end(self) -> None:
+        self._average(again=True)  # callbacks such as EMA have just put each rank's own weights in
+        super().on_train_end()
+
+    @override
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        self._average()
+        return super().lightning_module_state_dict()
+
+    @override
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        if self._replica is not None and not self._interrupted:
+            self._replica.average_state(_private_lightning.real_optimizer(optimizer))
+        return super().optimizer_state(optimizer)
+
+    @override
+    def on_exception(self, exception: BaseException) -> None:
+        super().on_exception(exception)
+        if self._replica is not None:
+            self._replica.abandon(exception)
 
 
 def _shared_arguments(own: Mapping[str, object]) -> list[str]:
     """Those of the strategy that every algorithm takes."""
-    names = list(inspect.signature(BaguaHooks.__init__).parameters)[1:-1]
+    names = list(inspect.signature(BaguaBase.__init__).parameters)[1:-1]
     return [name for name in names if name not in own]

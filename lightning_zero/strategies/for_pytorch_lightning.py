@@ -4,26 +4,24 @@ from pytorch_lightning import Callback
 from pytorch_lightning.strategies import DDPStrategy, StrategyRegistry
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
-from lightning_zero.strategies.bagua import BaguaHooks
-from lightning_zero.strategies.bagua_steps import AverageFirst
-from lightning_zero.strategies.moe import MoEHooks
-from lightning_zero.strategies.stage3 import MeetAfterEvaluation
-from lightning_zero.strategies.zero import ZeroHooks
+from lightning_zero.strategies.bagua import AverageFirst, BaguaBase
+from lightning_zero.strategies.moe import MoEBase
+from lightning_zero.strategies.zero import BarrierAfterEvaluation, ZeroBase
 
 
-class _MeetAfterEvaluation(MeetAfterEvaluation, Callback):
+class _BarrierAfterEvaluation(BarrierAfterEvaluation, Callback):
     pass
 
 
-class ZeroStrategy(ZeroHooks, DDPStrategy):
+class ZeroStrategy(ZeroBase, DDPStrategy):
     """ZeRO for `pytorch_lightning.Trainer`: DDP's weights and checkpoints, in less memory."""
 
     _misconfiguration = MisconfigurationException
-    _callback_class = _MeetAfterEvaluation
+    _callback_class = _BarrierAfterEvaluation
     _trainer_package = "pytorch_lightning"
 
 
-class MoEStrategy(MoEHooks, ZeroStrategy):
+class MoEStrategy(MoEBase, ZeroStrategy):
     """Expert parallelism with ZeRO for `pytorch_lightning.Trainer`: DDP's weights and checkpoints."""
 
 
@@ -31,7 +29,7 @@ class _AverageFirst(AverageFirst, Callback):
     pass
 
 
-class BaguaStrategy(BaguaHooks, DDPStrategy):
+class BaguaStrategy(BaguaBase, DDPStrategy):
     """Bagua's algorithms for slow networks, for `pytorch_lightning.Trainer`."""
 
     _misconfiguration = MisconfigurationException

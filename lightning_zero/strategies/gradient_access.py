@@ -7,6 +7,9 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
+from lightning_zero.core.grads.plan import GradientAccess
+from lightning_zero.core.settings import Settings
+
 _GRADIENT_HOOKS = frozenset(
     {
         "backward",
@@ -21,6 +24,13 @@ _GRADIENT_HOOKS = frozenset(
 )
 _GRADIENT_NAMES = frozenset({"grad", "grad_norm", "clip_grad_norm_", "get_total_norm"})
 _LIGHTNING = frozenset({"pytorch_lightning", "lightning_fabric", "lightning"})
+
+
+def gradient_access(module: Any, trainer: Any, settings: Settings) -> GradientAccess:
+    is_visible = find_gradient_reader(module, trainer) is not None
+    clips = trainer is not None and bool(trainer.gradient_clip_val) and trainer.gradient_clip_algorithm != "value"
+    full = settings.stage == 1 and is_visible if settings.full_gradients is None else settings.full_gradients
+    return GradientAccess(full, norms=is_visible or clips)
 
 
 def find_gradient_reader(module: Any, trainer: Any) -> str | None:

@@ -16,7 +16,7 @@ from lightning_zero.comm.sync.barrier import MonitoredBarrier
 from lightning_zero.comm.sync.liveness import Progress
 from lightning_zero.comm.sync.store import BRIEF_SECONDS, Store
 from lightning_zero.core.optim.optimizer import ShardedOptimizer
-from lightning_zero.core.params.full_params import providers_of
+from lightning_zero.core.params.sharded import sharded_parameters_of
 from lightning_zero.core.placement import placement
 from lightning_zero.errors import RanksAbsentError
 from lightning_zero.strategies import _private_lightning
@@ -40,9 +40,8 @@ class GuardedSave:
         self._obstacle: str | None = None
         self._weights_note: str | None = None
         self._undo = contextlib.ExitStack()
-        own = vars(trainer).get("save_checkpoint")
+        own = _private_lightning.replace_save_checkpoint(trainer, self)
         self._users_own: Callable[..., None] | None = own._users_own if isinstance(own, GuardedSave) else own
-        trainer.save_checkpoint = self
 
     def __call__(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
         if not dist.is_initialized():
@@ -106,7 +105,7 @@ class GuardedSave:
         parameters = list(self._trainer.lightning_module.parameters())
         if not self.has_state or self._is_half_stepped():
             return "There were no sound weights to save either."
-        if providers_of(parameters) or any(placement(parameter).split_size > 1 for parameter in parameters):
+        if sharded_parameters_of(parameters) or any(placement(parameter).split_size > 1 for parameter in parameters):
             return "No rank has the whole weights, so those were not saved either."
         try:
             writer = Store(self._barrier.name, BRIEF_SECONDS).claim("weights", f"{dist.get_rank()} {path}")

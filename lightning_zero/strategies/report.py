@@ -59,7 +59,7 @@ def describe(engine: Engine, reader: str | None, accumulation: int) -> list[str]
         lines.append("Every rank keeps whole gradients, since `full_gradients=True`.")
     elif engine.plan.access.full:
         lines.append(
-            f"Every rank keeps whole gradients, since {reader} can see them. If their norms are enough, "
+            f"Every rank keeps whole gradients, since {reader or 'code on another rank'} can see them. If their norms are enough, "
             "`full_gradients=False` saves memory and a third of the traffic."
         )
     memory = memory_of(engine, accumulation)

@@ -14,12 +14,12 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
 from lightning_zero import _private_torch
-from lightning_zero.checkpoint.load import read_together
+from lightning_zero.checkpoint.resume import ResumePath
 from lightning_zero.comm.sync.barrier import MonitoredBarrier
 from lightning_zero.comm.sync.liveness import Progress
 from lightning_zero.comm.sync.watchdog import Watchdog
@@ -27,6 +27,16 @@ from lightning_zero.strategies import _private_lightning
 from lightning_zero.strategies.guarded_save import GuardedSave
 
 _MOST_CHARACTERS = 2000  # of an exception's text, as other ranks repeat it
+
+
+class SignalState(NamedTuple):
+    """What a rank knows between two batches. The ranks all-reduce it, and each takes the maximum of every field."""
+
+    sigterm: int = 0
+    interrupt: int = 0
+    requeues: int = 0  # how often SLURM has asked for one
+    has_finished: int = 0
+    has_more_batches: int = 0
 
 
 class RunGuard:
@@ -74,9 +84,17 @@ class RunGuard:
     def _stop_together(self) -> None:
         self.save.is_agreed = True
 
-    def _read(self, read: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        with self._trainer.strategy._setup_errors():
-            read_together(self._trainer, read, *args, **kwargs)
+    def _read(self, read: Callable[..., None], path: Any = None, *args: Any, **kwargs: Any) -> None:
+        """Wraps the Trainer's reading of `ckpt_path`, so that hosts without the file get a copy."""
+        trainer = self._trainer
+        with trainer.strategy._setup_errors():
+            resume = ResumePath(path, trainer.node_rank, trainer.strategy.root_device)
+            with resume.local_copy(trainer.default_root_dir) as copy:
+                read(copy or path or resume.source, *args, **kwargs)
+            if copy:
+                _private_lightning.set_checkpoint_path(trainer, resume.source)
+            if resume.source:
+                resume.require_same_step(_private_lightning.loaded_step(trainer))
 
 
 class Signals:
@@ -142,7 +160,7 @@ class Signals:
     # Between batches
 
     @property
-    def has_news(self) -> bool:
+    def has_signal(self) -> bool:
         return self._has_sigterm or self._has_interrupt or self._requeues_asked > self._requeues_done
 
     def act_at_once(self) -> None:
@@ -156,8 +174,8 @@ class Signals:
         self._act_together(is_last=True)
 
     def _act_together(self, is_last: bool, at_once: bool = False) -> None:
-        news = [self._has_sigterm, self._has_interrupt, self._requeues_asked, is_last, not is_last]
-        sigterm, interrupt, requeues, some_end, some_go_on = self._trainer.strategy._share_signals(news, is_last)
+        own = SignalState(self._has_sigterm, self._has_interrupt, self._requeues_asked, is_last, not is_last)
+        sigterm, interrupt, requeues, some_end, some_go_on = self._trainer.strategy._share_signals(own)
         self.in_training = not is_last
         if some_end and some_go_on:
             raise RuntimeError(

@@ -27,8 +27,7 @@ class ShardedModule(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self.buffers_due and self._engine.has_buffers:
-            if self._engine.parameters is not None:
-                self._engine.parameters.manager.barrier("the broadcast of buffers")
+            self._engine.parameters.barrier("the broadcast of buffers")
             self._engine.broadcast_buffers()
         with _private_torch.split_compiled_graphs(self):
             output = self.module(*args, **kwargs)

@@ -1,16 +1,20 @@
 """`ZeroStrategy`, without its base class."""
 
 from datetime import timedelta
-from typing import Any, ClassVar, Literal, get_args
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from typing_extensions import override
 
+from lightning_zero.checkpoint.save import CheckpointFormat, Saver
 from lightning_zero.comm.mesh import Topology
+from lightning_zero.comm.sync.timeouts import RANK_TIMEOUT
 from lightning_zero.core.optim.masters import hint_at_masters
-from lightning_zero.core.settings import RANK_TIMEOUT, STAGES, Compression, OptimizerKind, Settings
+from lightning_zero.core.settings import STAGES, Compression, OptimizerKind, Settings
 from lightning_zero.errors import SetupError
 from lightning_zero.parallel.tensor.plans import check_plan
+from lightning_zero.runtime import Runtime, topology_of
 from lightning_zero.strategies.arguments import (
     StartMethod,
     check_launch_arguments,
@@ -18,15 +22,25 @@ from lightning_zero.strategies.arguments import (
     register_with_aliases,
     require_own_name,
 )
+from lightning_zero.strategies.base import StrategyBase
 from lightning_zero.strategies.gradient_access import find_gradient_reader
 from lightning_zero.strategies.report import Memory, describe, memory_of
-from lightning_zero.strategies.tensor import TensorHooks
 
-CheckpointFormat = Literal["full", "sharded"]
+_AVERAGING_CALLBACKS = frozenset({"StochasticWeightAveraging", "WeightAveraging"})
 
 
-class ZeroHooks(TensorHooks):
+class BarrierAfterEvaluation:
+    """A callback, since the strategy's own hooks come too late: ranks with fewer batches must go on serving the rest."""
+
+    def on_validation_epoch_end(self, trainer: Any, module: Any) -> None:
+        trainer.strategy._before_collective("the end of evaluation")
+
+    on_test_epoch_end = on_predict_epoch_end = on_validation_epoch_end
+
+
+class ZeroBase(StrategyBase):
     strategy_name: ClassVar[str] = "zero"
+    _spreads_experts: ClassVar[bool] = False
     memory: Memory | None = None  # bytes per rank, beside DDP's, from the start of `fit` on
 
     @explains_unknown_arguments
@@ -94,7 +108,7 @@ class ZeroHooks(TensorHooks):
             start_method: As for `DDPStrategy`.
         """
         with self._setup_errors():
-            self._settings = Settings(
+            settings = Settings(
                 stage,
                 full_gradients=full_gradients,
                 optimizer_kind=optimizer_kind,
@@ -109,12 +123,15 @@ class ZeroHooks(TensorHooks):
             )
             self._topology = Topology(tensor_parallel_size)
             check_plan(tensor_parallel_plan)
-            _check_own_arguments(timeout, start_method, gather_after_run)
-            _check_checkpoint_format(checkpoint_format)
-        self._checkpoint_format = checkpoint_format
-        self._gather_after_run = gather_after_run
+            runtime = Runtime(settings, gather_after_run)
+            check_launch_arguments(timeout, start_method)
+            saver = Saver(checkpoint_format)
         self._tensor_plan = tensor_parallel_plan
         super().__init__(
+            runtime,
+            saver,
+            tensor_parallel_size,
+            may_split=tensor_parallel_size > 1 or self._spreads_experts,
             accelerator=accelerator,
             parallel_devices=parallel_devices,
             cluster_environment=cluster_environment,
@@ -127,27 +144,52 @@ class ZeroHooks(TensorHooks):
 
     @property
     def stage(self) -> int:
-        return self._settings.stage
+        return self._runtime.settings.stage
 
     @classmethod
+    @override
     def register_strategies(cls, strategy_registry: Any) -> None:
-        require_own_name(cls, ZeroHooks)
-        if cls.strategy_name != ZeroHooks.strategy_name:
+        require_own_name(cls, ZeroBase)
+        if cls.strategy_name != ZeroBase.strategy_name:
             register_with_aliases(strategy_registry, cls.strategy_name, cls, cls.__name__)
         else:
             for stage in STAGES:
                 register_with_aliases(strategy_registry, f"zero{stage}", cls, f"ZeRO stage {stage}", stage=stage)
 
+    def _topology_for(self, module: torch.nn.Module) -> Topology:
+        return self._topology
+
+    @override
+    def _parallelize(self) -> None:
+        with self._setup_errors():
+            topology = self._topology_for(self._module)
+            if topology == topology_of(self._module):
+                return
+            if topology != Topology():
+                _refuse_averaging(self._trainer)
+            notes = self._runtime.parallelize(self._module, topology, self._tensor_plan, self.root_device)
+        self._log(notes)
+
+    @override
+    def _unparallelize(self) -> None:
+        self._runtime.unparallelize(self._module)
+
+    @override
+    def _needs_callback(self, trainer: Any) -> bool:
+        return self.stage == 3 or self._spreads_experts
+
+    @override
     def _set_up_fit(self, trainer: Any) -> None:
-        uncast = self._float32_weights() if self._settings.master_weights else {}
+        settings = self._runtime.settings
+        uncast = self._float32_weights() if settings.master_weights else {}
         super()._set_up_fit(trainer)
-        assert self._engine is not None
-        self._engine.set_masters(uncast)
-        self.memory = memory_of(self._engine, trainer.accumulate_grad_batches)
-        hint_at_masters(self.optimizers, self._settings)
+        engine = self._runtime.engine
+        assert engine is not None
+        engine.set_masters(uncast)
+        self.memory = memory_of(engine, trainer.accumulate_grad_batches)
+        hint_at_masters(self.optimizers, settings)
         if self.is_global_zero:
-            reader = find_gradient_reader(self.lightning_module, trainer)
-            self._log(describe(self._engine, reader, trainer.accumulate_grad_batches))
+            self._log(describe(engine, find_gradient_reader(self._module, trainer), trainer.accumulate_grad_batches))
 
     def _float32_weights(self) -> dict[int, Tensor]:
         """Before the precision plugin rounds them."""
@@ -158,12 +200,10 @@ class ZeroHooks(TensorHooks):
         return {id(p): p.data for p in plain if p.dtype == torch.float32}
 
 
-def _check_checkpoint_format(name: object) -> None:
-    if name not in get_args(CheckpointFormat):
-        raise SetupError(f'`checkpoint_format` must be "full" or "sharded", not {name!r}.')
-
-
-def _check_own_arguments(timeout: object, start_method: object, gather_after_run: object) -> None:
-    if not isinstance(gather_after_run, bool | None):
-        raise SetupError(f"`gather_after_run` must be True, False or None, not {gather_after_run!r}.")
-    check_launch_arguments(timeout, start_method)
+def _refuse_averaging(trainer: Any) -> None:
+    for callback in () if trainer is None else trainer.callbacks:
+        if not _AVERAGING_CALLBACKS.isdisjoint(cls.__name__ for cls in type(callback).__mro__):
+            raise SetupError(
+                f"{type(callback).__name__} keeps a whole copy of the model, which is split over the ranks here. "
+                'Average saved checkpoints instead, or train with "zero2" or "zero3".'
+            )

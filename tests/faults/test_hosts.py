@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from lightning_zero.checkpoint import load
+from lightning_zero.checkpoint import resume
 from tests.faults import program
 from tests.faults.families import FAMILIES, exhaustive, sampled
 from tests.faults.nursery import outputs, wait_for
@@ -34,7 +34,7 @@ def assert_as_plain_torch(cluster, name, folder="."):
 
 
 def stop_and_resume(names):
-    load.CHUNK_BYTES = 5000
+    resume.CHUNK_BYTES = 5000
     program.in_turn({name: Program(name, trainer={"max_epochs": 1}) for name in names})
     program.in_turn({name: Program(name) for name in names})
 

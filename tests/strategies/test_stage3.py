@@ -5,7 +5,7 @@ from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from torch import nn
 
 from lightning_zero import ZeroStrategy, full_state_dict
-from lightning_zero.core.parameters import ShardedParameter
+from lightning_zero.core.sharded_param import ShardedParameter
 from lightning_zero.testing import RunIf, assert_same_as_ddp
 from tests.models import (
     Module,

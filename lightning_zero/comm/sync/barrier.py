@@ -12,9 +12,9 @@ import torch.distributed as dist
 from lightning_zero.comm.sync.consensus import fresh_name, is_fake_backend
 from lightning_zero.comm.sync.liveness import LivenessProbe, Position
 from lightning_zero.comm.sync.store import Store, StoreLostError, backoff_loop
+from lightning_zero.comm.sync.timeouts import ALONE_SECONDS
 from lightning_zero.errors import RanksAbsentError
 
-ALONE_SECONDS = 20.0
 WAITING_KEY = "waiting"
 
 _ALL_CAME = "all came"

@@ -12,8 +12,7 @@ import hashlib
 import secrets
 import zlib
 from array import array
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -25,7 +24,7 @@ from lightning_zero.comm import streams
 from lightning_zero.comm.streams import Handle
 from lightning_zero.comm.sync import liveness
 from lightning_zero.comm.sync.store import BRIEF_SECONDS, Store, completes_on_device
-from lightning_zero.errors import RanksAbsentError
+from lightning_zero.errors import RanksAbsentError, SetupError
 
 
 class AllReduceMax:
@@ -60,7 +59,9 @@ class AllReduceMax:
 def gather_objects(value: Any, device: torch.device, group: dist.ProcessGroup | None = None) -> list[Any]:
     values = [value] * dist.get_world_size(group)
     if len(values) > 1 and not is_fake_backend():
-        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():  # it uses the current one
+        with (
+            torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+        ):  # it uses the current one
             dist.all_gather_object(values, value, group)
     return values
 
@@ -80,13 +81,32 @@ def fresh_name(device: torch.device, group: dist.ProcessGroup) -> str:
     return f"lightning_zero/{AllReduceMax([secrets.randbits(62)], device, group).read()[0]}"
 
 
-def first_failure(message: str | None, device: torch.device) -> str | None:
-    """Every rank reports its failure or None, and learns the lowest failing rank's."""
-    if not on_any_rank(message is not None, device):
+def first_failure(message: str | None, device: torch.device, group: dist.ProcessGroup | None = None) -> str | None:
+    """Every rank passes its own failure or None, and gets that of the lowest rank that has one."""
+    if not on_any_rank(message is not None, device, group):
         return None
-    failures = {rank: text for rank, text in enumerate(gather_objects(message, device)) if text is not None}
+    messages = gather_objects(message, device, group)
+    failures = {rank: text for rank, text in enumerate(messages) if text is not None}
     rank = min(failures)
-    return failures[rank] if len(failures) == dist.get_world_size() else f"On rank {rank}: {failures[rank]}"
+    return failures[rank] if len(failures) == len(messages) else f"On rank {rank}: {failures[rank]}"
+
+
+@contextlib.contextmanager
+def fail_together(describe: Callable[[Exception], str], device: torch.device | None) -> Iterator[None]:
+    """If the block raises on any rank, raise a `SetupError` with `describe(error)` on all of them.
+
+    With None for `device`, the other ranks cannot be asked, and only this rank's error is raised.
+    """
+    cause: Exception | None = None
+    try:
+        yield
+    except Exception as error:
+        cause = error
+    failure = None if cause is None else describe(cause)
+    if device is not None:
+        failure = first_failure(failure, device)
+    if failure:
+        raise SetupError(failure) from cause
 
 
 def is_fake_backend() -> bool:
@@ -146,7 +166,36 @@ class DesyncCheck:
                     raise RuntimeError(claim.complaint)
 
 
-_SIGN_IN_AFTER = timedelta(seconds=0.5)
+_SLOW = timedelta(seconds=0.5)
+
+
+def all_reduce_max_within(
+    limit: timedelta, tensor: torch.Tensor, group: dist.ProcessGroup, on_slow: Callable[[], None] = lambda: None
+) -> None:
+    """All-reduce in place, and raise RuntimeError if that takes longer than `limit`. The group is then unusable.
+
+    `on_slow` is called once the wait has lasted half a second.
+    """
+    work = _private_torch.all_reduce_max(tensor, group, limit)
+    try:
+        if not _completes(work, tensor.device, _SLOW):
+            on_slow()
+            if not _completes(work, tensor.device, limit):
+                raise RuntimeError("The all-reduce timed out.")
+        work.wait()
+    except RuntimeError:
+        if streams.has_streams(tensor.device):
+            group.abort()  # or NCCL's kernel would spin for ever
+        raise
+
+
+def _completes(work: Any, device: torch.device, limit: timedelta) -> bool:
+    if streams.has_streams(device):
+        return completes_on_device(work, limit)
+    with contextlib.suppress(RuntimeError):  # a real error comes again from the caller's own `wait`
+        work.wait(limit)
+        return True
+    return bool(work.is_completed())
 
 
 class TimedAllReduce:
@@ -173,34 +222,20 @@ class TimedAllReduce:
         limit = min(limit or self._timeout, self._timeout)
         with torch.cuda.stream(self._stream) if self._stream is not None else contextlib.nullcontext():
             tensor = streams.to_device(torch.tensor(values, dtype=torch.int64, device="cpu"), self._device)
-            work = _private_torch.all_reduce_max(tensor, self._group, limit)
             try:
-                self._wait(work, limit)
+                all_reduce_max_within(limit, tensor, self._group, self._note_waiting)
             except RuntimeError as error:
                 self.failure = explain(self._attendance(limit))
-                if self._stream is not None:
-                    self._group.abort()  # or its kernel would spin for ever
                 raise RanksAbsentError(self.failure) from error
             if self._stream is not None:  # `tolist` alone would trip `torch.cuda.set_sync_debug_mode`
                 tensor, copied = streams.to_host(tensor)
                 copied.synchronize()
             return tensor.tolist()
 
-    def _wait(self, work: Any, limit: timedelta) -> None:
-        if not self._completes(work, _SIGN_IN_AFTER):
-            with contextlib.suppress(RuntimeError):  # it only serves the error message
-                Store(self._name, BRIEF_SECONDS).append(self._key, f"{self._group.rank()},")
-            if not self._completes(work, limit):
-                raise RuntimeError("The round timed out.")
-        work.wait()
-
-    def _completes(self, work: Any, limit: timedelta) -> bool:
-        if self._stream is None:
-            with contextlib.suppress(RuntimeError):  # a real error comes again from the final `wait`
-                work.wait(limit)
-                return True
-            return bool(work.is_completed())
-        return completes_on_device(work, limit)
+    def _note_waiting(self) -> None:
+        """Tell the store that this rank has come, so that a timeout can name the ranks that have not."""
+        with contextlib.suppress(RuntimeError):
+            Store(self._name, BRIEF_SECONDS).append(self._key, f"{self._group.rank()},")
 
     @property
     def _key(self) -> str:

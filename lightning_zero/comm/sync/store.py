@@ -38,17 +38,17 @@ STORE = Backoff(0.001, 0.2)
 _DEVICE = Backoff(0.001, 0.001, spin=0.1)  # until the host goes on, the device may be idle
 
 
-def backoff_loop(pace: Backoff = STORE) -> Iterator[float]:
+def backoff_loop(backoff: Backoff = STORE) -> Iterator[float]:
     """The seconds waited so far, with a nap before the next. It never ends: the caller has the limit."""
     start = time.monotonic()
     while True:
         yield (waited := time.monotonic() - start)
-        time.sleep(0 if waited < pace.spin else min(pace.shortest + waited / 10, pace.longest))
+        time.sleep(0 if waited < backoff.spin else min(backoff.shortest + waited / 10, backoff.longest))
 
 
-def poll(ask: Callable[[], T], seconds: float, pace: Backoff = STORE) -> T:
+def poll(ask: Callable[[], T], seconds: float, backoff: Backoff = STORE) -> T:
     """The first answer that is true, or the one that was given once the time was up."""
-    for waited in backoff_loop(pace):
+    for waited in backoff_loop(backoff):
         if (answer := ask()) or waited >= seconds:
             break
     return answer
@@ -58,8 +58,6 @@ def completes_on_device(work: Any, limit: timedelta) -> bool:
     """A stream that waits cannot time out, and NCCL's `wait(timeout)` would tear the communicator down."""
     return bool(poll(work.is_completed, limit.total_seconds(), _DEVICE))
 
-
-T = TypeVar("T")
 
 BRIEF_SECONDS = 2.0  # for a rank that is on its way out
 

@@ -35,13 +35,14 @@ class Watchdog:
     """Tells a rank that waits at a roll call when this one is past it, and ends this one if another has failed.
 
     Nothing can interrupt a collective, and NCCL may not notice a lost peer before its timeout: hence the hard exit.
+    `LIGHTNING_ZERO_WATCHDOG=0` in the environment turns that exit off.
     """
 
     def __init__(self, name: str, timeout_seconds: float, progress: Progress, run: MonitoredRun) -> None:
         self._store, self._brief = Store(name, timeout_seconds), Store(name, BRIEF_SECONDS)
         self._progress, self._run, self._rank = progress, run, dist.get_rank()
         self._answered, self._stopped = "", threading.Event()
-        self._thread = threading.Thread(target=self._watch, name="lightning_zero-lookout", daemon=True)
+        self._thread = threading.Thread(target=self._watch, name="lightning_zero-watchdog", daemon=True)
         self._thread.start()
         atexit.register(self.stop)  # a thread that returns from torch while Python shuts down aborts the process
 
@@ -70,7 +71,7 @@ class Watchdog:
                 failure = f"Another rank has failed: {error}."
             except RuntimeError:  # a store in a file that has been removed, or a group that has been destroyed
                 return
-        if failure and self._pause(LAST_SECONDS):
+        if failure and os.environ.get("LIGHTNING_ZERO_WATCHDOG") != "0" and self._pause(LAST_SECONDS):
             os.write(2, f"{failure}\nRank {self._rank} cannot go on without it, and ends.\n".encode())
             os._exit(1)
 

@@ -33,7 +33,7 @@ class MovedGradient(NamedTuple):
 
 
 class GradBucket(ABC):
-    """In each backward pass: `open`, `send` (again, if a gradient comes late), wait for the transfer, `close`."""
+    """In each backward pass: `open`, `reduce` (again, if a gradient comes late), wait for the transfer, `close`."""
 
     def __init__(
         self, bucket: Bucket, parameters: list[Tensor], collectives: Collectives, comm_dtype: torch.dtype | None
@@ -45,7 +45,8 @@ class GradBucket(ABC):
         self.accumulating = False
         self.collectives = collectives
         self._comm_dtype = comm_dtype if comm_dtype and bucket.dtype.is_floating_point else bucket.dtype
-        self._divisor = bucket.entries[0].divisor or dist.get_world_size()
+        assert bucket.entries[0].divisor is not None
+        self._divisor = bucket.entries[0].divisor
         self.feedback = ErrorFeedback.of(bucket, collectives, self._divisor)
 
     def open(self) -> None:
@@ -54,11 +55,11 @@ class GradBucket(ABC):
             self.feedback.begin_pass(any(self.kept()), self.accumulating)
 
     def note_present(self) -> None:
-        """Count the gradients that came after `send`."""
+        """Count the gradients that came after `reduce`."""
         self.present = [was or p.grad is not None for was, p in zip(self.present, self.parameters, strict=True)]
 
     @abstractmethod
-    def send(self) -> Handle:
+    def reduce(self) -> Handle:
         """Take the gradients off the parameters, and start to average them."""
 
     @abstractmethod
@@ -71,7 +72,7 @@ class GradBucket(ABC):
     def abandon(self) -> None:  # noqa: B027
         """Forget what was sent in a pass that failed."""
 
-    def param_shard(self, param_shard: ParamShard) -> Tensor | None:
+    def gradient_of(self, param_shard: ParamShard) -> Tensor | None:
         """This rank's piece of whatever `p.grad` is now."""
         gradient = self.parameters[param_shard.position].grad
         return None if gradient is None else param_shard.of_full(gradient.detach().to_dense())
@@ -142,7 +143,7 @@ class FullGradBucket(_UnshardedGradBucket):
         super().__init__(bucket, parameters, collectives, comm_dtype)
         self._buffer = FlatBuffer(bucket, collectives, self._comm_dtype)
 
-    def send(self) -> Handle:
+    def reduce(self) -> Handle:
         gradients = [self._conform(position, gradient) for position, gradient in enumerate(self._take_dense())]
         segments = self._buffer.pack(gradients)
 
@@ -163,7 +164,7 @@ class FullGradBucket(_UnshardedGradBucket):
 class SparseGradBucket(_UnshardedGradBucket):
     """One embedding table. Ranks exchange their rows, so the host must wait to learn how many there are."""
 
-    def send(self) -> Handle:
+    def reduce(self) -> Handle:
         (gradient,), (parameter,), collectives = self._take(), self.parameters, self.collectives
         if gradient is None:
             rows, values = parameter.new_empty(0, dtype=torch.int64), parameter.new_empty(0, *parameter.shape[1:])
@@ -233,7 +234,7 @@ class ShardedGradBucket(GradBucket):
         if stale := [param_shard for position, param_shard in self._param_shards.items() if not self._held[position]]:
             _private_torch.foreach_zero_(stale)
 
-    def send(self) -> Handle:
+    def reduce(self) -> Handle:
         segments = self._buffer.pack(self._take_dense())
         accumulates, self._accumulates = self._accumulates, True
         in_place = not accumulates and self._buffer.dtype == self._bucket_shard.dtype
@@ -259,10 +260,10 @@ class ShardedGradBucket(GradBucket):
             shard.local, shard.clamped, shard.zeroed = None, False, False
             parameter.grad = sharded_grad if is_used or held else None
 
-    def param_shard(self, param_shard: ParamShard) -> Tensor | None:
+    def gradient_of(self, param_shard: ParamShard) -> Tensor | None:
         sharded_grad = self._sharded_grads[param_shard.position]
         if self.parameters[param_shard.position].grad is not sharded_grad:
-            return super().param_shard(param_shard)
+            return super().gradient_of(param_shard)
         reduced, local = self._param_shards[param_shard.position], sharded_grad.shard.local
         return reduced if local is None else reduced + param_shard.of_full(local)
 
@@ -335,12 +336,12 @@ class HybridGradBucket(ShardedGradBucket):
     collectives: HybridCollectives
     _copies_differ = False
 
-    def send(self) -> Handle:
+    def reduce(self) -> Handle:
         self._copies_differ = self.accumulating
         if self.accumulating:
-            return super().send()
+            return super().reduce()
         held = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
-        return self.collectives.comm_stream.run(super().send, self._average_copies, held, self.collectives.device)
+        return self.collectives.comm_stream.run(super().reduce, self._average_copies, held, self.collectives.device)
 
     def settle(self) -> None:
         if self._copies_differ:

@@ -47,6 +47,7 @@ class BucketPlan:
         self.access = GradientAccess(full=False, norms=False)
         self.bucket_bytes = int(settings.bucket_size_mb * MIB) if settings.bucket_size_mb else collectives.bucket_bytes
         self.routes = Routes(settings, comm)
+        self._mesh = comm.mesh
         self._settings, self._collectives, self._gradients_for = settings, collectives, gradients_for
         self._order: list[int] = []  # keys, as their gradients are expected
 
@@ -63,7 +64,11 @@ class BucketPlan:
                     holders.setdefault(id(parameter), {})[number] = _SHARDINGS[kind]
         listed = [*(infos[key] for key in self._order), *(s for s in infos if s.unit is not None and not s.planned)]
         entries = [_entry(info, holders.get(id(info.parameter), {}), list(optimizers)) for info in listed]
-        return [entry for entry in entries if entry.trains or entry.unit is not None]
+        return [
+            entry._replace(divisor=entry.divisor or self._mesh.world_size)
+            for entry in entries
+            if entry.trains or entry.unit is not None
+        ]
 
     def learn(self, infos: Sequence[ParamInfo], observations: Mapping[int, Observation]) -> None:
         """Expect gradients as they came, and those that some rank lacked last, where they stall nothing."""
@@ -73,8 +78,8 @@ class BucketPlan:
         self._order.sort(key=lambda key: observations.get(key, unobserved).moment)
 
     def lay_out(self, entries: Sequence[BucketEntry]) -> list[Bucket]:
-        world = self._collectives
-        return plan_buckets(entries, self.bucket_bytes, world.rank, world.size, self._settings.shard_size)
+        mesh = self._mesh
+        return plan_buckets(entries, self.bucket_bytes, mesh.rank, mesh.world_size, mesh.shard_size)
 
     def rebuild(self, entries: Sequence[BucketEntry], infos: Sequence[ParamInfo], access: GradientAccess) -> None:
         """Lay the members out, keep the buckets that stay the same, and move the other gradients over."""

@@ -39,7 +39,7 @@ class GradientShard:
     It never refers to the parameter: the collector cannot see a cycle that runs through `p.grad`.
     """
 
-    __slots__ = ("clamped", "geometry", "local", "name", "norm", "piece", "status", "zeroed")
+    __slots__ = ("clamped", "layout", "local", "name", "norm", "param_shard", "status", "zeroed")
 
     def __init__(
         self, name: str, layout: TensorLayout, param_shard: Tensor | None, norm: Tensor, status: ShardStatus

@@ -21,7 +21,7 @@ from lightning_zero.comm.quantization import (
     encode,
     new_message,
 )
-from lightning_zero.comm.streams import InFlightQueue
+from lightning_zero.comm.streams import Handle
 from lightning_zero.core.flat_buffer import FlatBuffer
 from lightning_zero.core.grads.buckets import GradBucket
 from lightning_zero.core.optim import masters
@@ -55,9 +55,8 @@ class OptimBucket:
         self._find_weights()
         self.param_shards = self._new_param_shards()
         for tensor, param_shard in zip(self.param_shards, self.bucket.param_shards, strict=True):
-            vars(tensor.requires_grad_()).update(
-                vars(self.parameters[param_shard.position])
-            )  # some optimizers read marks
+            # Some optimizers read attributes that users have set on a parameter.
+            vars(tensor.requires_grad_()).update(vars(self.parameters[param_shard.position]))
 
     @property
     def has_copies(self) -> bool:
@@ -130,16 +129,16 @@ class OptimBucket:
     def is_active(self) -> bool:
         return any(parameter.requires_grad or parameter.grad is not None for parameter in self.parameters)
 
-    def lend_gradients(self) -> None:
+    def before_step(self) -> None:
         assert self.gradients is not None
         self.gradients.settle()
         self.reconcile()
         for tensor, param_shard in zip(self.param_shards, self.bucket.param_shards, strict=True):
-            gradient = self.gradients.param_shard(param_shard)
+            gradient = self.gradients.gradient_of(param_shard)
             tensor.grad = gradient.float() if self.has_masters and gradient is not None else gradient
 
     @torch.no_grad()
-    def take_back(self) -> None:
+    def after_step(self) -> None:
         if not self.has_masters:
             self._take_back_into(self._weights)
             return
@@ -151,17 +150,25 @@ class OptimBucket:
         current = [index for index in range(len(self.param_shards)) if index not in self._weight_errors]
         masters.publish([self.param_shards[index] for index in current], [self._weights[index] for index in current])
 
-    def _take_back_into(self, locations: list[Tensor]) -> None:
-        for tensor, location in zip(self.param_shards, locations, strict=True):
+    def _take_back_into(self, targets: list[Tensor]) -> None:
+        for tensor, target in zip(self.param_shards, targets, strict=True):
             tensor.grad = None
-            if tensor.data_ptr() != location.data_ptr():  # the optimizer assigned to `.data`
-                tensor.data = location.copy_(tensor)
+            if tensor.data_ptr() != target.data_ptr():  # the optimizer assigned to `.data`
+                tensor.data = target.copy_(tensor)
 
-    def share(self, in_flight: InFlightQueue, skipped: Tensor | None) -> None:
-        """`skipped` says, on the device, whether a fused optimizer found an overflow and changed nothing."""
-        if (buffer := self._buffer) is not None:
-            handle = self.collectives.all_gather(buffer.pack(self._data, self._outgoing), self.bucket.bounds)
-            in_flight.add(handle.then(lambda: buffer.unpack(self._data, self._incoming)), buffer.is_heavy)
+    def gather(self, skipped: Tensor | None) -> Handle | None:
+        """Start to all-gather the new weights into the parameters. Return None if there is nothing to send.
+
+        `skipped` says, on the device, whether a fused optimizer found an overflow and changed nothing.
+        """
+        if (buffer := self._buffer) is None:
+            return None
+        handle = self.collectives.all_gather(buffer.pack(self._data, self._outgoing), self.bucket.bounds)
+        return handle.then(lambda: buffer.unpack(self._data, self._incoming))
+
+    @property
+    def gather_holds_memory(self) -> bool:
+        return self._buffer is not None and self._buffer.is_heavy
 
     def mark_changed(self) -> None:
         """Let autograd refuse a graph that saved the old values, as it does after a plain step."""
@@ -229,11 +236,15 @@ class QuantizedOptimBucket(OptimBucket):
             seen.copy_(exact - error)
 
     @torch.no_grad()
-    def take_back(self) -> None:
+    def after_step(self) -> None:
         self._idle = [index for index, tensor in enumerate(self.param_shards) if tensor.grad is None]
         self._take_back_into(self._exact_shards)
 
-    def share(self, in_flight: InFlightQueue, skipped: Tensor | None) -> None:
+    @property
+    def gather_holds_memory(self) -> bool:
+        return True
+
+    def gather(self, skipped: Tensor | None) -> Handle:
         sizes = [stop - start for start, stop in pairwise(self.bucket.bounds)]
         rows = list(accumulate(map(blocks_in, sizes), initial=0))
         message, rank = new_message(rows[-1], self.collectives.device), self.bucket.rank
@@ -248,7 +259,7 @@ class QuantizedOptimBucket(OptimBucket):
             self._buffer.unpack(self._data, self._buffer.staged)
             self._see_weights()
 
-        in_flight.add(self.collectives.all_gather([message.view(-1)], [row * ROW_BYTES for row in rows]).then(apply))
+        return self.collectives.all_gather([message.view(-1)], [row * ROW_BYTES for row in rows]).then(apply)
 
     def _change(self, skipped: Tensor | None) -> Tensor:
         """A weight that the optimizer has not stepped stays as it is."""
@@ -260,6 +271,6 @@ class QuantizedOptimBucket(OptimBucket):
         return change if skipped is None else change.masked_fill_(skipped, 0)
 
 
-def update_for(gradients: GradBucket, bucket_shard: Tensor | None, wants_masters: bool) -> OptimBucket:
+def optim_bucket_for(gradients: GradBucket, bucket_shard: Tensor | None, wants_masters: bool) -> OptimBucket:
     is_quantized = isinstance(gradients.collectives, QuantizedCollectives)
     return (QuantizedOptimBucket if is_quantized else OptimBucket)(gradients, bucket_shard, wants_masters)

@@ -36,28 +36,28 @@ class ShardedOptimizer(Optimizer):
     def step(self, closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:
         shards, plain_step = self._shards, _private_torch.without_step_hooks(self._plain_class.step)
         _private_torch.tell_schedulers_of_step(shards.optimizer)
-        if shards.host is None:
-            unshard(shards.optimizer)
+        if shards.engine is None:
+            unshard_optimizer(shards.optimizer)
             return plain_step(shards.optimizer, closure, *args, **kwargs)
         if closure is not None:  # it must see the real parameters
             with torch.enable_grad():
                 loss = closure()
             args = (lambda: loss, *args)
-        with shards.host.updating(), shards.stepping():
-            return plain_step(shards.optimizer, *args, **kwargs)
+        with shards.engine.updating():
+            return shards.step(lambda: plain_step(shards.optimizer, *args, **kwargs))
 
     step = _private_torch.with_step_hooks(torch.compiler.disable(step))
 
     def state_dict(self) -> dict[str, Any]:
         """The whole state, on the CPU, in torch's layout. Every rank must call it."""
         self._shards.comm.barrier("`optimizer.state_dict()`", _ON_EVERY_RANK)
-        return gather_state_dict(self._shards.optimizer, keep=True)
+        return gather_optimizer_state(self._shards.optimizer, keep=True)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Keep this rank's part of a whole state. If that fails, nothing has changed."""
         shards = self._shards
-        if shards.host is not None:
-            shards.host.refresh()
+        if shards.engine is not None:
+            shards.engine.refresh()
         loading = StateLoader(shards)
         # As the last hook, so that the user's own see whole tensors, and before torch moves them to the device.
         hook = shards.optimizer.register_load_state_dict_pre_hook(lambda _, loaded: loading.own_part(loaded))
@@ -94,7 +94,7 @@ def shard_optimizer(shards: OptimizerShards) -> None:
     vars(optimizer)["_shards"] = shards
 
 
-def unshard(optimizer: Optimizer) -> None:
+def unshard_optimizer(optimizer: Optimizer) -> None:
     """Make an optimizer plain again, with the whole state. Every rank calls it."""
     if isinstance(optimizer, ShardedOptimizer):
         shards = optimizer._shards
@@ -104,7 +104,7 @@ def unshard(optimizer: Optimizer) -> None:
         del vars(optimizer)["_shards"]
 
 
-def gather_state_dict(optimizer: Optimizer, keep: bool) -> dict[str, Any]:
+def gather_optimizer_state(optimizer: Optimizer, keep: bool) -> dict[str, Any]:
     """DDP's `state_dict()`. Every rank calls it; those that don't `keep` it get the groups without the state."""
     assert isinstance(optimizer, ShardedOptimizer)
     return state_dict_with(optimizer, optimizer._shards.full_state(keep, torch.device("cpu")))

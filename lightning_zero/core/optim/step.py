@@ -4,27 +4,31 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any, Protocol
+from contextlib import AbstractContextManager
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.profiler import record_function
 
 from lightning_zero.comm.context import CommContext
 from lightning_zero.comm.mesh import Partition
 from lightning_zero.comm.sync.consensus import same_everywhere
-from lightning_zero.core.grads import reducer
+from lightning_zero.core.grads import claims
 from lightning_zero.core.grads.buckets import GradBucket
 from lightning_zero.core.layout import Bucket, ParamShard
 from lightning_zero.core.lazy_tensor import unmapped
 from lightning_zero.core.optim import state
-from lightning_zero.core.optim.buckets import OptimBucket, update_for
+from lightning_zero.core.optim.buckets import OptimBucket, optim_bucket_for
 from lightning_zero.core.optim.masters import EXTRAS, MASTER
 from lightning_zero.core.optim.state import Entry, ShardedState
+from lightning_zero.core.params.base import Parameters
 from lightning_zero.core.placement import Split, split_of
 from lightning_zero.core.replicas import checksum
 from lightning_zero.core.settings import Settings
+
+T = TypeVar("T")
 
 
 class EngineView(Protocol):
@@ -32,22 +36,21 @@ class EngineView(Protocol):
 
     comm: CommContext
     settings: Settings
+    parameters: Parameters
 
     def refresh(self) -> None: ...
 
     def updating(self) -> AbstractContextManager[None]: ...
 
-    def bucket_shard_of(self, parameter: Tensor) -> Tensor | None: ...
-
 
 class OptimizerShards:
     """Parameters outside the sharded buckets pass through: the optimizer gets them whole, on every rank."""
 
-    def __init__(self, optimizer: Optimizer, kind: str, host: EngineView) -> None:
-        self.optimizer, self.kind, self.comm = optimizer, kind, host.comm
-        self.host: EngineView | None = host  # None once training has let go of this optimizer
+    def __init__(self, optimizer: Optimizer, kind: str, engine: EngineView) -> None:
+        self.optimizer, self.kind, self.comm = optimizer, kind, engine.comm
+        self.engine: EngineView | None = engine  # None once training has let go of this optimizer
         self.is_half_stepped = False  # an exception has cut a step short, so some weights may be new and others old
-        self._updates: list[OptimBucket] = []
+        self.buckets: list[OptimBucket] = []
         self._names: dict[int, str] = {}  # of the sharded parameters, by id
         self._own: dict[int, tuple[ParamShard, Tensor]] = {}  # by the id of the parameter
         self._locations: dict[int, tuple[OptimBucket, int]] = {}  # likewise: where that piece is
@@ -56,36 +59,40 @@ class OptimizerShards:
 
     # The layout
 
-    def follow(self, buckets: Sequence[GradBucket], names: Mapping[int, str]) -> None:
+    def apply_layout(self, buckets: Sequence[GradBucket], names: Mapping[int, str]) -> None:
         """Take on a new layout, and move the state to it bucket by bucket. Every rank calls it."""
-        leaving = {(id(update.gradients), id(update.bucket_shard)): update for update in self._updates}
-        self._updates = [self._update_for(gradients, leaving) for gradients in buckets]
-        self._names = {id(p): names[id(p)] for update in self._updates for p in update.parameters}
-        self._splits = {id(p): split for update in self._updates for p in update.parameters if (split := split_of(p))}
+        leaving = {
+            (id(optim_bucket.gradients), id(optim_bucket.bucket_shard)): optim_bucket for optim_bucket in self.buckets
+        }
+        self.buckets = [self._bucket_for(gradients, leaving) for gradients in buckets]
+        self._names = {id(p): names[id(p)] for optim_bucket in self.buckets for p in optim_bucket.parameters}
+        self._splits = {
+            id(p): split for optim_bucket in self.buckets for p in optim_bucket.parameters if (split := split_of(p))
+        }
         self._own = {
-            id(update.parameters[param_shard.position]): (param_shard, tensor)
-            for update in self._updates
-            for param_shard, tensor in zip(update.bucket.param_shards, update.param_shards, strict=True)
+            id(optim_bucket.parameters[param_shard.position]): (param_shard, tensor)
+            for optim_bucket in self.buckets
+            for param_shard, tensor in zip(optim_bucket.bucket.param_shards, optim_bucket.param_shards, strict=True)
         }
         self._locations = {
-            id(update.parameters[param_shard.position]): (update, index)
-            for update in self._updates
-            for index, param_shard in enumerate(update.bucket.param_shards)
+            id(optim_bucket.parameters[param_shard.position]): (optim_bucket, index)
+            for optim_bucket in self.buckets
+            for index, param_shard in enumerate(optim_bucket.bucket.param_shards)
         }
         self.adopt_state()
-        for update in leaving.values():
-            for parameter, entry in self._gather(update, self.optimizer.state.pop, with_errors=False):
+        for optim_bucket in leaving.values():
+            for parameter, entry in self._gather(optim_bucket, self.optimizer.state.pop, with_errors=False):
                 if id(parameter) not in self._names:
                     entry = state.copy_to({key: entry[key] for key in entry if key not in EXTRAS}, None)
                 self._store(parameter, entry)
         self._group_shards = [self._param_shards_of(group["params"]) for group in self.optimizer.param_groups]
 
-    def _update_for(self, gradients: GradBucket, existing: dict[tuple[int, int], OptimBucket]) -> OptimBucket:
-        assert self.host is not None
-        bucket_shard = self.host.bucket_shard_of(gradients.parameters[0])
+    def _bucket_for(self, gradients: GradBucket, existing: dict[tuple[int, int], OptimBucket]) -> OptimBucket:
+        assert self.engine is not None
+        bucket_shard = self.engine.parameters.local_shard(gradients.parameters[0])
         if (key := (id(gradients), id(bucket_shard))) in existing:
             return existing.pop(key)
-        return update_for(gradients, bucket_shard, self.host.settings.master_weights)
+        return optim_bucket_for(gradients, bucket_shard, self.engine.settings.master_weights)
 
     def _param_shards_of(self, parameters: Sequence[Tensor]) -> list[Tensor]:
         return [
@@ -95,14 +102,14 @@ class OptimizerShards:
         ]
 
     def bind(self) -> None:
-        for update in self._updates:
-            update.bind()
+        for optim_bucket in self.buckets:
+            optim_bucket.bind()
 
     def detach(self) -> None:
         """Stop following the model. The state can still be gathered."""
-        self.host = None
-        for update in self._updates:
-            update.unbind()
+        self.engine = None
+        for optim_bucket in self.buckets:
+            optim_bucket.unbind()
 
     # The state
 
@@ -116,8 +123,8 @@ class OptimizerShards:
     def _store(self, parameter: Any, entry: Entry) -> None:
         if id(parameter) in self._own:
             tensor, own = self._own[id(parameter)][1], self._cut(parameter, entry)
-            update, index = self._locations[id(parameter)]
-            update.restore(index, {key: own.pop(key) for key in EXTRAS if key in own})
+            optim_bucket, index = self._locations[id(parameter)]
+            optim_bucket.restore(index, {key: own.pop(key) for key in EXTRAS if key in own})
             if own:
                 self.optimizer.state[tensor] = state.moved_to(own, tensor.device, self._own[id(parameter)][0])
         elif id(parameter) not in self._names:
@@ -137,9 +144,9 @@ class OptimizerShards:
         return id(parameter) in self._locations and key in self._locations[id(parameter)][0].extra_keys
 
     def restore_extras(self, extras: Mapping[Tensor, Entry]) -> None:
-        for update in self._updates:
-            if update.feedback is not None:
-                update.feedback.clear()
+        for optim_bucket in self.buckets:
+            if optim_bucket.feedback is not None:
+                optim_bucket.feedback.clear()
         for parameter, entry in extras.items():
             self._store(parameter, entry)
 
@@ -161,34 +168,36 @@ class OptimizerShards:
 
         Every rank runs it to its end.
         """
-        for update in self._updates:
-            entries = self._entries(update, self.optimizer.state.get, with_errors=True)
-            for param_shard, entry in zip(update.bucket.param_shards, entries, strict=True):
-                parameter = update.parameters[param_shard.position]
-                yield parameter, update.bucket, param_shard, self._splits.get(id(parameter)), entry
+        for optim_bucket in self.buckets:
+            entries = self._entries(optim_bucket, self.optimizer.state.get, with_errors=True)
+            for param_shard, entry in zip(optim_bucket.bucket.param_shards, entries, strict=True):
+                parameter = optim_bucket.parameters[param_shard.position]
+                yield parameter, optim_bucket.bucket, param_shard, self._splits.get(id(parameter)), entry
 
     def unsharded_state(self) -> dict[Any, Any]:
         param_shards = {id(tensor) for _, tensor in self._own.values()}
         return {key: entry for key, entry in self.optimizer.state.items() if id(key) not in param_shards}
 
-    def _entries(self, update: OptimBucket, fetch: Callable[..., Any], with_errors: bool) -> list[Entry]:
-        extras = update.extras(with_errors)
-        return [(fetch(tensor, None) or {}) | extra for tensor, extra in zip(update.param_shards, extras, strict=True)]
+    def _entries(self, optim_bucket: OptimBucket, fetch: Callable[..., Any], with_errors: bool) -> list[Entry]:
+        extras = optim_bucket.extras(with_errors)
+        return [
+            (fetch(tensor, None) or {}) | extra for tensor, extra in zip(optim_bucket.param_shards, extras, strict=True)
+        ]
 
     def _gather(
-        self, update: OptimBucket, fetch: Callable[..., Any], with_errors: bool
+        self, optim_bucket: OptimBucket, fetch: Callable[..., Any], with_errors: bool
     ) -> Iterator[tuple[Tensor, Entry]]:
-        entries = self._entries(update, fetch, with_errors)
-        for position, entry in state.gather(update.bucket, entries, update.collectives):
-            yield update.parameters[position], entry
+        entries = self._entries(optim_bucket, fetch, with_errors)
+        for position, entry in state.gather(optim_bucket.bucket, entries, optim_bucket.collectives):
+            yield optim_bucket.parameters[position], entry
 
     @torch.inference_mode(False)
     @torch.no_grad()
     def full_state(self, keep: bool = True, device: torch.device | None = None) -> defaultdict[Any, Any]:
         """`optimizer.state` as DDP has it, plus extras. Every rank calls it; only those that `keep` it get it."""
         found = self.unsharded_state() if keep else {}
-        for update in self._updates:
-            for parameter, entry in self._gather(update, self.optimizer.state.get, with_errors=True):
+        for optim_bucket in self.buckets:
+            for parameter, entry in self._gather(optim_bucket, self.optimizer.state.get, with_errors=True):
                 entry = state.join(entry, self._splits.get(id(parameter)))
                 if keep:
                     # Lightning's teardown takes the model to the CPU, and DDP's state with it.
@@ -198,55 +207,74 @@ class OptimizerShards:
 
     # The step
 
-    @contextmanager
-    def stepping(self) -> Iterator[None]:
-        """Inside, the optimizer's groups list this rank's pieces. On leaving, every rank gets the new values."""
+    def step(self, optimizer_step: Callable[[], T]) -> T:
+        """Run the optimizer's own `step` on this rank's shards, and give every rank the new weights."""
         if not isinstance(self.optimizer.state, ShardedState):
             self.adopt_state()
         self._check_ranks_agree()
+        result = self.step_buckets(self.buckets, optimizer_step, with_replicated=True)
+        self.gather_buckets(self.buckets)
+        self.comm.in_flight.drain()
+        self.is_half_stepped = False
+        return result
+
+    def step_buckets(self, buckets: Sequence[OptimBucket], optimizer_step: Callable[[], T], with_replicated: bool) -> T:
+        """Call `optimizer_step` while the optimizer's groups list only this rank's shards of these buckets.
+
+        `with_replicated` adds the parameters that are in no sharded bucket. Those must be stepped exactly once.
+        """
         groups = list(self.optimizer.param_groups)
         parameters = [group["params"] for group in groups]
-        for update in self._updates:
-            update.lend_gradients()
-        for group, param_shards in zip(groups, self._group_shards, strict=True):
-            group["params"] = param_shards
-        self.is_half_stepped = True
-        try:
-            yield
-        finally:
-            for group, real in zip(groups, parameters, strict=True):
-                group["params"] = real
-            for update in self._updates:
-                update.take_back()
-        self._share()
-        self.is_half_stepped = False
+        with record_function("lightning_zero::step"):
+            for bucket in buckets:
+                bucket.before_step()
+            for group, shards in zip(groups, self._shards_by_group(buckets, with_replicated), strict=True):
+                group["params"] = shards
+            self.is_half_stepped = True
+            try:
+                return optimizer_step()
+            finally:
+                for group, real in zip(groups, parameters, strict=True):
+                    group["params"] = real
+                for bucket in buckets:
+                    bucket.after_step()
+
+    def _shards_by_group(self, buckets: Sequence[OptimBucket], with_replicated: bool) -> list[list[Tensor]]:
+        if with_replicated and len(buckets) == len(self.buckets):
+            return self._group_shards
+        sharded = {id(shard): bucket in buckets for bucket in self.buckets for shard in bucket.param_shards}
+        return [[each for each in group if sharded.get(id(each), with_replicated)] for group in self._group_shards]
 
     @torch.no_grad()
-    def _share(self) -> None:
-        active = [update for update in self._updates if update.is_active()]
-        found_inf = getattr(self.optimizer, "found_inf", None)  # `GradScaler` leaves the skipping to a fused optimizer
-        skipped = (
-            found_inf.to(self.comm.device, non_blocking=True).bool().reshape(())
-            if isinstance(found_inf, Tensor)
-            else None
-        )
-        for update in active:
-            update.share(self.comm.in_flight, skipped)
-            if update.feedback is not None:
-                update.feedback.note_step(skipped)
+    def gather_buckets(self, buckets: Sequence[OptimBucket]) -> None:
+        """Start to all-gather the stepped weights. They have arrived once `comm.in_flight` has been drained."""
+        active = [bucket for bucket in buckets if bucket.is_active()]
+        skipped = self._was_skipped()
+        with record_function("lightning_zero::gather"):
+            for bucket in active:
+                if (handle := bucket.gather(skipped)) is not None:
+                    self.comm.in_flight.add(handle, bucket.gather_holds_memory)
+                if bucket.feedback is not None:
+                    bucket.feedback.note_step(skipped)
+        # torch's fused kernels leave the version counters alone, so DDP's would not change. At stage 3 they must,
+        # since autograd keeps no copy of the old weights.
         is_fused = any(group.get("fused") for group in self.optimizer.param_groups)
-        for update in active:
-            if (
-                update.bucket_shard is not None or not is_fused
-            ):  # torch's fused kernels don't, but a unit saves no old cast
-                update.mark_changed()
-        self.comm.in_flight.drain()
+        for bucket in active:
+            if bucket.bucket_shard is not None or not is_fused:
+                bucket.mark_changed()
+
+    def _was_skipped(self) -> Tensor | None:
+        """`GradScaler` lets a fused optimizer skip an overflowing step by itself, so only the device knows."""
+        found_inf = getattr(self.optimizer, "found_inf", None)
+        if not isinstance(found_inf, Tensor):
+            return None
+        return found_inf.to(self.comm.device, non_blocking=True).bool().reshape(())
 
     def _check_ranks_agree(self) -> None:
         self.comm.desync_check.announce(
-            reducer.operation("an optimizer step"),
-            reducer.hyperparameters(self.optimizer),
-            reducer.gradients_kept(update.gradients for update in self._updates if update.gradients),
+            claims.operation("an optimizer step"),
+            claims.hyperparameters(self.optimizer),
+            claims.gradients_kept(optim_bucket.gradients for optim_bucket in self.buckets if optim_bucket.gradients),
         )
         self.comm.desync_check.verify_before_blocking()
         self._check_gradients_agree()
@@ -254,12 +282,14 @@ class OptimizerShards:
     def _check_gradients_agree(self) -> None:
         """Gradients that did not just come from a reduction are the user's own, and must be equal on all ranks."""
         doubtful: dict[Partition | None, list[Tensor | None]] = {}  # by the ranks that must agree
-        for update in self._updates:
-            gradients = update.gradients
+        for optim_bucket in self.buckets:
+            gradients = optim_bucket.gradients
             assert gradients is not None
-            if gradients.unreduced or (gradients.reductions == update.seen_reductions and update.is_active()):
-                doubtful.setdefault(update.bucket.entries[0].replicas, []).extend(gradients.unshared())
-            update.seen_reductions = gradients.reductions
+            if gradients.unreduced or (
+                gradients.reductions == optim_bucket.seen_reductions and optim_bucket.is_active()
+            ):
+                doubtful.setdefault(optim_bucket.bucket.entries[0].replicas, []).extend(gradients.unshared())
+            optim_bucket.seen_reductions = gradients.reductions
         agreed = [
             same_everywhere(_fingerprint(own), self.comm.device, self.comm.collectives_among(replicas).group)
             for replicas, own in doubtful.items()

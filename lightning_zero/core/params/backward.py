@@ -1,104 +1,133 @@
-"""Backward passes that gather parameters as they go."""
+"""The backward pass at stage 3, in which all-gathers of parameters alternate with reductions of gradients."""
 
 from __future__ import annotations
 
 from bisect import bisect_right
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+
+from typing_extensions import override
 
 from lightning_zero import _private_torch
 from lightning_zero.core.grads.buckets import GradBucket
-from lightning_zero.core.grads.reducer import BackwardPass, Reducer, Task, running_passes
+from lightning_zero.core.grads.hooks import BackwardPass, running_passes
+from lightning_zero.core.grads.reducer import Reducer, Report, Schedule
 from lightning_zero.core.param_info import NEVER
 from lightning_zero.core.params.manager import ParamManager
 from lightning_zero.core.params.prefetch import ExecutionOrder, ForwardRecord, guess_backward
+from lightning_zero.core.params.wrap_policy import ROOT_UNIT
 from lightning_zero.core.replicas import digest
 
 
-class GatheringPass(BackwardPass):
-    """One that reduces nothing, such as `torch.autograd.grad`."""
+class UnshardSchedule(Schedule):
+    """Reduces each bucket at a fixed place between the all-gathers, so that all ranks keep one order of collectives.
+
+    The prefetcher walks through the execution order, and calls `reduce_due` and `allow` as it goes.
+    """
+
+    is_fixed = True
 
     def __init__(self, manager: ParamManager) -> None:
-        self._manager, prefetcher = manager, manager.prefetcher
+        self._manager = manager
+        self._prefetcher = manager.prefetcher
+        self._forward = _agree_on_forward(manager)
+
+    @override
+    def sort(self, buckets: Sequence[GradBucket]) -> Sequence[GradBucket]:
+        by_unit: dict[int, list[int]] = {}
+        for gradients in buckets:
+            if (unit := gradients.bucket.unit) is not None:
+                by_unit.setdefault(unit, []).append(gradients.bucket.key)
+        self._key = "backward", digest((self._forward, by_unit))
+        self._order = self._prefetcher.orders.get(self._key) or guess_backward(self._forward, by_unit)
+        places = {bucket: count for count, bucket in self._order.due}
+        is_unordered = self._manager.has_backward_collectives and not self._order.gathers
+        end = NEVER if is_unordered else len(self._order.gathers) + 1
+        ordered = sorted(buckets, key=lambda gradients: places.get(gradients.bucket.key, end))
+        self._places = [places.get(gradients.bucket.key, end) for gradients in ordered]  # the all-gathers before each
+        return ordered
+
+    @override
+    def raw_access(self) -> AbstractContextManager[object]:
+        return _private_torch.without_torch_function()  # on a `ShardedParameter`, even `.grad` goes through Python
+
+    @override
+    def start(self, reducer: Reducer) -> None:
+        self._reducer = reducer
+        self._frees_early = reducer.comm.collectives.blocks_host and not running_passes()
+        self._last_arrival = [NEVER] * len(reducer.buckets)  # by bucket: the all-gathers before its last gradient
+        self._phase = self._prefetcher.begin_backward(self._key, self._order, self)
+
+    @override
+    def on_gradient(self, reducer: Reducer, position: int) -> None:
+        self._last_arrival[position] = len(self._phase.needed)
+        if self._frees_early:
+            reducer.comm.in_flight.drain()  # frees the previous unit's gradients before this unit's pile up
+
+    @override
+    def before_flush(self, reducer: Reducer) -> None:
+        self._phase.run_out()
+        if reducer.has_unreduced_buckets():  # there is no execution order, so other ranks may still ask for units
+            self._prefetcher.wait_for_all("the end of a backward pass")
+
+    @override
+    def agree(self, reducer: Reducer, own: Report) -> Report:
+        self._manager.end_phase()
+        maxima = self._prefetcher.timed_all_reduce.largest(own.flatten())
+        reducer.comm.in_flight.drain()
+        return own.with_values(maxima)
+
+    @override
+    def abort(self) -> None:
+        self._prefetcher.abandon()
+
+    # What the prefetcher calls
+
+    def reduce_due(self, gathers: int) -> None:
+        self._reducer.reduce_first(bisect_right(self._places, gathers))
+
+    def allow(self, gathers: int) -> None:
+        count = bisect_right(self._places, gathers)
+        self._reducer.rewind(count)
+        # A bucket that went early could overtake an expert layer's collective on some ranks only.
+        self._reducer.allowed = 0 if self._manager.has_backward_collectives else count
+
+    def observed(self) -> tuple[tuple[int, int], ...]:
+        seen = zip(self._last_arrival, self._reducer.buckets, strict=True)
+        return tuple(sorted((count, gradients.bucket.key) for count, gradients in seen if count != NEVER))
+
+
+def _agree_on_forward(manager: ParamManager) -> ForwardRecord:
+    """What the forward pass did, if that was the same on every rank. Otherwise, assume that it used every unit."""
+    forward = manager.forward()
+    is_common = manager.prefetcher.barrier("a backward pass", digest(forward)).unanimous
+    manager.visits = []
+    if is_common and forward.visits:
+        return forward
+    if manager.has_backward_collectives and not is_common:
+        return ForwardRecord([], [])
+    numbers = [unit.number for unit in manager.units if unit.bucket_shards]
+    return ForwardRecord(numbers + [ROOT_UNIT] * (ROOT_UNIT in numbers), [])
+
+
+class LocalBackward(BackwardPass):
+    """A pass that reduces nothing, such as `torch.autograd.grad`. It still has to all-gather parameters."""
+
+    def __init__(self, manager: ParamManager) -> None:
+        self._manager = manager
+        prefetcher = manager.prefetcher
         self._has_phase = prefetcher.phase is None and not manager.is_full()
         if self._has_phase:
-            key, guess = ("gradients", digest(manager.forward())), guess_backward(manager.forward(), {})
-            prefetcher.begin(key, ExecutionOrder(()) if manager.gated else guess, "A backward pass", prefetcher.limit)
+            forward = manager.forward()
+            guess = ExecutionOrder(()) if manager.has_backward_collectives else guess_backward(forward, {})
+            prefetcher.begin(("gradients", digest(forward)), guess, "A backward pass", prefetcher.limit)
 
+    @override
     def finish(self) -> None:
         if self._has_phase:
             self._manager.end_phase()
 
+    @override
     def abort(self) -> None:
         if self._has_phase:
             self._manager.prefetcher.abandon()
-
-
-class PacedReduction(Reducer):
-    """Buckets go at fixed places between the gathers, ready or not, so that all ranks keep one order of collectives.
-
-    A gradient that comes after its bucket's place goes in a second round. Call it right after the ranks have met.
-    """
-
-    def __init__(self, task: Task, manager: ParamManager, forward: ForwardRecord) -> None:
-        by_unit: dict[int, list[int]] = {}
-        for gradients in task.buckets:
-            if (unit := gradients.bucket.unit) is not None:
-                by_unit.setdefault(unit, []).append(gradients.bucket.key)
-        key = "backward", digest((forward, by_unit))
-        order = manager.prefetcher.orders.get(key) or guess_backward(forward, by_unit)
-        places = {bucket: count for count, bucket in order.due}
-        end = NEVER if manager.gated and not order.gathers else len(order.gathers) + 1
-        ordered = sorted(task.buckets, key=lambda gradients: places.get(gradients.bucket.key, end))
-        with _private_torch.without_torch_function():  # on a released parameter, even `.grad` goes through Python
-            super().__init__(task._replace(buckets=ordered))
-        self._manager, self._allows_late = manager, True
-        self._places = [places.get(gradients.bucket.key, end) for gradients in ordered]
-        self._frees_early = task.comm.collectives.blocks_host and not running_passes()
-        self._last_arrival = [NEVER] * len(ordered)
-        manager.prefetcher.begin_together(key, order, self)
-        assert manager.prefetcher.phase is not None
-        self._phase = manager.prefetcher.phase
-
-    def mark_ready(self, key: int) -> None:
-        if self._countdown[key] < NEVER // 2:
-            position = self._position[key]
-            self._last_arrival[position] = len(self._phase.needed)
-            self._late[position] = True  # until it is sent
-            if self._frees_early:
-                self._comm.in_flight.drain()  # the last unit's gradients, before this one's pile up
-        super().mark_ready(key)
-
-    def _send(self, gradients: GradBucket) -> None:
-        with _private_torch.without_torch_function():
-            super()._send(gradients)
-
-    def reduce_due(self, gathers: int) -> None:
-        while self._sent < bisect_right(self._places, gathers):
-            self._reduce_next()
-
-    def allow(self, gathers: int) -> None:
-        allowed = bisect_right(self._places, gathers)
-        if allowed < self._sent:
-            self._comm.in_flight.drain()  # a bucket has one staging buffer, which its second trip would take over
-            self._sent = allowed
-        # An early bucket could pass an exchange on some ranks only.
-        self._allowed = 0 if self._manager.gated else allowed
-
-    def observed(self) -> tuple[tuple[int, int], ...]:
-        seen = zip(self._last_arrival, self._buckets, strict=True)
-        return tuple(sorted((count, gradients.bucket.key) for count, gradients in seen if count != NEVER))
-
-    def flush(self) -> None:
-        self._phase.run_out()
-        if self.is_held_up():  # there is no script, so others may still ask for units
-            self._manager.prefetcher.wait_for_all("the end of a backward pass")
-            super().flush()
-
-    def _agree(self, report: list[int]) -> list[int]:
-        self._manager.end_phase()
-        report = self._manager.prefetcher.timed_all_reduce.largest(report)
-        self._comm.in_flight.drain()
-        return report
-
-    def abort(self) -> None:
-        self._manager.prefetcher.abandon()
-        super().abort()

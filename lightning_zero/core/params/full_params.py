@@ -9,20 +9,16 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_zero.core.model_parallel import deferring_gathers, require_all_ranks
-from lightning_zero.core.parameters import providers
-from lightning_zero.core.params.hooks import ParamAccess
 from lightning_zero.core.params.manager import ParamManager
+from lightning_zero.core.params.sharded import ShardedParameters, sharded_parameters_of
 from lightning_zero.core.params.unit import Unit
 from lightning_zero.core.placement import split_of
 from lightning_zero.core.replicas import DIFFERENT_WRITES, checksum, digest
 
 
-def providers_of(parameters: Iterable[Tensor]) -> list[ParamAccess]:
-    return list(dict.fromkeys(providers[id(parameter)] for parameter in parameters if id(parameter) in providers))
-
-
 @contextmanager
-def summon_full_params(manager: ParamManager, parameters: Iterable[Tensor]) -> Iterator[None]:
+def summon_full_params(owner: ShardedParameters, parameters: Iterable[Tensor]) -> Iterator[None]:
+    manager = owner.manager
     units = [unit for unit in manager.units_of(parameters) if not unit.pins]
     if not units:  # inside another such block, where ranks may go their own ways
         yield
@@ -51,11 +47,11 @@ def summon_full_params(manager: ParamManager, parameters: Iterable[Tensor]) -> I
         raise RuntimeError(DIFFERENT_WRITES)
 
 
-def deferred_state_dict(model: nn.Module, accesses: Iterable[ParamAccess]) -> dict[str, Any]:
+def deferred_state_dict(model: nn.Module, owners: Iterable[ShardedParameters]) -> dict[str, Any]:
     """`model.state_dict()` without communication: it lists sharded and split parameters themselves."""
     with deferring_gathers(), ExitStack() as deferrals:
-        for access in accesses:
-            deferrals.enter_context(access.deferring_detach())
+        for owner in owners:
+            deferrals.enter_context(owner.access.deferring_detach())
         return model.state_dict()
 
 
@@ -64,8 +60,8 @@ def gather_state_dict(model: nn.Module, keep: bool, patient: bool, copy: bool = 
 
     Ranks that don't `keep` them get meta tensors. With `copy`, all other tensors are copied to the CPU too.
     """
-    accesses = providers_of(model.parameters())
-    state = deferred_state_dict(model, accesses)
+    owners = sharded_parameters_of(model.parameters())
+    state = deferred_state_dict(model, owners)
     full_tensors: dict[int, Tensor] = {}
     listed = {id(value) for value in state.values()}
 
@@ -74,7 +70,7 @@ def gather_state_dict(model: nn.Module, keep: bool, patient: bool, copy: bool = 
             full = split.join(values) if (split := split_of(parameter)) else values
             full_tensors[id(parameter)] = full.to("cpu" if keep else "meta", copy=split is None)
 
-    for manager in (access.manager for access in accesses):
+    for manager in (owner.manager for owner in owners):
         if units := manager.units_of(state.values()):
             _barrier_on(manager, "gathering the model's state", units, patient)
         for full in (full for unit in units for full in unit.unshard().wait()):

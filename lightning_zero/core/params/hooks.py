@@ -10,8 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from datetime import timedelta
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -22,11 +21,10 @@ from torch.utils.hooks import RemovableHandle
 from lightning_zero import _private_torch
 from lightning_zero.core.lazy_tensor import LazyTensor, drop_pages
 from lightning_zero.core.optim.masters import SIXTEEN_BITS
-from lightning_zero.core.parameters import ShardedParameter, sharded_among
 from lightning_zero.core.params.manager import ParamManager
 from lightning_zero.core.params.prefetch import ExecutionOrder
 from lightning_zero.core.params.wrap_policy import ROOT_UNIT, UnitMap
-from lightning_zero.core.settings import TRAINING_PATIENCE
+from lightning_zero.core.sharded_param import ShardedParameter, sharded_among
 
 
 def hook_modules(model: nn.Module, units: UnitMap, access: ParamAccess) -> list[RemovableHandle]:
@@ -84,10 +82,8 @@ class ModuleCall:
     def _begin_phase(self, inside: list[int]) -> None:
         manager, trains = self._access.manager, torch.is_grad_enabled()
         guess = ExecutionOrder(tuple(number for number in inside if manager.units[number].bucket_shards))
-        limit: timedelta | None = manager.prefetcher.limit
-        if trains and manager.step_name is None:
-            # In a plain loop the others may be waiting for rank 0 to save, as they would in DDP's backward pass.
-            limit = TRAINING_PATIENCE * manager.prefetcher.limit if manager.comm.rank == 0 else None
+        in_plain_loop = trains and manager.step_name is None
+        limit = manager.timeouts.for_forward(in_plain_loop, waits_for_rank_0=in_plain_loop and manager.comm.rank > 0)
         what = f"A forward pass of {f'`{self._name}`' if self._name else 'the model'}"
         manager.begin_phase((self._name, trains), guess, what, limit)
 
@@ -141,17 +137,17 @@ class ParamAccess:
     def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if args and self.manager.manages(args[0]) and (result := self._without_gather(function, args, kwargs)):
             return result[0]
-        released = sharded_among((args, kwargs))
-        units = self.manager.units_of(released)
+        sharded = sharded_among((args, kwargs))
+        units = self.manager.units_of(sharded)
         if torch.is_grad_enabled() and not _private_torch.in_backward():
             for unit in units:
                 if not unit.pins:
                     self.manager.visit(unit)
-        self.manager.prefetcher.has_loaded |= function is Tensor.copy_ and args[0] is released[0]
+        self.manager.prefetcher.has_loaded |= function is Tensor.copy_ and args[0] is sharded[0]
         with self.manager.pinned(units), saving_weights(self.manager):
             if function in _AUTOCAST:
                 args = [self._cast(argument) for argument in args]
-            if any(type(each) is ShardedParameter and not self.manager.manages(each) for each in released):
+            if any(type(each) is ShardedParameter and not self.manager.manages(each) for each in sharded):
                 return function(*args, **kwargs)  # another model's turn
             with _private_torch.without_torch_function():
                 return function(*args, **kwargs)
@@ -201,22 +197,10 @@ def saving_weights(manager: ParamManager) -> Any:
 CAST_OF = "_lightning_zero_cast_of"  # marks the cast of a frozen parameter, which autograd does not record
 
 
-class Weights(Protocol):
-    def locate(self, tensor: Tensor) -> tuple[Tensor, int] | None:
-        """The parameter that `tensor` is a view of, and the view's offset in it."""
-
-    def manages(self, parameter: Tensor) -> bool: ...
-
-    def stride(self, parameter: Tensor) -> tuple[int, ...]: ...
-
-    def full(self, parameter: Tensor) -> Tensor:
-        """Its values, gathered if need be."""
-
-
 class _SavedWeight(NamedTuple):
     """How to make a saved view of a parameter, or of its cast, again."""
 
-    weights: Weights
+    manager: ParamManager
     parameter: Tensor
     version: int
     dtype: torch.dtype
@@ -228,61 +212,61 @@ class _SavedWeight(NamedTuple):
 class SavedWeights(torch.autograd.graph.saved_tensors_hooks):
     """Saves a recipe in place of each weight, and passes other tensors on to the hooks that were there before."""
 
-    def __init__(self, weights: Weights) -> None:
+    def __init__(self, manager: ParamManager) -> None:
         outer_pack, outer_unpack = _private_torch.innermost_saved_tensor_hooks() or (_pack_plain, _unpack_plain)
         if isinstance(outer_pack, _ForCheckpoint) or _private_torch.is_checkpoint_hook(outer_pack):
-            super().__init__(_ForCheckpoint(weights, outer_pack), outer_unpack)
-        elif getattr(outer_pack, "weights", None) is weights:  # a unit inside another
+            super().__init__(_ForCheckpoint(manager, outer_pack), outer_unpack)
+        elif getattr(outer_pack, "manager", None) is manager:  # a unit inside another
             super().__init__(outer_pack, outer_unpack)
         else:
-            super().__init__(_packer(weights, outer_pack), _unpacker(outer_unpack))
+            super().__init__(_packer(manager, outer_pack), _unpacker(outer_unpack))
 
 
 @dataclass(frozen=True)
 class _ForCheckpoint:
     """Non-reentrant checkpointing counts what is saved, so it gets the weights too. It keeps only recomputed ones."""
 
-    weights: Weights
+    manager: ParamManager
     pack: Callable[[Tensor], Any]
 
     def __call__(self, tensor: Tensor) -> Any:
-        return self.pack(self.weights.full(tensor).detach() if self.weights.manages(tensor) else tensor)
+        return self.pack(self.manager.full(tensor).detach() if self.manager.manages(tensor) else tensor)
 
 
-def _packer(weights: Weights, otherwise: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
+def _packer(manager: ParamManager, otherwise: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
     def pack(tensor: Tensor) -> Any:
         with _private_torch.without_torch_function():
-            found = weights.locate(tensor) or _locate_cast(weights, tensor)
+            found = manager.locate(tensor) or _locate_cast(manager, tensor)
             if found is not None:
                 parameter, offset = found
-                stride = weights.stride(parameter) if tensor is parameter else tensor.stride()
+                stride = manager.stride(parameter) if tensor is parameter else tensor.stride()
                 version = _private_torch.version(parameter)
-                return _SavedWeight(weights, parameter, version, tensor.dtype, tensor.shape, stride, offset)
+                return _SavedWeight(manager, parameter, version, tensor.dtype, tensor.shape, stride, offset)
         return otherwise(tensor)
 
-    vars(pack)["weights"] = weights
+    vars(pack)["manager"] = manager
     return pack
 
 
 def _unpacker(otherwise: Callable[[Any], Tensor]) -> Callable[[Any], Tensor]:
-    def unpack(recipe: Any) -> Tensor:
-        if type(recipe) is not _SavedWeight:
-            return otherwise(recipe)
-        _check_unchanged(recipe.parameter, recipe.version)
-        full = recipe.weights.full(recipe.parameter).to(recipe.dtype)
-        return full.as_strided(recipe.shape, recipe.stride, full.storage_offset() + recipe.offset)
+    def unpack(saved: Any) -> Tensor:
+        if type(saved) is not _SavedWeight:
+            return otherwise(saved)
+        _check_unchanged(saved.parameter, saved.version)
+        full = saved.manager.full(saved.parameter).to(saved.dtype)
+        return full.as_strided(saved.shape, saved.stride, full.storage_offset() + saved.offset)
 
     return unpack
 
 
-def _locate_cast(weights: Weights, tensor: Tensor) -> tuple[Tensor, int] | None:
+def _locate_cast(manager: ParamManager, tensor: Tensor) -> tuple[Tensor, int] | None:
     if tensor.dtype not in SIXTEEN_BITS or tensor.layout != torch.strided:
         return None
     cast = _private_torch.base_of(tensor)
     source = getattr(cast, CAST_OF, None) if cast.grad_fn is None else _private_torch.cast_source(cast)
-    if source is None or not weights.manages(source) or _private_torch.version(cast) or cast.device != source.device:
+    if source is None or not manager.manages(source) or _private_torch.version(cast) or cast.device != source.device:
         return None
-    return (source, int(tensor.storage_offset())) if cast.stride() == weights.stride(source) else None
+    return (source, int(tensor.storage_offset())) if cast.stride() == manager.stride(source) else None
 
 
 def _pack_plain(tensor: Tensor) -> tuple[Tensor, int]:

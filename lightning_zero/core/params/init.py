@@ -15,7 +15,9 @@ from lightning_zero.comm.sync.consensus import first_failure, is_fake_backend
 from lightning_zero.core import replicas
 from lightning_zero.core.model_parallel import gathered_on_use
 from lightning_zero.core.param_info import ParamInfo
+from lightning_zero.core.params.base import Parameters
 from lightning_zero.core.params.manager import ParamManager
+from lightning_zero.core.params.sharded import ShardedParameters
 from lightning_zero.core.placement import full_shape_of
 from lightning_zero.errors import SetupError
 
@@ -67,7 +69,7 @@ def initialize(
     model: nn.Module,
     unset: set[int],
     comm: CommContext,
-    manager: ParamManager | None,
+    parameters: Parameters,
     weights: Mapping[str, Any] | None,
 ) -> None:
     """Load `weights`, and run the initializers of what they lack. Every rank draws rank 0's random numbers."""
@@ -80,8 +82,8 @@ def initialize(
             _initialize(model, missing, None)
     if weights is not None:
         model.load_state_dict(weights, strict=False)
-    if manager is not None:
-        manager.barrier("the end of initialization")
+    parameters.barrier("the end of initialization")
+    manager = parameters.manager if isinstance(parameters, ShardedParameters) else None
     if failure := first_failure(_complaint(model, missing, manager), comm.device):
         raise SetupError(failure)
 

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from lightning_zero import _private_torch
 from lightning_zero.comm.context import CommContext
-from lightning_zero.core.params.prefetch import ExecutionOrder, ForwardRecord, Meeting, Prefetcher
+from lightning_zero.comm.sync.timeouts import Timeouts
+from lightning_zero.core.params.prefetch import BarrierResult, ExecutionOrder, ForwardRecord, Prefetcher
 from lightning_zero.core.params.unit import BucketShard, BufferPool, Unit, UnshardedBucket
 from lightning_zero.core.routes import Routes
 
@@ -29,23 +30,32 @@ class ParamManager:
     """A gathered unit stays until another is needed, or longer while it is pinned or someone holds a view of it.
 
     Attributes:
-        gated: Some layers exchange data between ranks that have different batches.
+        has_backward_collectives: Some layers exchange data between ranks that have different batches.
         visits: The units that forward passes have entered and left since the last reduction.
         step_name: The Lightning step that is running. It forms a phase if it uses units outside any module's.
         enter_backward: Starts the running backward pass's phase.
     """
 
-    def __init__(self, names: Sequence[str], comm: CommContext, routes: Routes, limit: timedelta) -> None:
-        scratch = BufferPool(comm.device)
-        self.units = [Unit(number, name, scratch) for number, name in enumerate(names)]
+    def __init__(
+        self,
+        names: Sequence[str],
+        comm: CommContext,
+        routes: Routes,
+        timeouts: Timeouts,
+        has_backward_collectives: bool,
+        enter_backward: Callable[[], object],
+    ) -> None:
+        pool = BufferPool(comm.device)
+        self.units = [Unit(number, name, pool) for number, name in enumerate(names)]
         self.locations: dict[int, ParamLocation] = {}  # by the id of the parameter
-        self.prefetcher = Prefetcher(self.units, comm.timed_all_reduce(), limit)
+        self.prefetcher = Prefetcher(self.units, comm.timed_all_reduce(), timeouts.rank_timeout)
+        self.timeouts = timeouts
         self.comm, self.routes = comm, routes
-        self.gated = False
+        self.has_backward_collectives = has_backward_collectives
         self.visits: list[int] = []
         self.records_visits = False  # even without gradients, as in reentrant checkpointing
         self.step_name: str | None = None
-        self.enter_backward: Callable[[], None] = lambda: None
+        self.enter_backward = enter_backward
         self._live: list[Unit] = []
         self._storages: dict[int, tuple[UnshardedBucket, int]] = {}
 
@@ -147,14 +157,14 @@ class ParamManager:
 
     def begin_phase(self, key: object, guess: ExecutionOrder, what: str, limit: timedelta | None) -> None:
         self.reshard()
-        self.prefetcher.begin(key, ExecutionOrder(()) if self.gated else guess, what, limit)
+        self.prefetcher.begin(key, ExecutionOrder(()) if self.has_backward_collectives else guess, what, limit)
 
     def end_phase(self) -> None:
         if not self.visits:  # otherwise backward will start with the units that forward ended with
             self.reshard()
         self.prefetcher.end()
 
-    def barrier(self, what: str, value: int = 0, limit: timedelta | None = None) -> Meeting:
+    def barrier(self, what: str, value: int = 0, limit: timedelta | None = None) -> BarrierResult:
         self.reshard()
         return self.prefetcher.barrier(what, value, limit)
 

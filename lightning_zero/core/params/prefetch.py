@@ -70,10 +70,14 @@ def guess_backward(forward: ForwardRecord, buckets: Mapping[int, Sequence[int]])
     return ExecutionOrder(tuple(gathers), tuple(due))
 
 
-_BEGIN, _BARRIER, _UNSHARD = 0, 1 << 32, 2 << 32  # a wish is one of these plus a number; the largest is granted
+# Each rank encodes what it needs next as an integer: one of these, plus a digest or the number of a unit. An all-reduce
+# takes the maximum, and all ranks serve that request. So an all-gather goes before a barrier.
+_BEGIN = 0
+_BARRIER = 1 << 32
+_UNSHARD = 2 << 32
 
 
-class Sender(Protocol):
+class BucketReductions(Protocol):
     """A backward pass's reductions, which have their places between the gathers."""
 
     def reduce_due(self, gathers: int) -> None:
@@ -85,16 +89,29 @@ class Sender(Protocol):
     def observed(self) -> tuple[tuple[int, int], ...]: ...
 
 
-class Meeting(NamedTuple):
+class RoundResult(NamedTuple):
+    """The extremes of what the ranks sent in one round."""
+
+    granted: int  # the largest request, which all ranks serve
+    smallest_request: int
+    largest_value: int
+    smallest_value: int
+
+    @property
+    def is_unanimous(self) -> bool:
+        return self.granted == self.smallest_request
+
+
+class BarrierResult(NamedTuple):
     unanimous: bool  # on the value that the ranks brought
     largest: int
 
 
 class Phase:
     def __init__(
-        self, key: Hashable, order: ExecutionOrder | None, units: Sequence[Unit], sender: Sender | None
+        self, key: Hashable, order: ExecutionOrder | None, units: Sequence[Unit], reductions: BucketReductions | None
     ) -> None:
-        self.key, self.is_common, self.sender = key, order is not None, sender
+        self.key, self.is_common, self.reductions = key, order is not None, reductions
         self.needed: list[int] = []
         self._gathers, self._units = order.gathers if order else (), units
         self._next = 0
@@ -118,21 +135,21 @@ class Phase:
     def run_out(self) -> None:
         while self._next < len(self._gathers):
             self._step()
-        if self.sender is not None:
-            self.sender.reduce_due(len(self._gathers) + 1)
+        if self.reductions is not None:
+            self.reductions.reduce_due(len(self._gathers) + 1)
 
     def resume_at(self, unit: Unit) -> bool:
         """All ranks want this unit, as when `generate` starts on the next token: follow the script from there."""
         places = [place for place, number in enumerate(self._gathers) if number == unit.number]
         if places:
-            self._next = places[0 if self.sender is None else -1]
-            if self.sender is not None:
-                self.sender.allow(self._next)
+            self._next = places[0 if self.reductions is None else -1]
+            if self.reductions is not None:
+                self.reductions.allow(self._next)
         return bool(places)
 
     def abandon(self) -> None:
-        for unshard in self._in_flight.values():
-            unshard.wait()
+        for handle in self._in_flight.values():
+            handle.wait()
 
     def prefetch(self, place: int) -> None:
         if place < len(self._gathers) and place not in self._in_flight:
@@ -140,12 +157,12 @@ class Phase:
 
     def _step(self) -> list[UnshardedBucket]:
         place, self._next = self._next, self._next + 1
-        if self.sender is not None:
-            self.sender.reduce_due(place)
+        if self.reductions is not None:
+            self.reductions.reduce_due(place)
         self.prefetch(place)
         self.prefetch(place + 1)
-        if self.sender is not None:
-            self.sender.allow(self._next + (self._next == len(self._gathers)))
+        if self.reductions is not None:
+            self.reductions.allow(self._next + (self._next == len(self._gathers)))
         return self._in_flight.pop(place).wait()
 
 
@@ -165,24 +182,25 @@ class Prefetcher:
     def begin(self, key: Hashable, guess: ExecutionOrder, what: str, limit: timedelta | None) -> None:
         """Start a phase. Unless all ranks start the same one, it has no script."""
         request = _BEGIN + digest(key)
-        while (result := self._round(request, 0, what, limit))[0] >= _UNSHARD:
+        while (result := self._round(request, 0, what, limit)).granted >= _UNSHARD:
             pass
-        order = self.orders.get(key) or guess if result[0] == result[1] else None
+        order = self.orders.get(key) or guess if result.is_unanimous else None
         self.phase = Phase(key, order, self._units, None)
 
-    def begin_together(self, key: Hashable, order: ExecutionOrder, sender: Sender) -> None:
+    def begin_backward(self, key: Hashable, order: ExecutionOrder, reductions: BucketReductions) -> Phase:
         """Start a phase right after a meeting."""
-        self.phase = Phase(key, order, self._units, sender)
+        self.phase = Phase(key, order, self._units, reductions)
         self.phase.prefetch(0)
-        sender.allow(0 if order.gathers else 1)
+        reductions.allow(0 if order.gathers else 1)
+        return self.phase
 
     def end(self) -> None:
         phase, self.phase = self.phase, None
         if phase is not None and phase.is_common and self.timed_all_reduce.failure is None:
             phase.run_out()
-            seen = ExecutionOrder(tuple(phase.needed), phase.sender.observed() if phase.sender else ())
-            input_sync = self.barrier("the end of a pass", digest(seen))
-            self.orders.observe(phase.key, seen if input_sync.unanimous else None)
+            seen = ExecutionOrder(tuple(phase.needed), phase.reductions.observed() if phase.reductions else ())
+            result = self.barrier("the end of a pass", digest(seen))
+            self.orders.observe(phase.key, seen if result.unanimous else None)
 
     def abandon(self) -> None:
         phase, self.phase = self.phase, None
@@ -193,28 +211,28 @@ class Prefetcher:
         phase, request = self.phase, _UNSHARD + unit.number
         copies = phase.take(unit) if phase is not None else None
         while copies is None:
-            granted, least, _, _ = self._exchange(request, 0, f"A use of {unit.name}", self.limit)
-            if phase is not None and phase.is_common and granted == least and phase.resume_at(unit):
+            result = self._exchange(request, 0, f"A use of {unit.name}", self.limit)
+            if phase is not None and phase.is_common and result.is_unanimous and phase.resume_at(unit):
                 copies = phase.take(unit)
             else:
-                copies = self._units[granted - _UNSHARD].unshard().wait()
-                copies = copies if granted == request else None
+                copies = self._units[result.granted - _UNSHARD].unshard().wait()
+                copies = copies if result.granted == request else None
         if phase is not None:
             phase.needed.append(unit.number)
         return copies
 
-    def barrier(self, what: str, value: int = 0, limit: timedelta | None = None) -> Meeting:
+    def barrier(self, what: str, value: int = 0, limit: timedelta | None = None) -> BarrierResult:
         self.end()
         return self.wait_for_all(what, value, limit)
 
-    def wait_for_all(self, what: str, value: int = 0, limit: timedelta | None = None) -> Meeting:
+    def wait_for_all(self, what: str, value: int = 0, limit: timedelta | None = None) -> BarrierResult:
         """Wait until all ranks are here, and serve their gathers meanwhile."""
         request = _BARRIER + digest(what)
         while True:
-            most, least, largest, smallest = self._round(request, value, what[0].upper() + what[1:], limit)
-            if most == least:
-                return Meeting(largest == smallest, largest)
-            if most < _UNSHARD and least >= _BARRIER:
+            result = self._round(request, value, what[0].upper() + what[1:], limit)
+            if result.is_unanimous:
+                return BarrierResult(result.largest_value == result.smallest_value, result.largest_value)
+            if result.granted < _UNSHARD and result.smallest_request >= _BARRIER:
                 raise RuntimeError(
                     f"The ranks are out of step: this one has come to {what}, and another to something else. Every "
                     "rank must run the same backward passes, optimizer steps, saves and `gathered()` blocks. If "
@@ -222,13 +240,13 @@ class Prefetcher:
                     "`synced_gpus=True` to `generate`."
                 )
 
-    def _round(self, request: int, value: int, what: str, limit: timedelta | None) -> tuple[int, int, int, int]:
+    def _round(self, request: int, value: int, what: str, limit: timedelta | None) -> RoundResult:
         result = self._exchange(request, value, what, limit)
-        if result[0] >= _UNSHARD:
-            self._units[result[0] - _UNSHARD].unshard().wait()
+        if result.granted >= _UNSHARD:
+            self._units[result.granted - _UNSHARD].unshard().wait()
         return result
 
-    def _exchange(self, request: int, value: int, what: str, limit: timedelta | None) -> tuple[int, int, int, int]:
+    def _exchange(self, request: int, value: int, what: str, limit: timedelta | None) -> RoundResult:
         def explain(attendance: str) -> str:
             return (
                 f"{what} needs every rank, since the parameters are sharded: {attendance}. Run it on every rank; or "
@@ -249,4 +267,4 @@ class Prefetcher:
                     "Only some ranks have loaded values into sharded parameters, and each holds just its own piece. "
                     "Load on every rank; or load on one inside `gathered()`, and broadcast before you leave it."
                 )
-        return most, -least, largest, -smallest
+        return RoundResult(most, -least, largest, -smallest)

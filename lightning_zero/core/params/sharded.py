@@ -5,24 +5,32 @@ Moves parameters into chunks, between chunks, and back out, one unit at a time. 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from datetime import timedelta
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import override
 
+from lightning_zero import _private_torch
 from lightning_zero.comm.context import CommContext
+from lightning_zero.comm.sync.timeouts import Timeouts
 from lightning_zero.core import replicas
+from lightning_zero.core.grads.hooks import BackwardPass, notify_of_exchange
+from lightning_zero.core.grads.reducer import Schedule
 from lightning_zero.core.layout import Bucket, Sharding
 from lightning_zero.core.param_info import ParamInfo
-from lightning_zero.core.parameters import providers
+from lightning_zero.core.params.backward import LocalBackward, UnshardSchedule
+from lightning_zero.core.params.base import Parameters
 from lightning_zero.core.params.hooks import ParamAccess, hook_modules
 from lightning_zero.core.params.manager import ParamLocation, ParamManager
-from lightning_zero.core.params.prefetch import ForwardRecord
 from lightning_zero.core.params.unit import BucketShard, Unit
-from lightning_zero.core.params.wrap_policy import ROOT_UNIT, UnitMap, find_units
-from lightning_zero.core.replicas import digest
+from lightning_zero.core.params.wrap_policy import UnitMap, find_units
 from lightning_zero.core.routes import Routes
 from lightning_zero.core.settings import Settings
+from lightning_zero.core.sharded_param import providers
 
 
 def assign_units(model: nn.Module, infos: Sequence[ParamInfo], settings: Settings) -> UnitMap:
@@ -34,44 +42,125 @@ def assign_units(model: nn.Module, infos: Sequence[ParamInfo], settings: Setting
     return units
 
 
-class ShardedParameters:
+class ShardedParameters(Parameters):
+    """Stage 3: each rank keeps a shard of every bucket, and a unit is all-gathered while it is used.
+
+    `enter_backward` is called before an all-gather in the backward pass, which may come before its first gradient.
+    """
+
+    is_sharded = True
+
     def __init__(
-        self, model: nn.Module, infos: list[ParamInfo], settings: Settings, comm: CommContext, routes: Routes
+        self,
+        model: nn.Module,
+        infos: list[ParamInfo],
+        settings: Settings,
+        comm: CommContext,
+        routes: Routes,
+        has_backward_collectives: bool,
+        enter_backward: Callable[[], object],
     ) -> None:
+        super().__init__(has_backward_collectives)
         units = assign_units(model, infos, settings)
-        self.manager = ParamManager(units.names, comm, routes, settings.rank_timeout)
+        timeouts = Timeouts(settings.rank_timeout)
+        self.manager = ParamManager(units.names, comm, routes, timeouts, has_backward_collectives, enter_backward)
         self.access = ParamAccess(self.manager)
         self.built_sharded = any(info.parameter.is_meta for info in infos)
         self._infos = infos
         self._handles = hook_modules(model, units, self.access)
 
-    def follow(self, layout: Sequence[Bucket]) -> None:
-        relayout(self.access, layout, self._infos, self.manager.comm.device)
+    @override
+    def local_shard(self, parameter: Tensor) -> Tensor | None:
+        return self.manager.bucket_shard_of(parameter).flat if self.manager.manages(parameter) else None
 
-    def agree_on_forward(self) -> ForwardRecord:
-        """What forward did, if that was the same on every rank; otherwise a pass through all units."""
-        manager, forward = self.manager, self.manager.forward()
-        agreed = manager.prefetcher.barrier("a backward pass", digest(forward)).unanimous
-        manager.visits = []
-        numbers = [unit.number for unit in manager.units if unit.bucket_shards]
-        if manager.gated and not agreed:
-            return ForwardRecord([], [])
-        return (
-            forward if agreed and forward.visits else ForwardRecord(numbers + [ROOT_UNIT] * (ROOT_UNIT in numbers), [])
-        )
+    @override
+    def apply_layout(self, layout: Sequence[Bucket]) -> None:
+        _relayout(self, layout, self._infos, self.manager.comm.device)
 
-    def make_whole(self) -> None:
-        """Leave a plain model, on the CPU. Every rank calls it."""
-        self.manager.barrier("the end of the run")
-        relayout(self.access, [], self._infos, torch.device("cpu"))
+    @override
+    def unshard(self, parameters: Iterable[Tensor]) -> AbstractContextManager[None]:
+        return self.manager.pinned(self.manager.units_of(parameters))
+
+    @override
+    def reshard(self) -> None:
+        self.manager.reshard()
+
+    @override
+    def barrier(self, what: str) -> None:
+        self.manager.barrier(what)
+
+    @override
+    def in_step(self, name: str) -> AbstractContextManager[None]:
+        return self.manager.in_step(name)
+
+    @override
+    def updating(self) -> AbstractContextManager[None]:
+        return self.manager.updating_shards("an optimizer step")
+
+    @override
+    def raw_access(self) -> AbstractContextManager[object]:
+        return _private_torch.without_torch_function()
+
+    @override
+    def reduce_schedule(self) -> Schedule:
+        return UnshardSchedule(self.manager)
+
+    @override
+    def local_backward(self) -> BackwardPass:
+        return LocalBackward(self.manager)
+
+    @override
+    def close(self) -> None:
+        """The parameters end on the CPU, since the device may not have room for them all."""
+        self.barrier("the end of the run")
+        _relayout(self, [], self._infos, torch.device("cpu"))
         for handle in self._handles:
             handle.remove()
 
+    def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Call a torch function on the full values of `ShardedParameter`s."""
+        return self.access.run(function, args, kwargs)
+
+    # For checkpoints
+
+    def bucket_shards(self) -> list[BucketShard]:
+        """All that this rank holds of the parameters."""
+        return [shard for unit in self.manager.units for shard in unit.bucket_shards]
+
+    # For expert parallelism, where ranks must agree on a layer before they unshard it
+
+    @property
+    def ranks_are_in_one_pass(self) -> bool:
+        phase = self.manager.prefetcher.phase
+        return phase is not None and phase.is_common
+
+    def end_pass(self) -> None:
+        self.manager.end_phase()
+
+    def all_reduce_max(self, what: str, value: int = 0, limit: timedelta | None = None) -> int:
+        """The largest of the ranks' values. While it waits, this rank joins the all-gathers that others ask for."""
+        return self.manager.prefetcher.wait_for_all(what, value, limit).largest
+
+
+def sharded_parameters_of(parameters: Iterable[Tensor]) -> list[ShardedParameters]:
+    """The stage-3 models that any of these parameters belong to."""
+    owners = dict.fromkeys(providers.get(id(parameter)) for parameter in parameters)
+    return [owner for owner in owners if isinstance(owner, ShardedParameters)]
+
+
+def before_exchange(parameter: Tensor) -> None:
+    """An expert layer calls this before each of its collectives, so that ours keep one order around them."""
+    notify_of_exchange(parameter)
+    for owner in sharded_parameters_of([parameter]):
+        owner.manager.before_exchange(parameter)
+
 
 @torch.no_grad()
-def relayout(access: ParamAccess, layout: Sequence[Bucket], infos: Sequence[ParamInfo], plain_on: torch.device) -> None:
+def _relayout(
+    owner: ShardedParameters, layout: Sequence[Bucket], infos: Sequence[ParamInfo], plain_on: torch.device
+) -> None:
     """Keep the buckets of `layout` that belong to a unit. Parameters that leave become plain, on `plain_on`."""
-    manager = access.manager
+    manager = owner.manager
     wanted: dict[int | None, list[Bucket]] = {}
     for bucket in sorted(layout, key=lambda bucket: bucket.key):
         wanted.setdefault(bucket.unit, []).append(bucket)
@@ -81,14 +170,14 @@ def relayout(access: ParamAccess, layout: Sequence[Bucket], infos: Sequence[Para
             bucket_shard.bucket.arrangement for bucket_shard in unit.bucket_shards
         ]:
             manager.reshard()
-            _move(access, unit, buckets, infos, plain_on)
+            _move(owner, unit, buckets, infos, plain_on)
             manager.prefetcher.orders.clear()
 
 
 def _move(
-    access: ParamAccess, unit: Unit, buckets: list[Bucket], infos: Sequence[ParamInfo], plain_on: torch.device
+    owner: ShardedParameters, unit: Unit, buckets: list[Bucket], infos: Sequence[ParamInfo], plain_on: torch.device
 ) -> None:
-    manager, pins = access.manager, unit.pins
+    manager, pins = owner.manager, unit.pins
     full_tensors: dict[int, Tensor | float] = {
         entry.key: view
         for copy in unit.unshard().wait()
@@ -109,7 +198,7 @@ def _move(
             zip(bucket_shard.bucket.entries, bucket_shard.parameters, strict=True)
         ):
             bucket_shard.write(position, full_tensors[entry.key])
-            manager.locations[id(parameter)], providers[id(parameter)] = ParamLocation(unit, number, position), access
+            manager.locations[id(parameter)], providers[id(parameter)] = ParamLocation(unit, number, position), owner
     if unit.copies is not None:
         manager.forget(unit, unit.copies)
     unit.pins = 0

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.profiler import record_function
 
 from lightning_zero import _private_torch
 from lightning_zero.comm.collectives import Collectives
@@ -19,7 +20,7 @@ from lightning_zero.comm.streams import Handle
 from lightning_zero.core.heap import HeapTrimmer
 from lightning_zero.core.layout import LARGE_BYTES, Bucket
 from lightning_zero.core.lazy_tensor import shard_of
-from lightning_zero.core.parameters import ShardedParameter
+from lightning_zero.core.sharded_param import ShardedParameter
 from lightning_zero.errors import SetupError
 
 
@@ -77,7 +78,7 @@ class UnshardedBucket:
     A segment that lies wholly in this rank's chunk is not copied at all.
     """
 
-    def __init__(self, bucket_shard: BucketShard, scratch: BufferPool) -> None:
+    def __init__(self, bucket_shard: BucketShard, pool: BufferPool) -> None:
         self.bucket_shard = bucket_shard
         self.views: list[Tensor] = []
         self.storages: list[torch.UntypedStorage] = []
@@ -85,7 +86,7 @@ class UnshardedBucket:
         self._copied: list[Tensor] = []  # this rank's parts of the segments,
         self._originals: list[Tensor] = []  # and the same in its chunk
         sizes = [0 if bucket_shard.contains(*span) else span[1] - span[0] for span in bucket_shard.spans]
-        self.memory = scratch.take(sum(sizes) * bucket_shard.flat.itemsize)
+        self.memory = pool.take(sum(sizes) * bucket_shard.flat.itemsize)
         buffers = bucket_shard.flat.new_empty(0).set_(self.memory, 0, (sum(sizes),), (1,)).split(sizes)
         for span, entries, buffer in zip(
             bucket_shard.spans, pairwise(bucket_shard.first_entries), buffers, strict=True
@@ -154,8 +155,8 @@ class UnshardHandle(NamedTuple):
 class Unit:
     """While `copies` exist they are the truth. The parameters point at them while the unit is *pinned*."""
 
-    def __init__(self, number: int, name: str, scratch: BufferPool) -> None:
-        self.number, self._scratch = number, scratch
+    def __init__(self, number: int, name: str, pool: BufferPool) -> None:
+        self.number, self._pool = number, pool
         self.name = f"`{name}`" if name else "the model's parameters outside its blocks"
         self.bucket_shards: list[BucketShard] = []
         self.copies: list[UnshardedBucket] | None = None
@@ -178,8 +179,9 @@ class Unit:
     def unshard(self) -> UnshardHandle:
         """Start a gather. Every rank must."""
         self.write_back()
-        copies = [UnshardedBucket(bucket_shard, self._scratch) for bucket_shard in self.bucket_shards]
-        return UnshardHandle(copies, [copy.gather() for copy in copies])
+        copies = [UnshardedBucket(bucket_shard, self._pool) for bucket_shard in self.bucket_shards]
+        with record_function("lightning_zero::gather"):
+            return UnshardHandle(copies, [copy.gather() for copy in copies])
 
     def pin(self, guard_frozen: bool = False) -> None:
         assert self.copies is not None
@@ -215,7 +217,7 @@ class Unit:
         if self.pins or any(copy.is_borrowed() for copy in self.copies or ()):
             return False
         for copy in self.copies or ():
-            self._scratch.give_back(copy.memory)
+            self._pool.give_back(copy.memory)
         self.copies, self._exposed = None, False
         return True
 

@@ -16,8 +16,9 @@ from torch import Tensor, nn
 
 from lightning_zero._private_torch import in_backward
 from lightning_zero.comm import streams
-from lightning_zero.core.grads.reducer import before_exchange
+from lightning_zero.comm.sync.timeouts import Timeouts
 from lightning_zero.core.model_parallel import ModelParallel
+from lightning_zero.core.params.sharded import before_exchange
 from lightning_zero.errors import SetupError
 from lightning_zero.moe.experts import TokenPermutation
 from lightning_zero.moe.stats import is_training_pass
@@ -43,7 +44,7 @@ def split_experts(model_parallel: ModelParallel) -> None:
     model, mesh = model_parallel.model, model_parallel.mesh
     check_expert_parallel_size(model, mesh.topology.expert_parallel_size, mesh.data_size)
     layers = find_experts(model)
-    schedule = ExpertSchedule(mesh.expert, model_parallel.rank_timeout)
+    schedule = ExpertSchedule(mesh.expert, Timeouts(model_parallel.rank_timeout))
     for name, experts in layers.items():
         _split(model_parallel, experts)
         model_parallel.patch(experts, "forward", Dispatch(name, experts, schedule))

@@ -20,13 +20,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from lightning_zero import _private_torch
-from lightning_zero.comm import streams
 from lightning_zero.comm.mesh import MeshAxis
-from lightning_zero.comm.sync.store import completes_on_device
-from lightning_zero.core.grads.reducer import before_exchange
-from lightning_zero.core.params.full_params import providers_of
-from lightning_zero.core.params.manager import ParamManager
-from lightning_zero.core.settings import TRAINING_PATIENCE
+from lightning_zero.comm.sync.consensus import all_reduce_max_within
+from lightning_zero.comm.sync.timeouts import Timeouts
+from lightning_zero.core.params.sharded import ShardedParameters, before_exchange, sharded_parameters_of
 from lightning_zero.errors import RanksAbsentError
 
 _LEAST_WIDTH = 256  # so that tables have one size, and pair up even between different models
@@ -71,20 +68,13 @@ def all_gather_calls(
     table[axis.rank, :fields].copy_(own, non_blocking=True)
     if numbers is not None:
         table[axis.rank, fields : fields + len(numbers)] = numbers
-    _share(table, axis, limit or _private_torch.group_timeout(axis.group, axis.device))
-    host = table.cpu()
-    return CallTable([Call(*row) for row in host[:, :fields].tolist()], host[:, fields:], table[:, fields:])
-
-
-def _share(table: Tensor, axis: MeshAxis, limit: timedelta) -> None:
-    work = _private_torch.all_reduce_max(table, axis.group, limit)
-    if streams.has_streams(axis.device) and not completes_on_device(work, limit):
-        axis.group.abort()  # or its kernel would spin for ever
-        raise _absent(limit)
+    limit = limit or _private_torch.group_timeout(axis.group, axis.device)
     try:
-        work.wait()
+        all_reduce_max_within(limit, table, axis.group)
     except RuntimeError as error:
         raise _absent(limit) from error
+    host = table.cpu()
+    return CallTable([Call(*row) for row in host[:, :fields].tolist()], host[:, fields:], table[:, fields:])
 
 
 def _absent(limit: timedelta) -> RanksAbsentError:
@@ -129,9 +119,9 @@ class ExpertSchedule:
         patient_once: The ranks are known to be on their way, so the next wait may be as long as any collective's.
     """
 
-    def __init__(self, axis: MeshAxis, limit: timedelta) -> None:
+    def __init__(self, axis: MeshAxis, timeouts: Timeouts) -> None:
         self.axis, self.patient_once = axis, False
-        self._limit, self._model, self._width = limit, _number_model(), 0
+        self._timeouts, self._model, self._width = timeouts, _number_model(), 0
         self._layers: dict[int, Layer] = {}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -149,12 +139,12 @@ class ExpertSchedule:
     def take(self, call: Call, numbers: Tensor) -> Exchange:
         """Serve the other ranks until this call's turn has come."""
         parameter = next(self._layers[call.layer].experts.parameters())
-        manager = self._manager()
-        if manager is not None and call.kind == Pass.INFERENCE and not _in_common_phase(manager):
-            exchange = self._take_sharded(manager, call, numbers)
+        sharded = self._sharded_parameters()
+        if sharded is not None and call.kind == Pass.INFERENCE and not sharded.ranks_are_in_one_pass:
+            exchange = self._take_sharded(sharded, call, numbers)
         else:
             before_exchange(parameter)
-            while not (exchange := self._next(call, numbers, may_serve=manager is None)).callers[self.axis.rank]:
+            while not (exchange := self._next(call, numbers, may_serve=sharded is None)).callers[self.axis.rank]:
                 self._layers[exchange.call.layer].serve(exchange)
         assert exchange is not None
         return exchange
@@ -163,11 +153,11 @@ class ExpertSchedule:
         """Raise on every rank unless all bring this call."""
         self._next(call, None, may_serve=False)
 
-    def rest(self) -> None:
+    def serve_until_all_finish(self) -> None:
         """Serve the other ranks until all are here."""
-        if (manager := self._manager()) is not None:
-            manager.end_phase()
-            self._take_sharded(manager, self.call(Pass.NONE), None)
+        if (sharded := self._sharded_parameters()) is not None:
+            sharded.end_pass()
+            self._take_sharded(sharded, self.call(Pass.NONE), None)
             return
         while (exchange := self._next(self.call(Pass.NONE), None, may_serve=True)).call.kind != Pass.NONE:
             self._layers[exchange.call.layer].serve(exchange)
@@ -175,7 +165,7 @@ class ExpertSchedule:
     @contextmanager
     def in_step(self, trains: bool) -> Iterator[None]:
         """Around a step for which ranks may have waited long for their batches. Stage 3 has met by itself."""
-        self.patient_once = self._manager() is None
+        self.patient_once = self._sharded_parameters() is None
         try:
             yield
             if trains and self.patient_once:  # others may be waiting patiently
@@ -183,13 +173,13 @@ class ExpertSchedule:
         finally:
             self.patient_once = False
 
-    def _take_sharded(self, manager: ParamManager, call: Call, numbers: Tensor | None) -> Exchange | None:
+    def _take_sharded(self, sharded: ShardedParameters, call: Call, numbers: Tensor | None) -> Exchange | None:
         """At stage 3 all ranks first agree on a layer and gather it, where they can serve other gathers meanwhile."""
-        limit = self._limit if call.layer else None
-        while chosen := manager.prefetcher.wait_for_all(_EXPERT_PASS, call.layer, limit).largest:
+        limit = self._timeouts.for_forward(trains=False) if call.layer else None
+        while chosen := sharded.all_reduce_max(_EXPERT_PASS, call.layer, limit):
             layer = self._layers[chosen]
-            with manager.pinned(manager.units_of(layer.experts.parameters())):
-                manager.prefetcher.wait_for_all(_EXPERT_PASS)
+            with sharded.unshard(layer.experts.parameters()):
+                sharded.all_reduce_max(_EXPERT_PASS)
                 own = (call, numbers) if chosen == call.layer else (self.call(Pass.NONE), None)
                 exchange = self._next(*own, may_serve=True)
                 if exchange.call.kind != Pass.NONE:
@@ -211,14 +201,13 @@ class ExpertSchedule:
     def _limit_for(self, call: Call) -> timedelta | None:
         patient, self.patient_once = self.patient_once, False
         # In a plain loop the others may be waiting for rank 0 to save, as they would in DDP's backward pass.
-        starts = call.kind == Pass.TRAINING and call.layer == 1 and self._manager() is None
-        if patient or call.kind == Pass.NONE or (starts and dist.get_rank() > 0):
+        starts = call.kind == Pass.TRAINING and call.layer == 1 and self._sharded_parameters() is None
+        if patient or call.kind == Pass.NONE:
             return None
-        return self._limit if call.kind == Pass.INFERENCE else TRAINING_PATIENCE * self._limit
+        return self._timeouts.for_forward(call.kind != Pass.INFERENCE, waits_for_rank_0=starts and dist.get_rank() > 0)
 
-    def _manager(self) -> ParamManager | None:
-        accesses = providers_of(self._layers[1].experts.parameters())
-        return accesses[0].manager if accesses else None
+    def _sharded_parameters(self) -> ShardedParameters | None:
+        return next(iter(sharded_parameters_of(self._layers[1].experts.parameters())), None)
 
     def _out_of_step(self, calls: dict[int, Call]) -> str:
         ranks = self.axis.partition.group_of(dist.get_rank())
@@ -239,10 +228,6 @@ class ExpertSchedule:
 
 def _can_serve(own: Call, other: Call) -> bool:
     return own.model == other.model and own.kind in (Pass.NONE, Pass.INFERENCE, Pass.TRAINING)
-
-
-def _in_common_phase(manager: ParamManager) -> bool:
-    return manager.prefetcher.phase is not None and manager.prefetcher.phase.is_common
 
 
 def _number_model() -> int:

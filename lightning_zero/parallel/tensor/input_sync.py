@@ -6,6 +6,7 @@ Numbers by which peers compare their batches.
 from __future__ import annotations
 
 import dataclasses
+import random
 import re
 import zlib
 from collections import Counter
@@ -19,9 +20,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_zero.comm.mesh import Mesh, exchange_between_hosts
+from lightning_zero import _private_torch
+from lightning_zero.comm.mesh import Mesh, MeshAxis
+from lightning_zero.comm.sync.consensus import gather_objects
+from lightning_zero.comm.sync.timeouts import Timeouts
 from lightning_zero.core.replicas import digest
-from lightning_zero.core.settings import TRAINING_PATIENCE
 from lightning_zero.errors import RanksAbsentError, SetupError
 from lightning_zero.parallel.tensor.rng import Level, end_fork, fork, generator_of, is_forked
 
@@ -35,7 +38,7 @@ _PLAN_HINT = (
 )
 
 
-class Meeting:
+class InputSync:
     """`sampler_hint` tells how to give peers the same batch."""
 
     def __init__(self, mesh: Mesh, sampler_hint: str) -> None:
@@ -43,8 +46,12 @@ class Meeting:
         self._counts: Counter[Hashable] = Counter()
         self._epoch = 0
 
-    def __deepcopy__(self, memo: Any) -> Meeting:
+    def __deepcopy__(self, memo: Any) -> InputSync:
         return self
+
+    @property
+    def tensor_rank(self) -> int:
+        return self._mesh.tensor.rank
 
     def begin_epoch(self, epoch: int) -> None:
         """If it is a new one, every series starts again."""
@@ -62,7 +69,7 @@ class Meeting:
         inside_region = is_forked(generator, Level.REGION)
         if not (_is_synced.get() or inside_region):
             count = self._counts[series] = self._counts[series] + 1
-            self._synchronize(what, batch, count.bit_count() == 1, limit)
+            self._check_and_share(what, batch, count.bit_count() == 1, limit)
         has_forked = trains and mesh.data_size > 1 and fork(generator, Level.REPLICA, mesh.data_rank)
         token = _is_synced.set(True)
         try:
@@ -75,7 +82,7 @@ class Meeting:
                 end_fork(generator, Level.REPLICA)
 
     @torch.compiler.disable
-    def _synchronize(self, what: str, batch: Any, compares_values: bool, limit: timedelta | None) -> None:
+    def _check_and_share(self, what: str, batch: Any, compares_values: bool, limit: timedelta | None) -> None:
         axis = self._mesh.tensor
         generators = list(dict.fromkeys([torch.default_generator, generator_of(axis.device)]))
         call = digest((what, torch.is_grad_enabled(), compares_values))
@@ -89,7 +96,7 @@ class Meeting:
 
     def _exchange(self, message: Tensor, what: str, limit: timedelta | None) -> list[Tensor]:
         try:
-            return exchange_between_hosts(message, self._mesh.tensor, limit)
+            return self._mesh.tensor.all_gather_on_cpu(message, limit)
         except RuntimeError as error:
             reason = "has ended or timed out"
             if limit is not None:
@@ -114,16 +121,15 @@ class InputSyncForward:
     """The `forward` of a whole model. Inside a step, or another such model, the peers have met already."""
 
     def __init__(
-        self, model: nn.Module, forward: Callable[..., Any], input_sync: Meeting, rank_timeout: timedelta | None
+        self, model: nn.Module, forward: Callable[..., Any], input_sync: InputSync, timeouts: Timeouts
     ) -> None:
-        self._model, self._input_sync, self._rank_timeout = model, input_sync, rank_timeout
+        self._model, self._input_sync, self._timeouts = model, input_sync, timeouts
         self.__wrapped__ = forward  # `generate` reads its signature
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        model, limit = self._model, self._rank_timeout
+        model = self._model
         _refuse_attention_weights(model, kwargs)
-        if limit is not None and torch.is_grad_enabled():
-            limit *= TRAINING_PATIENCE
+        limit = self._timeouts.for_forward(torch.is_grad_enabled(), waits_for_rank_0=self._input_sync.tensor_rank > 0)
         what = f"A forward pass of {type(model).__name__}"
         with self._input_sync.around(what, (args, kwargs), model.training, (what, model.training), limit):
             try:
@@ -182,3 +188,23 @@ def _leaves(value: Any) -> Iterator[Any]:
             yield from _leaves(item)
     else:
         yield value
+
+
+def copy_first_ranks_randomness(axis: MeshAxis, example: Any) -> Any:
+    """Take the random state of the axis's first rank, so that loaders shuffle and augment alike even without a seed.
+
+    Return that rank's `example` too, since an example input is often drawn at random.
+    """
+    own = (
+        random.getstate(),
+        np.random.get_state(),
+        torch.get_rng_state(),
+        _private_torch.map_tensors(Tensor.cpu, example),
+    )
+    python_state, numpy_state, torch_state, first_example = gather_objects(own, axis.device, axis.group)[0]
+    if axis.rank == 0:
+        return example
+    random.setstate(python_state)
+    np.random.set_state(numpy_state)
+    torch.set_rng_state(torch_state)
+    return first_example

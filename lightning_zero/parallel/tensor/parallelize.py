@@ -15,11 +15,12 @@ from typing import Any
 
 from torch import nn
 
+from lightning_zero.comm.sync.timeouts import Timeouts
 from lightning_zero.core.model_parallel import ModelParallel
 from lightning_zero.core.placement import Ranges, Split
 from lightning_zero.errors import SetupError
 from lightning_zero.parallel.tensor.checks import FirstCalls
-from lightning_zero.parallel.tensor.input_sync import InputSyncForward, Meeting
+from lightning_zero.parallel.tensor.input_sync import InputSync, InputSyncForward
 from lightning_zero.parallel.tensor.layers import (
     AdapterDropout,
     Colwise,
@@ -144,12 +145,12 @@ def _containers(model: nn.Module, layers: list[Rule]) -> list[nn.Module]:
 
 def _patch_callers(model_parallel: ModelParallel, layers: list[Rule], trials: dict[nn.Module, TrialForward]) -> None:
     model, mesh = model_parallel.model, model_parallel.mesh
-    input_sync = Meeting(mesh, _SAMPLER_HINT)
-    limit = model_parallel.rank_timeout if mesh.tensor.rank == 0 else None  # the others may wait while it saves or logs
+    input_sync = InputSync(mesh, _SAMPLER_HINT)
+    timeouts = Timeouts(model_parallel.rank_timeout)
     for module in _containers(model, layers):
         forward: Any = trials.get(module)
         if (module is model and _has_forward(module)) or "PreTrainedModel" in hugging_face_classes(module):
-            forward = InputSyncForward(module, forward or module.forward, input_sync, limit)
+            forward = InputSyncForward(module, forward or module.forward, input_sync, timeouts)
         if forward is not None:
             model_parallel.patch(module, "forward", forward)
 

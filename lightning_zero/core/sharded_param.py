@@ -17,7 +17,7 @@ class Provider(Protocol):
         """Call a function that needs the values of released parameters."""
 
 
-providers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # by the id of the parameter
+providers: weakref.WeakValueDictionary[int, Provider] = weakref.WeakValueDictionary()  # by the id of the parameter
 
 _PROPERTIES = "shape dtype device layout ndim nbytes itemsize is_leaf grad_fn is_cpu is_cuda is_meta is_mps is_xpu "
 _PROPERTIES += "is_sparse is_sparse_csr is_nested is_quantized is_mkldnn retains_grad output_nr"
@@ -73,7 +73,7 @@ def sharded_among(value: Any) -> list[Tensor]:
 @torch.compiler.disable
 def _with_values(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     found = sharded_among((args, kwargs))
-    provider: Provider | None = providers.get(id(found[0])) if found else None
+    provider = providers.get(id(found[0])) if found else None
     if provider is None:
         raise RuntimeError(
             "This parameter is sharded, and its values cannot be gathered here. Use it inside "

@@ -1,0 +1,205 @@
+"""The life of one model under our training: parallelize, shard, attach optimizers, run steps, and close.
+
+It knows nothing of Lightning. The Trainer's strategies and the plain loop's `shard` both drive it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from lightning_zero import _private_torch
+from lightning_zero.comm.mesh import Mesh, Topology
+from lightning_zero.core.engine import Engine, engines
+from lightning_zero.core.grads.plan import GradientAccess
+from lightning_zero.core.model_parallel import check_loss, model_parallels_of
+from lightning_zero.core.optim.kinds import classify
+from lightning_zero.core.settings import OptimizerKind, Settings, check_optimizer_kind
+from lightning_zero.errors import SetupError
+from lightning_zero.parallel import plan_model_parallel
+from lightning_zero.parallel.expert.dispatch import schedule_of
+from lightning_zero.parallel.expert.schedule import ExpertSchedule
+from lightning_zero.parallel.tensor.input_sync import InputSync, copy_first_ranks_randomness
+
+_STILL_SHARDED = (
+    "This module is still sharded from an earlier run with other arguments. Use the same ones, or pass "
+    "`gather_after_run=True` to that run, or build the module anew from a checkpoint."
+)
+
+
+class Runtime:
+    """Every rank has one, and makes the same calls on it. It can serve one run after another.
+
+    Args:
+        gather_after_run: Whether `close` and `unparallelize` leave a plain model. By default they do, unless it was
+            built on the meta device, since such a model may not fit on one rank.
+
+    Attributes:
+        engine: Exists from `shard` until `close`.
+        experts: Likewise, if the model's experts are spread over the ranks.
+    """
+
+    def __init__(self, settings: Settings, gather_after_run: bool | None = None) -> None:
+        if not isinstance(gather_after_run, bool | None):
+            raise SetupError(f"`gather_after_run` must be True, False or None, not {gather_after_run!r}.")
+        self.settings = settings
+        self.engine: Engine | None = None
+        self.experts: ExpertSchedule | None = None
+        self._gather_after_run = gather_after_run
+        self._input_sync: InputSync | None = None
+        self._loss_hook: RemovableHandle | None = None
+        self._backward_passes = 0
+        self._is_parallel = False
+
+    # Set-up
+
+    def parallelize(
+        self, module: nn.Module, topology: Topology, tensor_plan: Mapping[str, str] | None, device: torch.device
+    ) -> list[str]:
+        """Split the module's layers and experts, in place of any earlier split. Return lines for the start-up log."""
+        earlier = model_parallels_of(module.parameters())
+        if any(each.built_sharded for each in earlier):
+            raise SetupError(_STILL_SHARDED)
+        _close_earlier_engine(module)
+        for each in earlier:
+            each.undo()
+        model_parallel = plan_model_parallel(module, Mesh.of(topology), tensor_plan, self.settings.rank_timeout)
+        model_parallel.apply(device)
+        return model_parallel.notes
+
+    def unshard_if_stale(self, module: nn.Module) -> bool:
+        """Gather a module that an earlier run has left sharded with other settings. It then lies on the CPU."""
+        is_stale = module in engines and engines[module].settings != self.settings
+        if is_stale:
+            _close_earlier_engine(module)
+        return is_stale
+
+    def shard(self, module: nn.Module, device: torch.device, weights: Mapping[str, Any] | None = None) -> Engine:
+        """Start from rank 0's weights, and average gradients from now on. `weights` are for a meta model."""
+        if not dist.is_initialized():
+            raise SetupError("There is no process group yet. In a unit test, use `testing.mock_backend()`.")
+        topology = topology_of(module)
+        mesh = Mesh.of(topology, self.settings.shard_size)
+        self.engine = engines.get(module) or self._build_engine(module, mesh, device, weights)
+        self.experts = schedule_of(module)
+        self._is_parallel = topology != Topology()
+        self._backward_passes = 0
+        return self.engine
+
+    def _build_engine(
+        self, module: nn.Module, mesh: Mesh, device: torch.device, weights: Mapping[str, Any] | None
+    ) -> Engine:
+        return Engine(module, self.settings, mesh, device, weights)
+
+    def classify(self, optimizer: Optimizer) -> OptimizerKind:
+        return classify(optimizer, self.settings.optimizer_kind)
+
+    def attach_optimizers(
+        self, optimizers: Sequence[Optimizer], kind_of: Callable[[Optimizer], OptimizerKind], access: GradientAccess
+    ) -> None:
+        """Shard these optimizers, and let go of any others."""
+        assert self.engine is not None
+        kinds = {each: self.engine.optimizers.get(each) or kind_of(each) for each in optimizers}
+        for kind in kinds.values():
+            check_optimizer_kind(kind)
+        self.engine.set_optimizers(kinds, access)
+
+    def share_batches(self, mesh: Mesh, device: torch.device, sampler_hint: str, example: Any) -> Any:
+        """Give each tensor-parallel group one random state, and from now on check that its steps get one batch.
+
+        Return the `example` input of the group's first rank.
+        """
+        self._input_sync = InputSync(mesh, sampler_hint)
+        return copy_first_ranks_randomness(mesh.tensor.connect(device), example)
+
+    # Steps
+
+    @contextmanager
+    def step(self, name: str, batch: Any, trains: bool, epoch: int, loader: Hashable) -> Iterator[None]:
+        """The context of one training or evaluation step."""
+        with ExitStack() as contexts:
+            if self._input_sync is not None:
+                self._input_sync.begin_epoch(epoch)
+                contexts.enter_context(self._input_sync.around(f"`{name}`", batch, trains, (name, loader)))
+            if self.engine is not None:
+                contexts.enter_context(self.engine.parameters.in_step(name))
+            if self.experts is not None:
+                contexts.enter_context(self.experts.in_step(trains))
+            yield
+
+    def begin_backward(self, loss: Tensor) -> None:
+        """The next backward pass, that of `loss`, is part of training."""
+        if (engine := self.engine) is None:
+            return
+        self._backward_passes += 1
+        # In passes 1, 2, 4, 8 and so on, since the check walks the whole graph.
+        if self._is_parallel and self._backward_passes.bit_count() == 1 and (module := engine.module()) is not None:
+            check_loss(loss, module)
+        self.end_backward()
+        engine.listening = True
+        if loss.requires_grad:
+            self._loss_hook = loss.register_hook(lambda _: engine.enter_backward())
+
+    def end_backward(self) -> None:
+        """Until the next `begin_backward`, gradients stay on their rank, as they do outside DDP's own passes."""
+        if self._loss_hook is not None:
+            self._loss_hook.remove()
+            self._loss_hook = None
+        if self.engine is not None:
+            self.engine.listening = False
+
+    def barrier(self, what: str, evaluates: bool) -> None:
+        """Call it before a collective that is not ours. Ranks with more to do still need this one's shards.
+
+        With `evaluates`, other ranks may have more batches or tokens, and this rank's experts serve them first.
+        """
+        if self.engine is None or _private_torch.in_backward():
+            return
+        if self.experts is not None and evaluates:
+            self.experts.serve_until_all_finish()
+        self.engine.parameters.barrier(what)
+
+    # The end
+
+    def close(self, interrupted: bool) -> None:
+        """End the run. If it was `interrupted`, this does not communicate, and a stage-3 model stays sharded."""
+        self.end_backward()
+        engine = self.engine
+        self.engine = self.experts = self._input_sync = None
+        if engine is None:
+            return
+        stays = engine.parameters.is_sharded and (interrupted or not self._gathers(engine.parameters.built_sharded))
+        if stays and (module := engine.module()) is not None:
+            engine.release_optimizers()
+            engines[module] = engine  # for `gathered()`, checkpoints and later runs
+        else:
+            engine.close()
+
+    def unparallelize(self, module: nn.Module) -> None:
+        """After `close`, gather the split layers too."""
+        if module not in engines:
+            for each in model_parallels_of(module.parameters()):
+                if self._gathers(each.built_sharded):
+                    each.undo()
+
+    def _gathers(self, built_sharded: bool) -> bool:
+        return not built_sharded if self._gather_after_run is None else self._gather_after_run
+
+
+def topology_of(module: nn.Module) -> Topology:
+    """How the module is split now."""
+    return next((each.mesh.topology for each in model_parallels_of(module.parameters())), Topology())
+
+
+def _close_earlier_engine(module: nn.Module) -> None:
+    if (engine := engines.get(module)) is not None:
+        if engine.parameters.built_sharded:
+            raise SetupError(_STILL_SHARDED)
+        engine.close()

@@ -1,0 +1,80 @@
+"""What a Trainer must do differently when the ranks of a tensor-parallel group share each batch.
+
+They need the same samples and random numbers, and logs and metrics must count each sample once.
+"""
+
+from __future__ import annotations
+
+import importlib
+import os
+import warnings
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_zero.comm.mesh import Mesh, Topology
+from lightning_zero.runtime import Runtime
+from lightning_zero.strategies import _private_lightning
+
+_SAMPLER_HINT = "Leave the sampler to Lightning, or build yours with `**trainer.distributed_sampler_kwargs`."
+
+
+class SharedBatches:
+    """For groups of `size` consecutive ranks. With a size of 1, it changes nothing."""
+
+    def __init__(self, size: int, trainer_package: str) -> None:
+        self.size = size
+        self._topology = Topology(size)
+        self._fabric = "lightning_fabric" if trainer_package == "pytorch_lightning" else "lightning.fabric"
+        self._patches: ExitStack | None = None
+
+    def start(self, trainer: Any, runtime: Runtime, device: torch.device) -> None:
+        if self.size == 1:
+            return
+        module, mesh = trainer.lightning_module, Mesh.of(self._topology)
+        module.example_input_array = runtime.share_batches(mesh, device, _SAMPLER_HINT, module.example_input_array)
+        self._patches = ExitStack()
+        self._patches.enter_context(_private_lightning.gathering_every(self.size))
+        if trainer.state.fn == "predict" and trainer.is_global_zero:
+            self._warn_of_prediction_writers(trainer.callbacks)
+
+    def stop(self) -> None:
+        if self._patches is not None:
+            self._patches.close()
+            self._patches = None
+
+    def sampler_arguments(self, num_replicas: int, rank: int) -> dict[str, Any]:
+        mesh = Mesh(self._topology, num_replicas, rank)
+        return {"num_replicas": mesh.data_size, "rank": mesh.data_rank}
+
+    def seed_workers(self, dataloader: object, rank: int) -> None:
+        """After `seed_everything(workers=True)`, Lightning would seed a loader's workers by the global rank."""
+        seeds_workers = self.size > 1 and int(os.environ.get("PL_SEED_WORKERS", 0))
+        if seeds_workers and getattr(dataloader, "worker_init_fn", False) is None:
+            seed_worker = importlib.import_module(f"{self._fabric}.utilities.seed").pl_worker_init_function
+            vars(dataloader)["worker_init_fn"] = partial(seed_worker, rank=rank // self.size)
+
+    def count_once(self, tensor: Tensor, reduce_op: Any, rank: int) -> None:
+        """Before a sum over all ranks, zero the term of all but a group's first. Duplicates change no mean or extreme."""
+        is_sum = reduce_op.lower() == "sum" if isinstance(reduce_op, str) else reduce_op in (None, dist.ReduceOp.SUM)
+        if is_sum and rank % self.size:
+            tensor.detach().zero_()  # Lightning reduces in place too
+
+    def data_parallel_group(self, device: torch.device) -> dist.ProcessGroup | None:
+        """One rank for each different batch, or None if that is all ranks."""
+        if self.size == 1 or not dist.is_initialized():
+            return None
+        return Mesh.of(self._topology).data.connect(device).group
+
+    def _warn_of_prediction_writers(self, callbacks: list[Any]) -> None:
+        for callback in callbacks:
+            if any(cls.__name__ == "BasePredictionWriter" for cls in type(callback).__mro__):
+                warnings.warn(
+                    f"Each group of {self.size} ranks predicts the same samples, and {type(callback).__name__} runs on "
+                    f"all. To store each once, write only where `trainer.global_rank % {self.size} == 0`.",
+                    stacklevel=1,
+                )
