@@ -21,10 +21,10 @@ from lightning_zero.cli.command import (
     ratio,
 )
 from lightning_zero.cli.gpt import Shape
-from lightning_zero.cli.launch import RankFailedError
 from lightning_zero.cli.measure import Measurement, choose_device_type, describe, measure
 from lightning_zero.cli.text import python_reference
 from lightning_zero.cli.training import WARM_UP_STEPS, Costs, Workload
+from lightning_zero.launch import RankFailedError
 
 SHAPES = {"base": Shape(width=768, layers=7, tokens=64), "many": Shape(width=48, layers=220, tokens=16)}
 TIMED_STEPS = 9

@@ -14,7 +14,7 @@ from modes import Curves, Recipe, fit_all
 
 from lightning_zero.cli.command import Parser, exit_on_failure, format_table, positive_int
 from lightning_zero.cli.gpt import Shape
-from lightning_zero.cli.launch import launch
+from lightning_zero.launch import launch
 
 OURS = ["int8", "shard_size_int8", "bytegrad", "qadam", "decentralized", "shift_one", "low_precision"]
 OURS += ["async", "async_100ms"]

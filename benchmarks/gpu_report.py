@@ -37,7 +37,7 @@ from lightning_zero.cli.measure import describe
 from lightning_zero.cli.text import python_reference
 from lightning_zero.cli.training import Contender, Costs, Workload, train
 from lightning_zero.comm.loopback import has_nccl
-from lightning_zero.testing._spawn import Ranks
+from lightning_zero.launch import Ranks
 
 ROOT = Path(__file__).resolve().parents[1]
 PART_SECONDS = 440  # which leaves time to end the ranks within eight minutes

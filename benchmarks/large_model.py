@@ -22,11 +22,10 @@ from pytorch_lightning.plugins.environments import LightningEnvironment
 
 from lightning_zero.cli.command import Parser, exit_on_failure, format_table, mebibytes, positive_int, ratio
 from lightning_zero.cli.gpt import VOCABULARY_SIZE, ByteGPT, Shape, parameter_sizes
-from lightning_zero.cli.launch import launch
 from lightning_zero.cli.measure import describe
-from lightning_zero.cli.rank import Report
 from lightning_zero.cli.text import python_reference
 from lightning_zero.cli.training import LanguageModel, Workload, peak_resident_bytes
+from lightning_zero.launch import Report, launch
 
 SHAPE = Shape(width=1024, layers=32, tokens=16)
 STEPS = 2
@@ -216,7 +215,7 @@ def over_budget(peaks: Peaks, budget: Budget) -> list[str]:
 
 
 if __name__ == "__main__":
-    # Ranks unpickle their job by its module's name, and have another `__main__`.
+    # Import the job under this module's name. cloudpickle would copy a function of `__main__` to the ranks.
     import large_model
 
     large_model.main()

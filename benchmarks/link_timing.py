@@ -13,7 +13,7 @@ from modes import Recipe, fit
 from namespaces import Link
 
 from lightning_zero.cli.command import milliseconds
-from lightning_zero.cli.rank import Report
+from lightning_zero.launch import Report
 
 SETTLING_STEPS = 2  # between limiting the link and starting the clock
 WAITING_SHARE = 0.9

@@ -18,9 +18,9 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_
 
 import lightning_zero
 from lightning_zero.cli.gpt import Shape
-from lightning_zero.cli.rank import Report
 from lightning_zero.cli.text import python_reference
 from lightning_zero.cli.training import LanguageModel
+from lightning_zero.launch import Report
 
 WARM_UP_STEPS = 30  # of the learning rate; PowerSGD sends whole gradients during them
 QADAM_WARM_UP_STEPS = 100

@@ -15,7 +15,7 @@ from namespaces import NoNamespacesError, two_hosts
 
 from lightning_zero.cli.command import Parser, exit_on_failure, format_table, milliseconds, positive_int, ratio
 from lightning_zero.cli.gpt import Shape, parameter_sizes
-from lightning_zero.cli.launch import launch
+from lightning_zero.launch import launch
 
 DEFAULT_MODES = ["ddp_fp16", "ddp_powersgd", "zero2", "int8", "bytegrad", "qadam", "low_precision", "async"]
 SHAPE, BATCH_SIZE, LEARNING_RATE = Shape(width=128, layers=4, tokens=64), 2, 1e-3

@@ -30,10 +30,9 @@ from lightning_zero.cli.command import (
     positive_int,
     ratio,
 )
-from lightning_zero.cli.launch import launch
 from lightning_zero.cli.measure import choose_device_type
-from lightning_zero.cli.rank import Report
 from lightning_zero.cli.training import WARM_UP_STEPS, Costs, Meter
+from lightning_zero.launch import Report, launch
 
 MODELS = {
     "base": {},
@@ -105,7 +104,7 @@ def train(arguments: argparse.Namespace, contender: str, report: Report) -> tupl
 
 def main(argv: Sequence[str] | None = None) -> None:
     arguments = parse_arguments(argv)
-    # A rank cannot unpickle a function of `__main__`.
+    # Import the job under this module's name. cloudpickle would copy a function of `__main__` to the ranks.
     from tensor_parallel import train
 
     runs: dict[str, list[list[tuple[Costs, list[float]]]]] = {name: [] for name in CONTENDERS}

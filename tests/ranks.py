@@ -18,9 +18,8 @@ import torch
 import torch.distributed as dist
 
 from lightning_zero._private_torch import default_store, process_groups
+from lightning_zero.launch import PRELOADED_MODULES, Ranks, call_on_rank
 from lightning_zero.testing import RunIf
-from lightning_zero.testing._rank import call_on_rank
-from lightning_zero.testing._spawn import PRELOADED_MODULES, Ranks
 
 BACKENDS = {"cpu": "gloo", "cuda": "nccl"}
 CUDA = pytest.param("cuda", marks=RunIf(nccl=True))

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from lightning_zero.cli.gpt import Shape, parameter_sizes
-from lightning_zero.cli.launch import launch
 from lightning_zero.cli.measure import Measurement
 from lightning_zero.cli.text import python_reference
 from lightning_zero.cli.training import Costs, Workload, train
+from lightning_zero.launch import launch
 
 pytestmark = pytest.mark.slow
 

@@ -1,7 +1,4 @@
-"""How a command takes arguments and how it ends.
-
-Figures as a plain-text table.
-"""
+"""What the commands share: argument parsing, exit codes, and the formatting of tables and figures."""
 
 from __future__ import annotations
 
@@ -11,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NoReturn
 
-from lightning_zero.cli.launch import RankFailedError
+from lightning_zero.launch import RankFailedError
 
 
 class Parser(argparse.ArgumentParser):
@@ -29,7 +26,7 @@ def positive_int(value: str) -> int:
 
 @contextmanager
 def exit_on_failure() -> Iterator[None]:
-    """Turn Ctrl-C and a rank's failure into an exit code, since the launcher's own traceback explains neither."""
+    """Turn Ctrl-C or a rank's failure into a message and an exit code. The parent's traceback would not help."""
     try:
         yield
     except KeyboardInterrupt:

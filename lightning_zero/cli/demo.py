@@ -22,7 +22,7 @@ SUMMARY = "train a small GPT under DDP and under a strategy, and compare loss, w
 
 SHAPE = Shape(width=512, layers=8, tokens=64)
 MIXTURE_SHAPE = MixtureShape(width=256, layers=8, tokens=64)
-# Shared out among the ranks, so that more ranks on the same cores do not take longer.
+# The ranks divide these batches among them, so that more ranks on the same cores do not make the demo slower.
 TOTAL_BATCHES = 120
 FINAL_STEPS = 10
 
@@ -86,9 +86,12 @@ def run(arguments: argparse.Namespace) -> None:
 def format_comparison(ddp: Measurement, ours: Measurement, name: str) -> str:
     differences = [(ours.weights[key] - weight).abs().max() for key, weight in ddp.weights.items()]
     ddp_final, our_final = (statistics.fmean(run.losses[-FINAL_STEPS:]) for run in (ddp, ours))
-    ddp_time, our_time = ddp.costs.step_seconds, ours.costs.step_seconds
-    ddp_peak, our_peak = ddp.costs.peak_bytes, ours.costs.peak_bytes
-    ddp_sent, our_sent = ddp.costs.sent_bytes_per_step, ours.costs.sent_bytes_per_step
+    ddp_time = ddp.costs.step_seconds
+    our_time = ours.costs.step_seconds
+    ddp_peak = ddp.costs.peak_bytes
+    our_peak = ours.costs.peak_bytes
+    ddp_sent = ddp.costs.sent_bytes_per_step
+    our_sent = ours.costs.sent_bytes_per_step
     return format_table(
         [
             ["", "ddp", name, f"{name} / ddp"],
@@ -113,9 +116,11 @@ def shape_for(strategy: str) -> Shape:
 
 
 def contenders(arguments: argparse.Namespace, shape: Shape) -> tuple[Contender, Contender]:
-    """DDP, and what the arguments ask for."""
-    name, module_class = arguments.strategy, MixtureModel if isinstance(shape, MixtureShape) else LanguageModel
-    ddp, options = Contender("ddp", module_class), _zero_options(arguments, shape)
+    """Return the DDP baseline and the strategy that the arguments select."""
+    name = arguments.strategy
+    module_class = MixtureModel if isinstance(shape, MixtureShape) else LanguageModel
+    ddp = Contender("ddp", module_class)
+    options = _zero_options(arguments, shape)
     if name in ALGORITHMS:
         return ddp, Contender(BaguaStrategy(name), QAdamModel if name == "qadam" else module_class)
     strategy = StrategyRegistry[name]["strategy"](**StrategyRegistry[name]["init_params"] | options)

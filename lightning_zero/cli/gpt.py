@@ -25,20 +25,21 @@ class Shape(NamedTuple):
 
 
 class MixtureShape(Shape):
-    """Each block has gated experts in place of its MLP."""
+    """A mixture-of-experts model: each block has an MoE layer in place of its MLP."""
 
     experts = EXPERTS
     top_k = 2
     expert_widths = 2
-    """An expert's inner width, in widths of the model."""
+    """An expert's hidden size, as a multiple of `width`."""
 
 
 class Block(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
-        width, self.head_width = shape.width, shape.width // shape.heads
+        width = shape.width
+        self.head_width = shape.width // shape.heads
         self.attention_norm = nn.LayerNorm(width)
-        # The true gradient of a key bias is zero. Adam would blow its rounding noise up into weight differences.
+        # No bias: a key bias has zero gradient, and Adam would amplify its rounding noise until the two runs differ.
         self.query_key_value = nn.Linear(width, 3 * width, bias=False)
         self.attention_output = nn.Linear(width, width)
         self.mlp = nn.Sequential(nn.LayerNorm(width))
@@ -67,7 +68,7 @@ class ByteGPT(nn.Module):
         self.head = nn.Sequential(nn.LayerNorm(shape.width), nn.Linear(shape.width, VOCABULARY_SIZE))
 
     def forward(self, tokens: Tensor) -> Tensor:
-        """The logits of each position's next byte."""
+        """Return the logits for the next byte at each position."""
         return self.head(self.blocks(self.embedding(tokens) + self.positions[: tokens.shape[1]]))
 
 

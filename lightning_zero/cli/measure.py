@@ -1,4 +1,4 @@
-"""Trains one contender on fresh ranks, and combines what the ranks measured."""
+"""Trains under one strategy in new processes, and combines what the ranks measured."""
 
 import statistics
 import sys
@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 
 from lightning_zero.cli.gpt import EXPERTS, MixtureShape, parameter_sizes
-from lightning_zero.cli.launch import launch
 from lightning_zero.cli.training import Contender, Costs, Workload, train
 from lightning_zero.comm.loopback import shares_gpus
+from lightning_zero.launch import launch
 
 
 class Measurement(NamedTuple):
     losses: list[float]
-    """Each step's mean over the ranks."""
+    """The loss of each step, averaged over the ranks."""
     costs: Costs
-    """Each figure's worst over the ranks."""
+    """For each figure, the largest value of any rank."""
     weights: dict[str, Tensor]
 
 
@@ -36,7 +36,7 @@ def measure(workload: Workload, contender: Contender, label: str, keep_weights: 
 
 
 def choose_device_type(world_size: int) -> str:
-    """For a benchmark, in which ranks that share a GPU would only measure each other."""
+    """Benchmarks use GPUs only if each rank gets its own, because ranks that share one slow each other down."""
     return "cuda" if torch.cuda.device_count() >= world_size else "cpu"
 
 
@@ -58,11 +58,12 @@ def _worst(figures: Iterable[float | None]) -> float | None:
 
 
 class _Progress:
-    """Averages the ranks' losses, and shows them on one line of a terminal or on every tenth step of a log."""
+    """Averages the ranks' losses and shows a progress bar. Outside a terminal, it prints a line every ten steps."""
 
     def __init__(self, label: str, workload: Workload) -> None:
         self.losses: list[float] = []
-        self._label, self._steps = label, workload.steps
+        self._label = label
+        self._steps = workload.steps
         self._rank_losses: list[list[float]] = [[] for _ in range(workload.world_size)]
         self._on_terminal = sys.stderr.isatty()
         self._show("starting")

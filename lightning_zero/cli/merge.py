@@ -1,4 +1,4 @@
-"""``python -m lightning_zero merge``: a sharded checkpoint as one file."""
+"""``python -m lightning_zero merge``: converts a sharded checkpoint into one file."""
 
 import argparse
 import pickle
@@ -27,7 +27,7 @@ def run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:
         _merge(StoragePath(arguments.source), StoragePath(arguments.target), arguments.trust)
     except pickle.UnpicklingError:
         parser.error(f"{problem}: it holds other objects than tensors and plain values. If you trust it, pass --trust.")
-    except (SetupError, OSError, ImportError, ValueError) as error:  # the last two: fsspec lacks that protocol
+    except (SetupError, OSError, ImportError, ValueError) as error:  # fsspec raises the last two for a bad protocol
         parser.error(f"{problem}: {error}")
     print(f"Wrote {arguments.target}")
 

@@ -25,8 +25,8 @@ SUMMARY = "work out each strategy's memory and traffic per rank for a model, wit
 _COUNT_SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 _SIZE_SUFFIXES = {"": 10**9, "mb": 10**6, "gb": 10**9, "tb": 10**12, "mib": 2**20, "gib": 2**30, "tib": 2**40}
 _QUANTITY = re.compile(r"(\d+(?:\.\d+)?(?:e\d{1,2})?) ?([a-z]*)")
-_LARGEST_QUANTITY = 10**14  # beyond it, byte counts are no longer exact
-_MOST_DEVICES = 2**17  # each bucket lists a bound per rank
+_LARGEST_QUANTITY = 10**14  # above this, byte counts are no longer exact
+_MOST_DEVICES = 2**17  # every bucket stores a shard boundary per rank, so more would be slow to plan
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -134,5 +134,5 @@ def _quantity(value: str, suffixes: Mapping[str, int]) -> int | None:
     if match is None or match[2] not in suffixes:
         return None
     amount = Decimal(match[1]) * suffixes[match[2]]
-    is_whole_enough = amount == int(amount) or amount > 10**6  # "7.5" lacks its suffix; "79.6GiB" is fine
+    is_whole_enough = amount == int(amount) or amount > 10**6  # refuses a bare "7.5", but allows "79.6GiB"
     return int(amount) if is_whole_enough and 1 <= amount <= _LARGEST_QUANTITY else None

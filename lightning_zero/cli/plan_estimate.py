@@ -1,6 +1,6 @@
-"""The model that `plan` is asked about, on the meta device.
+"""Estimates each strategy's memory and traffic for `plan`.
 
-Lays a model out for each strategy, as training would, and chooses among them.
+The model is built on the meta device, and sharded by the same code that training uses.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ from lightning_zero.parallel.expert.find import find_experts
 
 
 class UnusableModelError(Exception):
-    """Its message is one line for the user."""
+    """The model cannot be built or planned for. The message is one line, and is shown to the user."""
 
 
 def model_of_size(parameters: int) -> nn.Module:
@@ -49,10 +49,10 @@ def model_of_size(parameters: int) -> nn.Module:
 
 
 def build_model(name: str) -> nn.Module:
-    """From `module:callable`, or else from a Hugging Face name or folder."""
+    """Build the model on the meta device, from `module:callable` or from a Hugging Face name or folder."""
     build = _call if ":" in name and not Path(name).exists() else _from_hugging_face
     try:
-        with redirect_stdout(sys.stderr):  # what it prints must not spoil the JSON
+        with redirect_stdout(sys.stderr):  # the model's code may print, and stdout may be carrying JSON
             model = build(name)
     except UnusableModelError:
         raise
@@ -78,7 +78,7 @@ def _call(name: str) -> nn.Module:
 
 
 def _from_hugging_face(name: str) -> nn.Module:
-    """Only the configuration is read. The weights are float32 whatever it says, so that the precision decides."""
+    """Read only the configuration. Its dtype is ignored, so that `--precision` alone decides the weights' dtype."""
     try:
         import transformers
     except ImportError:
@@ -92,9 +92,9 @@ def _from_hugging_face(name: str) -> nn.Module:
     return model.float()
 
 
-USUAL_HOST = 8  # devices
+USUAL_HOST = 8  # devices per host, assumed when `--shard-size` is not given
 
-# What each precision casts the weights to. The others leave them as they were built.
+# The dtype that each precision casts the weights to. None leaves them as they were built.
 WEIGHT_DTYPES: dict[str, torch.dtype | None] = {
     "32-true": None,
     "bf16-mixed": None,
@@ -128,7 +128,7 @@ class Answer:
     trainable_parameters: int
     has_masters: bool
     strategies: dict[str, Footprint]
-    gathered_bytes: int | None  # stage 3's two largest units; a bare count has none
+    gathered_bytes: int | None  # the full size of stage 3's two largest units; None for a bare parameter count
     expert_parallel_size: int
 
     def fits(self, strategy: str) -> bool | None:
@@ -137,7 +137,7 @@ class Answer:
 
     @property
     def fastest_that_fits(self) -> str | None:
-        """The one that sends least, first over the slow link if there is one. Among equals, it shards least."""
+        """The strategy with the least traffic between hosts, then in total. A tie goes to the one that shards least."""
 
         def cost(name: str) -> tuple[int, int]:
             each = self.strategies[name]
@@ -173,7 +173,7 @@ def estimate(model: nn.Module, question: Question) -> Answer:
 
 
 def _stages(question: Question) -> Iterator[int]:
-    """Those that take these arguments."""
+    """Yield the ZeRO stages that accept the requested shard size and compression."""
     for stage in STAGES:
         with suppress(SetupError):
             yield Settings(stage, shard_size=question.shard_size, compression=question.compression).stage
@@ -192,7 +192,7 @@ def _expert_parallel_size(model: nn.Module, question: Question) -> int:
 
 
 def _split(model: nn.Module, question: Question, expert_size: int) -> nn.Module:
-    """Rank 0's."""
+    """Return the model as rank 0 holds it after tensor and expert parallelism are applied."""
     topology = Topology(question.tensor_parallel_size, expert_size)
     if topology == Topology():
         return model
@@ -208,7 +208,7 @@ def _footprint(model: nn.Module, stage: int, question: Question) -> Footprint:
     footprint = sharded_footprint(state, regime)
     if stage > 1:
         return footprint
-    # Whether stage 1 keeps whole gradients depends on code that we don't see, so plan for it.
+    # Stage 1 keeps full gradients if the user's training code reads them. We cannot see that code, so assume it does.
     whole = sharded_footprint(state, replace(regime, full_gradients=True))
     return replace(footprint, gradients=max(footprint.gradients, whole.gradients))
 
@@ -239,5 +239,5 @@ def _lay_out(model: nn.Module, stage: int, question: Question) -> ModelState:
 
 
 def _entry(slot: ParamInfo) -> BucketEntry:
-    """Under one elementwise optimizer."""
+    """Describe the parameter for bucketing, assuming that a single elementwise optimizer such as Adam trains it."""
     return slot.member(slot.finest_sharding, (0,), slot.parameter.requires_grad)

@@ -1,4 +1,4 @@
-"""`plan`'s answer, for people and for programs."""
+"""Formats the result of `plan` as a table or as JSON."""
 
 import json
 from collections.abc import Iterator

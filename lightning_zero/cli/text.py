@@ -1,18 +1,9 @@
-"""Training text, as the bytes that a byte-level model reads."""
+"""Loads the demo's training text as UTF-8 bytes, which are the model's tokens."""
 
-import codecs
 from pathlib import Path
 from pydoc_data.topics import topics
 
-MAX_BYTES = 16 * 2**20
-
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKED_ENCODINGS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+MAX_BYTES = 16 * 2**20  # must be a multiple of 4, the size of a UTF-32 character
 
 
 class UnusableTextError(ValueError):
@@ -24,17 +15,18 @@ def python_reference() -> bytes:
 
 
 def read_text(path: Path, min_bytes: int) -> bytes:
-    """Read the start of a file, as UTF-8 with ``\\n`` line ends. A legacy encoding keeps its own bytes."""
+    """Read up to `MAX_BYTES` of a file in any encoding, and return the text as UTF-8 with ``\\n`` line ends."""
+    import charset_normalizer  # imported here so that the default demo runs without it
+
     try:
         with path.open("rb") as file:
-            raw = file.read(MAX_BYTES)
+            raw = file.read(MAX_BYTES + 2)  # `_truncate` looks at the two bytes after the limit
     except OSError as error:
         raise UnusableTextError(f"cannot read {str(path)!r}: {error.strerror}") from None
-    if encoding := _wide_encoding(raw):
-        raw = raw.decode(encoding, errors="replace").encode()
-    text = raw.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-    if b"\0" in text:
-        raise UnusableTextError(f"{str(path)!r} is not plain text (it has NUL bytes); unpack it, or save it as UTF-8")
+    decoded = charset_normalizer.from_bytes(_truncate(raw)).best()
+    if decoded is None:
+        raise UnusableTextError(f"{str(path)!r} is not plain text in a known encoding; unpack it, or save it as UTF-8")
+    text = str(decoded).replace("\r\n", "\n").replace("\r", "\n").encode()
     if not text.strip():
         raise UnusableTextError(f"{str(path)!r} is empty; give a file with at least {min_bytes} bytes of text")
     if len(text) < min_bytes:
@@ -42,12 +34,18 @@ def read_text(path: Path, min_bytes: int) -> bytes:
     return text
 
 
-def _wide_encoding(raw: bytes) -> str | None:
-    for mark, encoding in _MARKED_ENCODINGS.items():
-        if raw.startswith(mark):
-            return encoding
-    # UTF-16 without a mark: the high bytes of Latin letters are zero, and all on one side.
-    even_zeros, odd_zeros = raw[::2].count(0), raw[1::2].count(0)
-    if abs(even_zeros - odd_zeros) > len(raw) / 4:
-        return "utf-16-be" if even_zeros > odd_zeros else "utf-16-le"
-    return None
+def _truncate(raw: bytes) -> bytes:
+    """Cut a long file between two characters, because charset_normalizer rejects text that ends inside one.
+
+    The encoding is not known yet, so the cut goes where it is safe in all of them, within 4 KiB of the limit.
+    """
+    if len(raw) <= MAX_BYTES:
+        return raw
+
+    def safety(end: int) -> tuple[bool, bool]:
+        inside_utf8 = 0x80 <= raw[end] < 0xC0  # a continuation byte
+        inside_utf16 = any(0xDC <= byte < 0xE0 for byte in raw[end : end + 2])  # a low surrogate, in either byte order
+        # Shift JIS, GBK and the like never use a byte below 0x30, such as a space or a newline, inside a character.
+        return not (inside_utf8 or inside_utf16), raw[end] < 0x30
+
+    return raw[: max(range(MAX_BYTES, max(0, MAX_BYTES - 4096), -4), key=safety)]

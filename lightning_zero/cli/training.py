@@ -1,6 +1,6 @@
-"""One rank's time, memory and traffic. A figure that the platform cannot give is ``None``.
+"""What each rank of the demo does: it trains the GPT, and measures its own step time, peak memory and traffic.
 
-What each rank does: trains the GPT in a Trainer, under a meter.
+A figure that the platform cannot measure is ``None``.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import pytorch_lightning as pl
 import torch
-import torch._dynamo  # The first optimizer would import it, and it would count as training memory.
+import torch._dynamo  # Otherwise the first optimizer imports it, and that import counts as training memory.
 from pytorch_lightning.plugins.environments import LightningEnvironment
 from pytorch_lightning.strategies import Strategy
 from torch import Tensor
@@ -24,8 +24,8 @@ from torch.nn import functional as F
 
 from lightning_zero.algorithms.qadam import QAdamOptimizer
 from lightning_zero.cli.gpt import ByteGPT, Shape
-from lightning_zero.cli.rank import Report
 from lightning_zero.comm.loopback import gpu_of
+from lightning_zero.launch import Report
 from lightning_zero.moe import update_biases
 from lightning_zero.strategies.shared_gpu import let_trainers_share_gpus
 
@@ -51,7 +51,7 @@ class Meter:
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
         self._times.append(time.perf_counter())
-        # Gloo sends with `writev`, which Linux counts for each process, so other programs' traffic stays out.
+        # Gloo sends with `writev`, which Linux counts per process in `wchar`. Other programs' traffic is not included.
         self._written.append(_process_counter("io", "wchar"))
 
     def costs(self) -> Costs:
@@ -69,7 +69,7 @@ def peak_resident_bytes() -> int | None:
         import resource
 
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    # Linux's `ru_maxrss` would start at the launcher's size, because it survives `exec`.
+    # On Linux `ru_maxrss` survives `exec`, so it would include the parent's peak. `VmHWM` starts from zero.
     kibibytes = _process_counter("status", "VmHWM")
     return None if kibibytes is None else kibibytes * 1024
 
@@ -91,7 +91,7 @@ LEARNING_RATE = 3e-4
 
 @dataclass(frozen=True)
 class Workload:
-    """All that contenders have in common."""
+    """The data, model shape and ranks, which are the same for every strategy in a comparison."""
 
     text: bytes
     shape: Shape
@@ -101,7 +101,8 @@ class Workload:
 
     def batches(self, rank: int) -> Tensor:
         """Random passages, each one byte longer than the model's input so that every position has a target."""
-        length, generator = self.shape.tokens + 1, torch.Generator().manual_seed(rank)
+        length = self.shape.tokens + 1
+        generator = torch.Generator().manual_seed(rank)
         starts = torch.randint(len(self.text) - length + 1, (self.steps,), generator=generator)
         return torch.tensor([[list(self.text[start : start + length])] for start in starts.tolist()])
 
@@ -119,7 +120,7 @@ class LanguageModel(pl.LightningModule):
 
 
 class MixtureModel(LanguageModel):
-    """For a `MixtureShape`."""
+    """The module for a `MixtureShape`. It updates the routers' load-balancing biases after each step."""
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         super().optimizer_step(*args, **kwargs)
@@ -133,10 +134,12 @@ class QAdamModel(LanguageModel):
 
 
 class Contender(NamedTuple):
+    """A strategy to measure, and the module to train under it."""
+
     strategy: str | Strategy
     module_class: type[LanguageModel] = LanguageModel
     tensor_parallel_size: int = 1
-    """So many ranks work on their batches together, which keeps a step's samples the same as under DDP."""
+    """The ranks of a tensor-parallel group concatenate their batches, so a step sees the same samples as under DDP."""
 
 
 class RankResult(NamedTuple):
@@ -148,7 +151,8 @@ class _Recorder(pl.Callback):
     costs: Costs
 
     def __init__(self, meter: Meter, report: Report) -> None:
-        self._meter, self._report = meter, report
+        self._meter = meter
+        self._report = report
 
     def on_train_batch_start(self, *_: Any) -> None:
         self._meter.mark()
@@ -175,7 +179,7 @@ def train(workload: Workload, contender: Contender, report: Report, *, keep_weig
         strategy=contender.strategy,
         accelerator=workload.device_type,
         devices=workload.world_size,
-        # Named, so that a SLURM or MPI job around us is not mistaken for the launcher.
+        # Without this, Lightning would take the ranks from a SLURM or MPI job that the demo happens to run in.
         plugins=LightningEnvironment(),
         callbacks=recorder,
         max_epochs=1,

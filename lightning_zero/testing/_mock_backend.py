@@ -1,4 +1,4 @@
-"""Play one rank of many in this process, and record its collectives."""
+"""Simulate one rank of a larger job in this process, and record its collectives."""
 
 import contextlib
 import os
@@ -13,11 +13,11 @@ import torch.distributed as dist
 from pytorch_lightning.utilities import rank_zero_only
 
 from lightning_zero.comm.loopback import free_port
+from lightning_zero.launch import become_rank, check_world_size
 from lightning_zero.strategies._private_lightning import any_launcher_in_notebooks
-from lightning_zero.testing._environment import become_rank, check_world_size
 from lightning_zero.testing._private_torch import fake_process_group, observe_collectives
 
-# torch's operator -> our name for it, and the argument that holds the whole buffer.
+# For each c10d operator: the name that we record, and the argument whose elements `Collective.numel` counts.
 _OPERATORS: dict[str, tuple[str, str | None]] = {
     "allreduce_": ("all_reduce", "tensors"),
     "allreduce_coalesced_": ("all_reduce", "tensors"),
@@ -111,7 +111,7 @@ def _flatten(nested: torch.Tensor | list[Any]) -> list[torch.Tensor]:
 
 @contextlib.contextmanager
 def _process_settings_restored() -> Iterator[None]:
-    # torch prefixes tracebacks with the rank, and Lightning's launcher divides the threads among the ranks.
+    # torch replaces `sys.excepthook` to prefix tracebacks with the rank, and Lightning lowers the thread count.
     with (
         mock.patch.dict(os.environ),
         mock.patch.dict(vars(rank_zero_only)),
@@ -123,7 +123,7 @@ def _process_settings_restored() -> Iterator[None]:
 
 
 def _object_broadcasts_from_self() -> contextlib.AbstractContextManager[object]:
-    """Every rank keeps its own objects. A receiver would unpickle uninitialized memory."""
+    """Make this rank the source of every object broadcast. As a receiver it would unpickle uninitialized memory."""
     broadcast = dist.broadcast_object_list
 
     def keep_objects(

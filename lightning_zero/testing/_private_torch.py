@@ -23,7 +23,7 @@ MOCK_BACKEND.needs("torch.distributed.distributed_c10d:_new_group_with_tag")
 
 @contextlib.contextmanager
 def fake_process_group(world_size: int, rank: int) -> Iterator[None]:
-    """A default process group that never communicates. So are all new groups, whatever backend they ask for."""
+    """Create a default process group that never communicates. New groups are fake too, whatever their backend."""
     MOCK_BACKEND.check()
     MOCK_BACKEND.resolve("torch.testing._internal.distributed.fake_pg")  # importing it registers the backend
     new_group = dist.distributed_c10d._new_group_with_tag
@@ -70,7 +70,7 @@ def _observing_kernel(name: str, observer: OperatorObserver) -> Callable[..., An
 
 
 def _finished_work(output: Any) -> Any:
-    """The fake backend's own futures hold ``None``, where DDP and communication hooks expect the output."""
+    """Return a ``Work`` whose future holds the output, as DDP and its hooks expect. The fake backend's holds None."""
     future: torch.futures.Future[Any] = torch.futures.Future()
     future.set_result([output] if isinstance(output, torch.Tensor) else output)
     return _work_from_future(future).boxed()

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 STANDALONE_VARIABLE = "PL_RUN_STANDALONE_TESTS"
 PLUGIN = "lightning_zero.testing.plugin"
 
-# pytest evaluates a string condition when the test is due, with `os` and `config` in scope.
+# pytest evaluates a string condition just before the test runs, with `os` and `config` in scope.
 _NOTHING_ISOLATES_THE_TEST = (
     f"os.environ.get({STANDALONE_VARIABLE!r}) != '1' and not config.pluginmanager.has_plugin({PLUGIN!r})"
 )
@@ -41,11 +41,11 @@ def RunIf(
         packages: The import names of the packages that it needs.
         skip_windows: It cannot run on Windows.
         standalone: It needs a pytest process of its own, since Lightning's launcher re-executes the command line.
-            It gets one from ``lightning_zero.testing.plugin``, or from you, with ``PL_RUN_STANDALONE_TESTS=1``.
+            Enable ``lightning_zero.testing.plugin``, or run the test alone with ``PL_RUN_STANDALONE_TESTS=1``.
     """
     import pytest
 
-    skipif: pytest.MarkDecorator = pytest.mark.skipif  # takes any keyword, which its own type hides
+    skipif: pytest.MarkDecorator = pytest.mark.skipif  # this wider type accepts our extra keywords
     skipif = skipif(min_gpus=min_gpus, nccl=nccl)  # so that a `conftest.py` can select the tests that need a GPU
     if missing := list(_missing_requirements(min_gpus, nccl, min_torch, packages, skip_windows)):
         return skipif(True, reason=f"Requires {', '.join(missing)}", standalone=standalone)

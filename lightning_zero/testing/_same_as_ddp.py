@@ -1,7 +1,4 @@
-"""Check that a strategy trains a module as DDP does.
-
-Describe how a strategy's tensors differ from DDP's, one line for each.
-"""
+"""Check that a strategy trains a module as DDP does, and describe each tensor that differs."""
 
 from __future__ import annotations
 
@@ -18,7 +15,7 @@ import torch
 from pytorch_lightning import seed_everything
 from torch import nn
 
-from lightning_zero.testing._pickling import dumps
+from lightning_zero.launch import dumps
 from lightning_zero.testing._spawn import spawn
 
 _NAMESPACES = ("pytorch_lightning", "lightning.pytorch")
@@ -29,7 +26,7 @@ _REENTRANT_BACKWARD_ERROR = "Expected to mark a variable ready only once"
 
 @dataclass(frozen=True)
 class _Experiment:
-    pickled_inputs: bytes  # unpickled for each run, so that the first leaves no trace in callbacks or data
+    pickled_inputs: bytes  # unpickled for each run, so that the runs share no callback or data state
     strategy: Any
     registrations: dict[str, dict[str, Any]]
     seed: int
@@ -61,7 +58,8 @@ def assert_same_as_ddp(
     """Train under DDP and under ``strategy`` on real ranks, and compare every rank's weights and the checkpoints.
 
     Args:
-        module: A ``LightningModule`` of either namespace, or a function that builds one. It is never changed.
+        module: A ``LightningModule`` of ``pytorch_lightning`` or ``lightning.pytorch``, or a function that builds
+            one. It is never changed.
         strategy: A registered name, a strategy, or a function that builds one.
         world_size: The number of ranks.
         train_dataloaders: For ``Trainer.fit``.
@@ -69,7 +67,8 @@ def assert_same_as_ddp(
         datamodule: For ``Trainer.fit``.
         seed: Both runs start from it.
         rtol: By default 1e-4, or 2e-2 for 16-bit tensors.
-        atol: By default 1e-5, or 2e-3 for 16-bit tensors. For optimizer state below 1, it shrinks with that state.
+        atol: By default 1e-5, or 2e-3 for 16-bit tensors. For optimizer state, it is multiplied by that state's
+            largest value if that is below 1.
         timeout: Seconds for both runs together.
         trainer_arguments: For ``Trainer``. By default it takes four steps on the CPU. With
             ``accelerator="cuda"`` the ranks use NCCL, and one GPU is enough for them all.
@@ -112,7 +111,7 @@ def _with_defaults(trainer_arguments: dict[str, Any], world_size: int) -> dict[s
 
 
 def _registrations(strategy: object) -> dict[str, dict[str, Any]]:
-    """What the name means in each namespace. The ranks never ran the code that registered it here."""
+    """Copy the name's registry entries for the ranks, which may not have run the code that registered it."""
     if not isinstance(strategy, str):
         return {}
     registries = {name: sys.modules[name].strategies.StrategyRegistry for name in _NAMESPACES if name in sys.modules}
@@ -125,7 +124,7 @@ def _launch(experiment: _Experiment, world_size: int, backend: str, timeout: flo
     except RuntimeError as error:
         if _REENTRANT_BACKWARD_ERROR not in str(error):
             raise
-    # DDP's search for unused parameters is wrong under reentrant activation checkpointing.
+    # `find_unused_parameters=True` fails under reentrant activation checkpointing, so retry against plain DDP.
     experiment = replace(experiment, reference="ddp")
     return spawn(_compare_runs, world_size, args=(experiment,), backend=backend, timeout=timeout)
 
@@ -141,7 +140,7 @@ def _compare_runs(rank: int, experiment: _Experiment) -> list[str]:
 
 def _train(experiment: _Experiment, strategy: Any, folder: Path) -> _Run:
     source, data, trainer_arguments = pickle.loads(experiment.pickled_inputs)
-    # After unpickling, which the first time imports modules that may draw random numbers.
+    # Seed after unpickling: in the first run, unpickling imports modules, which may draw random numbers.
     seed_everything(experiment.seed, workers=True, verbose=False)
     module = source if isinstance(source, nn.Module) else source()
     lightning = _namespace_of(module)
@@ -157,7 +156,7 @@ def _train(experiment: _Experiment, strategy: Any, folder: Path) -> _Run:
 
 
 def _namespace_of(module: object) -> ModuleType:
-    # A compiled module wraps the LightningModule.
+    # Search the submodules too, because `torch.compile` wraps the LightningModule.
     for candidate in module.modules() if isinstance(module, nn.Module) else ():
         for name in _NAMESPACES:
             if name in sys.modules and isinstance(candidate, sys.modules[name].LightningModule):
@@ -196,7 +195,7 @@ class Tolerance:
 
 
 def differences(label: str, actual: Any, expected: Any, tolerance: Tolerance) -> Iterator[str]:
-    """Walk through nested mappings and sequences, as state dicts are."""
+    """Yield a line for each difference, recursing into the mappings and sequences of a state dict."""
     if isinstance(actual, torch.Tensor) and isinstance(expected, torch.Tensor):
         yield from _tensor_differences(label, actual, expected, tolerance)
     elif isinstance(actual, Mapping) and isinstance(expected, Mapping):
@@ -218,7 +217,7 @@ def optimizer_differences(
     actual_state, expected_state = (_by_entry(side.get("state", {}), parameter_names) for side in (actual, expected))
     yield from _key_differences(label, actual_state, expected_state)
     for entry in filter(actual_state.__contains__, expected_state):
-        # Squared gradients can be far below any `atol` that suits weights.
+        # Scale `atol` down: Adam's squared gradients can be so small that the weights' `atol` would accept anything.
         scale = min(1.0, max(map(_magnitude, expected_state[entry].values())))
         scaled = replace(tolerance, atol_scale=scale)
         yield from differences(f"{label}[{entry!r}]", actual_state[entry], expected_state[entry], scaled)
@@ -255,7 +254,8 @@ def _tensor_differences(
         yield f"{label}: is {actual.dtype} {list(actual.shape)}, under DDP {expected.dtype} {list(expected.shape)}"
         return
     rtol, atol = tolerance.of(expected.dtype)
-    actual, expected = _comparable(actual), _comparable(expected)
+    actual = _comparable(actual)
+    expected = _comparable(expected)
     differs = ~torch.isclose(actual, expected, rtol=rtol, atol=atol)
     if expected.isnan().any():
         yield f"{label}: holds NaN under DDP, so there is nothing to compare with"

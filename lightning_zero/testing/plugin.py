@@ -21,7 +21,9 @@ __all__: list[str] = []
 # Lightning's launcher ignores a rank that fails after its last collective, so each rank leaves its outcome in a file.
 _OUTCOME_FOLDER_VARIABLE = "LIGHTNING_ZERO_OUTCOME_FOLDER"
 _OUTCOME_FILE = pytest.StashKey[Path]()
-_PASSED, _SKIPPED, _FAILED = "passed", "skipped: ", "failed"
+_PASSED = "passed"
+_SKIPPED = "skipped: "
+_FAILED = "failed"
 
 
 @pytest.hookimpl(trylast=True)
@@ -41,7 +43,7 @@ def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) ->
     if (outcome_file := item.stash.get(_OUTCOME_FILE, None)) is None:
         return
     if call.excinfo is not None:
-        trace = call.excinfo.getrepr(style="short")  # Lightning may kill rank 0 before it has shown our output
+        trace = call.excinfo.getrepr(style="short")  # saved because Lightning may kill rank 0 before it prints
         is_skip = call.excinfo.errisinstance(pytest.skip.Exception)
         outcome_file.write_text(f"{_SKIPPED}{call.excinfo.value}" if is_skip else f"{_FAILED}\n{trace}")
     elif call.when == "call":
@@ -55,7 +57,7 @@ def _is_standalone(item: pytest.Item) -> bool:
 def _expect_outcome(item: pytest.Item) -> None:
     if folder := os.environ.get(_OUTCOME_FOLDER_VARIABLE):
         item.stash[_OUTCOME_FILE] = Path(folder, str(os.getpid()))
-        item.stash[_OUTCOME_FILE].write_text(_FAILED)  # stays if this rank crashes
+        item.stash[_OUTCOME_FILE].write_text(_FAILED)  # a rank that crashes never overwrites this
 
 
 def _run_alone(item: pytest.Item) -> None:
@@ -75,13 +77,13 @@ def _run_alone(item: pytest.Item) -> None:
 def _command(item: pytest.Item) -> list[str]:
     test = f"{item.path}::{item.nodeid.partition('::')[2]}"
     configuration = [] if item.config.inipath is None else ["-c", str(item.config.inipath)]
-    # An `xfail` mark applies here, to the outcome of all ranks together.
+    # `--runxfail` makes the ranks ignore an `xfail` mark. This process applies it to their combined outcome.
     options = ["-q", "--runxfail", "-p", PLUGIN, f"--rootdir={item.config.rootpath}", *configuration]
     return [sys.executable, "-m", "pytest", *options, test]
 
 
 def _run_to_end(command: list[str], environment: dict[str, str], folder: Path) -> tuple[int, str]:
-    """Return when every rank has closed its output. If interrupted, as by a timeout, end them all."""
+    """Return when every rank has closed its output. On an interruption, such as a timeout, kill them all."""
     with subprocess.Popen(
         command,
         env=environment,

@@ -33,15 +33,33 @@ def test_every_way_to_save_a_text_gives_the_same_bytes(path, mark, encoding, lin
     assert read_text(path, min_bytes=8) == SAMPLE.encode()
 
 
-def test_a_legacy_encoding_keeps_its_bytes(path):
-    path.write_bytes(b"caf\xe9 au lait\r\n")
-    assert read_text(path, min_bytes=8) == b"caf\xe9 au lait\n"
+def test_a_legacy_encoding_becomes_utf8(path):
+    sample = "Съешь же ещё этих мягких французских булок, да выпей чаю.\n" * 4
+    path.write_bytes(sample.encode("cp1251"))
+    assert read_text(path, min_bytes=8) == sample.encode()
 
 
 def test_only_the_start_of_a_large_file_is_read(path, monkeypatch):
-    monkeypatch.setattr(text, "MAX_BYTES", 10)
-    path.write_text("0123456789 and more")
-    assert read_text(path, min_bytes=8) == b"0123456789"
+    monkeypatch.setattr(text, "MAX_BYTES", 12)
+    path.write_text("0123456789abcdefgh")
+    assert read_text(path, min_bytes=8) == b"0123456789ab"
+
+
+@pytest.mark.parametrize(
+    ("line", "encoding"),
+    [
+        (SAMPLE, "utf-8"),
+        ("これは日本語の文章です。", "utf-8"),
+        ("これは日本語の文章です。\n", "shift_jis"),
+        ("Good morning 😊 to you all\n", "utf-16"),
+        (SAMPLE, "utf-32"),
+    ],
+)
+def test_the_limit_may_fall_inside_a_character(path, monkeypatch, line, encoding):
+    path.write_bytes((line * 100).encode(encoding))
+    for limit in range(1000, 1120, 4):
+        monkeypatch.setattr(text, "MAX_BYTES", limit)
+        assert (line * 100).startswith(read_text(path, min_bytes=200).decode())
 
 
 @pytest.mark.parametrize(

@@ -8,12 +8,13 @@ import torch
 import torch.distributed as dist
 from pytorch_lightning.accelerators import AcceleratorRegistry
 
-from lightning_zero.cli import demo, launch
+from lightning_zero.cli import demo
 from lightning_zero.cli.measure import describe
 from lightning_zero.cli.training import Workload
 from lightning_zero.comm.loopback import rank_environment
+from lightning_zero.launch import launcher, worker
 from lightning_zero.strategies.shared_gpu import let_trainers_share_gpus
-from lightning_zero.testing import RunIf, _rank, mock_backend, spawn
+from lightning_zero.testing import RunIf, mock_backend, spawn
 from tests.ranks import on_ranks, only_on_gpu
 
 
@@ -61,9 +62,9 @@ def test_a_spawned_rank_joins_on_the_shared_gpu(set_gpus, tmp_path):
     with (
         mock.patch.object(torch.cuda, "set_device") as set_device,
         mock.patch.object(dist, "init_process_group") as join,
-        mock.patch.object(_rank, "let_trainers_share_gpus") as share,
+        mock.patch.object(worker, "let_trainers_share_gpus") as share,
     ):
-        _rank._join_process_group(_rank.Launch(2, "nccl", 0, tmp_path), rank=1)
+        worker._join_process_group(worker.World(2, 0, "nccl", str(tmp_path / "store")), rank=1)
     assert set_device.call_args.args[0] == join.call_args.kwargs["device_id"] == torch.device("cuda", 0)
     share.assert_called_once_with(2)
 
@@ -88,7 +89,7 @@ def test_the_demo_takes_a_single_gpu_and_says_that_it_is_shared(set_gpus, gpus, 
     demo.configure(parser := argparse.ArgumentParser())
     assert demo._device_type(parser.parse_args(flags)) == expected
     assert ("Ranks share a GPU" in describe(Workload(b"", demo.SHAPE, 1, 2, expected))) == (expected == "cuda")
-    assert ("NCCL_HOSTID" in launch._environment(1, 2, port=1)) == (gpus == 1)
+    assert ("NCCL_HOSTID" in launcher._fresh_environment(worker.World(2, port=1), rank=1)) == (gpus == 1)
 
 
 @only_on_gpu
