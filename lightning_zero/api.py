@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from datetime import timedelta
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -178,7 +179,23 @@ def _forget_meta_state(optimizer: Optimizer) -> None:
                     f"This {type(optimizer).__name__} has made its state on the meta device, where it has no values. "
                     "Build the model on the CPU, or use an optimizer that makes its state in its first step."
                 )
+            if not _adagrad_makes_missing_state():
+                raise SetupError(
+                    f"In torch {torch.__version__}, Adagrad makes its state only when it is built, here on the meta "
+                    "device. Build the model on the CPU, or upgrade torch."
+                )
             del optimizer.state[parameter]
+
+
+@cache
+def _adagrad_makes_missing_state() -> bool:
+    parameter = torch.zeros(1, device="cpu", requires_grad=True)
+    parameter.grad = torch.zeros_like(parameter)
+    optimizer = torch.optim.Adagrad([parameter])
+    optimizer.state.clear()
+    with suppress(KeyError):
+        optimizer.step()
+    return bool(optimizer.state[parameter])
 
 
 def _require_process_group(function: str) -> None:

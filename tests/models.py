@@ -1,8 +1,11 @@
 """Small models and data that differ on every rank, with an optimizer that shows a wrongly scaled gradient."""
 
+import operator
+
 import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
+from lightning_utilities.core.imports import compare_version
 from pytorch_lightning.plugins import MixedPrecision
 from torch import nn
 from torch.nn import functional as F
@@ -144,3 +147,8 @@ def assert_same(actual, expected, tolerance=1e-5, path="result"):
         )
     else:
         assert actual == expected, path
+
+
+def has_recent_transformers():
+    """Some of its own plans and models differ in older releases, and its expert parallelism is missing there."""
+    return compare_version("transformers", operator.ge, "5.27")

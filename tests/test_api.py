@@ -236,7 +236,7 @@ def test_several_optimizers(device):
         def both(parameters):
             parameters = list(parameters)
             return [
-                torch.optim.Muon([p for p in parameters if p.ndim == 2]),
+                getattr(torch.optim, "Muon", torch.optim.Adafactor)([p for p in parameters if p.ndim == 2]),
                 blunt_adam(p for p in parameters if p.ndim < 2),
             ]
 

@@ -53,6 +53,7 @@ def test_every_kind_of_part_passes(gpu_report, monkeypatch, capfd):
         assert list(results_in(parts[part][1])) == ["ddp", "fsdp2", "zero1", "zero2", "zero3"]
     assert "3 passed" in parts["core"][1]
     output = capfd.readouterr().out
+    output = re.sub(r"\[Gloo\] .*\n", "", output)  # what some versions of torch print on each rank
     assert output == Path("gpu-report.md").read_text()
     assert "says nothing about GPUs" in output
 

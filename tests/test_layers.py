@@ -15,27 +15,28 @@ ROOT = Path(__file__).parents[1] / "lightning_zero"
 LAYERS = [
     ["__main__"],
     ["cli", "testing"],
+    ["launch"],
     ["__init__"],
-    ["pytorch"],
+    ["pytorch", "_moved"],
     ["strategies"],
     ["api"],
+    ["runtime"],
     ["parallel"],
-    ["moe", "tensor", "algorithms", "checkpoint"],
-    ["core.buffer_hook"],
-    ["core.engine"],
-    ["core.units"],
-    ["core.parts"],
+    ["moe", "algorithms", "checkpoint"],
+    ["core.engine", "core.footprint"],
+    ["core.optim"],
+    ["core.params"],
+    ["core.grads"],
     ["core"],
     ["comm"],
+    ["comm.sync"],
+    ["comm.streams"],
     ["_private_torch"],
     ["compatibility"],
     ["errors", "_version"],
 ]
 ROWS = {name: row for row, names in enumerate(LAYERS) for name in names}
 LIGHTNING = {"lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "torchmetrics"}
-FEATURE_WORDS = re.compile(
-    r"expert|(?<![a-z])moe(?![a-z])|tensor.?parallel|colwise|rowwise|bagua|grid\.tensor", re.IGNORECASE
-)
 
 SOURCES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts): path.read_text(encoding="utf-8")
@@ -106,7 +107,7 @@ def test_the_layers_are_those_of_the_package():
 
 def test_imports_point_down():
     pairs = [(module, target) for module, targets in OWN_IMPORTS.items() for target in sorted(targets)]
-    assert ("core.engine", "comm.channel") in pairs
+    assert ("core.engine", "comm.context") in pairs
     assert [pair for pair in pairs if not may_import(*pair)] == []
 
 
@@ -122,10 +123,17 @@ def test_only_the_commands_import_transformers():
     assert set(map(layer_of, importers_of({"transformers", "peft"}))) == {"cli"}
 
 
-def test_the_core_names_no_expert_and_no_tensor_split():
-    found = {module: FEATURE_WORDS.findall(source) for module, source in SOURCES.items()}
-    assert found["parallel"]
-    assert {module: words for module, words in found.items() if words and is_inside(module, "core")} == {}
+def test_the_core_gets_its_ranks_from_the_mesh():
+    """`placement` is public, and answers for any parameter. The other two only choose the rank that warns."""
+    uses_world = re.compile(r"group\.WORLD|get_world_size\(\)|get_rank\(\)")
+    found = {module for module, source in SOURCES.items() if is_inside(module, "core") and uses_world.search(source)}
+    assert found == {"core.placement", "core.optim.kinds", "core.optim.masters"}
+
+
+def test_no_test_module_imports_another():
+    sources = {path: path.read_text(encoding="utf-8") for path in Path(__file__).parent.rglob("*.py")}
+    imports = {path: list(imported_names("", source)) for path, source in sources.items()}
+    assert [path for path, names in imports.items() if any(re.match(r"tests\b.*\.test_", n) for n in names)] == []
 
 
 def test_private_apis_stay_in_private_modules():
@@ -140,9 +148,9 @@ def test_private_apis_stay_in_private_modules():
     [
         ("moe.layer", "from lightning_zero.core import engine", True),
         ("moe.layer", "from . import router", True),
-        ("moe.layer", "from ..tensor.styles import Kind", False),
-        ("core.layout", "def late():\n    import lightning_zero.core.units.keeper", False),
-        ("comm.channel", "importlib.import_module('lightning_zero.core')", False),
+        ("moe.layer", "from ..parallel.tensor.plans import Kind", False),
+        ("core.layout", "def late():\n    import lightning_zero.core.params.manager", False),
+        ("comm.context", "importlib.import_module('lightning_zero.core')", False),
         ("strategies.zero", "from lightning_zero import shard", False),
     ],
 )

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from lightning_zero.comm.mesh import Partition, shard_groups
 
+SIXTEEN_BITS = (torch.bfloat16, torch.float16)
 ALIGNMENT = 8  # elements; CUDA's fused kernels vectorize only over aligned pointers
 LARGE_BYTES = 2**18  # from here on, a message of its own costs less than a copy
 

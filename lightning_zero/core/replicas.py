@@ -63,6 +63,7 @@ def broadcast_from_rank_0(tensors: Iterable[Tensor], comm: CommContext, among: P
     collectives = comm.collectives_among(among)
     # Through `.data`, so that a graph that has saved a buffer stays valid.
     if collectives.size > 1 and (data := [tensor.data for tensor in tensors]):
+        data = [torch.view_as_real(each) if each.is_complex() else each for each in data]  # old gloo has no complex
         _private_torch.broadcast_coalesced(collectives.group, data, collectives.bucket_bytes)
 
 

@@ -27,7 +27,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from lightning_zero import _private_torch
-from lightning_zero.comm import context, mesh, streams
+from lightning_zero.comm import mesh, streams
 
 ROOT = str(Path(__file__).parents[2])
 PATIENCE = timedelta(seconds=60)
@@ -283,8 +283,7 @@ def fake_cuda():
     """For a rank on gloo, which should build its model inside. On leaving, the first fault is raised."""
     gpu = FakeGpu()
     patches = [
-        (context, "_pools", weakref.WeakKeyDictionary()),  # they would bring the other path's collectives
-        (mesh, "_connections", weakref.WeakKeyDictionary()),
+        (mesh, "_caches", weakref.WeakKeyDictionary()),  # their groups would bring the other path's collectives
         (streams, "has_streams", lambda device: True),
         (streams, "to_host", gpu.to_host),
         (_private_torch, "backend_name", lambda group, device: "nccl"),

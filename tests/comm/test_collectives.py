@@ -5,7 +5,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from lightning_zero.comm.collectives import Collectives, GlooCollectives, collectives_for
+from lightning_zero.comm.collectives import Collectives
+from lightning_zero.comm.context import collectives_for
+from lightning_zero.comm.gloo import GlooCollectives
 from lightning_zero.testing import mock_backend
 from tests.ranks import on_ranks
 

@@ -5,7 +5,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from lightning_zero.comm.collectives import Collectives, GlooCollectives
+from lightning_zero.comm.collectives import Collectives
+from lightning_zero.comm.gloo import GlooCollectives
 from lightning_zero.comm.quantization import ERROR_DTYPE, QuantizedCollectives, decode, encode
 from tests.comm.rounding import rounded
 from tests.models import rank_device

@@ -17,7 +17,7 @@ from lightning_zero.algorithms.peers import Network
 from lightning_zero.comm.context import CommContext
 from lightning_zero.comm.streams import CudaCommStream, Handle
 from lightning_zero.comm.sync.consensus import AllReduceMax, Claim, DesyncCheck
-from lightning_zero.core.grads.reducer import Reducer
+from lightning_zero.core.grads.reducer import Schedule
 from lightning_zero.core.params.unit import UnshardHandle
 from lightning_zero.testing import spawn
 from tests.comm.fake_cuda import fake_cuda
@@ -181,12 +181,12 @@ def mutated(owner, name, old, new):
 LANE = {"stage": 1, "compression": "int8"}
 MUTATIONS = [
     ((Handle, "_complete", "work.wait()", "pass"), {}, "in use by `allreduce_`"),
-    ((UnshardHandle, "wait", "transfer.wait()", "pass"), {"stage": 3}, "in use by `_allgather_base_`"),
+    ((UnshardHandle, "wait", "handle.wait()", "pass"), {"stage": 3}, "in use by `_allgather_base_`"),
     ((CudaCommStream, "run", "side.wait_stream(current)", "pass"), LANE, "on a side stream .* on the compute stream"),
     ((CudaCommStream, "run", "current.wait_event(done)", "None"), LANE, "on the compute stream .* on a side stream"),
-    ((AllReduceMax, "discard", "self._transfer.wait()", "pass"), {}, "is freed while in use"),
+    ((AllReduceMax, "discard", "self._handle.wait()", "pass"), {}, "is freed while in use"),
     ((AllReduceMax, "read", "self._copied.synchronize()", "pass"), {}, "a copy that has not arrived"),
-    ((Reducer, "_agree", "self._must_read()", "True"), {}, "the host waits at agreement.py"),
+    ((Schedule, "agree", "reducer.needs_other_reports()", "True"), {}, "the host waits at consensus.py"),
 ]
 
 

@@ -9,7 +9,7 @@ from lightning_zero.core.engine import engines
 from lightning_zero.core.footprint import ModelState, Regime, format_bytes, sharded_footprint, state_tensors_of
 from lightning_zero.core.layout import BucketEntry, Sharding, TensorLayout, plan_buckets
 from lightning_zero.strategies.report import describe, memory_of
-from lightning_zero.testing import mock_backend
+from lightning_zero.testing import RunIf, mock_backend
 
 WIDTH, LAYERS, RANKS = 64, 4, 4
 WHOLE = LAYERS * WIDTH * WIDTH * 4
@@ -108,7 +108,8 @@ def test_the_largest_rank_counts():
 @pytest.mark.parametrize(
     ("name", "arguments"),
     [
-        *((name, {}) for name in ("ASGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "Muon", "NAdam")),
+        *((name, {}) for name in ("ASGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam")),
+        pytest.param("Muon", {}, marks=RunIf(min_torch="2.9")),
         *((name, {}) for name in ("RAdam", "RMSprop", "Rprop", "SGD")),
         ("AdamW", {"amsgrad": True}),
         ("SGD", {"momentum": 0.9}),

@@ -114,6 +114,8 @@ def assert_separable(optimizer_class, kind):
     ("package", "name", "kind"), [(*key, kind) for key, kind in KNOWN_OPTIMIZERS.items() if kind != "global"]
 )
 def test_pieces_step_as_the_whole_does(package, name, kind):
+    if (package, name) == ("torch", "Muon") and not hasattr(torch.optim, name):
+        pytest.skip("Muon came with torch 2.9")
     classes = classes_named(package, name)
     assert classes
     for optimizer_class in classes:

@@ -84,6 +84,7 @@ def test_a_random_layer_equals_a_loop_over_its_tokens(seed):
     assert_close(torch.autograd.grad(ours, inputs), torch.autograd.grad(theirs, inputs))
 
 
+@pytest.mark.skipif(not hasattr(F, "grouped_mm"), reason="This torch has no grouped kernel")
 @pytest.mark.parametrize(("width", "calls"), [(8, 2), (5, 0)])
 def test_the_kernel_runs_where_it_can_and_idle_experts_get_zero_gradients(width, calls, monkeypatch):
     seen, kernel = [], F.grouped_mm
@@ -184,7 +185,7 @@ def test_the_bias_evens_out_the_load():
 def test_balancing_that_was_asked_for_and_is_not_done_warns(monkeypatch):
     with pytest.warns(UserWarning, match="collect_losses"):
         MoE(8, 8, 4, aux_loss_weight=0.1)(torch.ones(8))
-    monkeypatch.setattr("lightning_zero.moe.ledger._CALLS_BEFORE_WARNING", 2)
+    monkeypatch.setattr("lightning_zero.moe.stats._CALLS_BEFORE_WARNING", 2)
     layer = MoE(8, 8, 4, bias_update_rate=0.1)
     with pytest.warns(UserWarning, match="update_biases"):
         layer(layer(torch.ones(8)))

@@ -14,6 +14,7 @@ from lightning_zero.cli.text import python_reference
 from lightning_zero.cli.training import Workload, train
 from lightning_zero.parallel.expert.find import find_experts
 from lightning_zero.testing import spawn
+from tests.models import has_recent_transformers
 from tests.test_notebooks import run
 
 ROOT = Path(__file__).parents[2]
@@ -47,7 +48,7 @@ def test_the_notebook_shows_that_balancing_helps(tmp_path):
 def train_each_contender():
     sys.path.insert(0, str(ROOT / "benchmarks"))
     workload = Workload(python_reference(), MixtureShape(64, 1, 8), 5, 2, "cpu")
-    for model, count in (("gpt", 3), ("mixtral", 4)):
+    for model, count in [("gpt", 3), ("mixtral", 4)] if has_recent_transformers() else [("gpt", 3)]:
         losses = {}
         for name, contender in importlib.import_module("experts").contenders(model).items():
             train(workload, contender, losses.setdefault(name, []).append, keep_weights=False)

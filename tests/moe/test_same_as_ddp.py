@@ -6,7 +6,7 @@ import torch.distributed as dist
 
 from lightning_zero import MoEStrategy
 from lightning_zero.testing import RunIf
-from tests.models import TINY_BUCKET_MB, assert_same, scaled_precision
+from tests.models import TINY_BUCKET_MB, assert_same, has_recent_transformers, scaled_precision
 from tests.moe.models import EVERY_OPTION, EXPERTS, FAMILIES, Mixture, Pretrained, Trained, be_quiet, fit, tiny
 from tests.ranks import on_ranks
 
@@ -58,7 +58,10 @@ def compare_families(folder):
         sizes = SIZES[dist.get_world_size()]
         cases = [(size, 1 + (number + size + len(sizes)) % 3) for size in sizes]  # over both worlds, every stage
         implementation = "eager" if number % 2 == len(sizes) % 2 else "grouped_mm"
-        build = partial(tiny, family, experts_implementation=implementation)
+        options = {"experts_implementation": implementation}
+        if family == "granitemoe" and not has_recent_transformers():  # its auxiliary loss fails there, under DDP too
+            options["output_router_logits"] = False
+        build = partial(tiny, family, **options)
         compare(family, lambda build=build: Pretrained(build()), cases, folder)
     if dist.get_world_size() == 2:
         compare_generation_and_the_meta_device(folder)

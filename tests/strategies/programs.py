@@ -34,11 +34,19 @@ from tests.models import (
 PROGRAMS = {}
 
 
-def program(function=None, *, reference="ddp_find_unused_parameters_true", tolerance=1e-5, devices=("cpu", "cuda")):
-    """`devices` are those on which DDP itself can run it."""
+def program(
+    function=None,
+    *,
+    reference="ddp_find_unused_parameters_true",
+    tolerance=1e-5,
+    devices=("cpu", "cuda"),
+    min_torch=None,
+):
+    """`devices` and `min_torch` say where DDP itself can run it."""
     if function is None:
-        return partial(program, reference=reference, tolerance=tolerance, devices=devices)
+        return partial(program, reference=reference, tolerance=tolerance, devices=devices, min_torch=min_torch)
     function.reference, function.tolerance, function.devices = reference, tolerance, devices
+    function.min_torch = min_torch
     PROGRAMS[function.__name__] = function
     return function
 
@@ -420,7 +428,7 @@ def uneven_validation(fit):
     return fit(Uneven(Net(_Normalized)))
 
 
-@program
+@program(min_torch="2.11")  # an older DDP cannot broadcast complex parameters on gloo
 def mixed_dtypes_and_layouts(fit):
     class Odd(Layer):
         def __init__(self):

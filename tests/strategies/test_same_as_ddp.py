@@ -58,7 +58,10 @@ def compare_with_ddp(name, folder):
 
 def on_their_devices(names):
     cases = [(name, device) for name in names for device in PROGRAMS[name].devices]
-    marked = [pytest.param(name, device, marks=RunIf(nccl=device == "cuda")) for name, device in cases]
+    marked = [
+        pytest.param(name, device, marks=RunIf(nccl=device == "cuda", min_torch=PROGRAMS[name].min_torch))
+        for name, device in cases
+    ]
     return pytest.mark.parametrize(("name", "device"), marked)
 
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from lightning_zero import Topology, ZeroStrategy, gathered, parallelize, placement
 from lightning_zero.errors import SetupError
 from lightning_zero.testing import RunIf
-from tests.models import quiet_trainer
+from tests.models import has_recent_transformers, quiet_trainer
 from tests.ranks import on_ranks
 from tests.tensor.models import (
     Module,
@@ -45,8 +45,9 @@ def own_plans_that_do_not_suit():
     with pytest.raises(RuntimeError, match="plan does not suit this configuration") as caught:
         loss_of(model, tokens(2))
     assert len(caught.value.__notes__) == 1
-    with pytest.raises(SetupError, match=r"unknown style.*leaves this block whole"):
-        split(build("deepseek_v3"))
+    if has_recent_transformers():
+        with pytest.raises(SetupError, match=r"unknown style.*leaves this block whole"):
+            split(build("deepseek_v3"))
     for model in build("cohere", use_qk_norm=True), build("deepseek_v3"):
         assert_trains_like_one_process(model, 2, plan=feed_forward)
 

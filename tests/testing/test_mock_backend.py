@@ -12,6 +12,10 @@ from pytorch_lightning.utilities import rank_zero_only
 
 from lightning_zero.testing import BoringModel, mock_backend
 
+# Their names before torch 2.13 end in "tensor".
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+
 
 def floats(count):
     return torch.zeros(count)
@@ -25,10 +29,10 @@ def floats(count):
         (lambda: dist.reduce(floats(3), 0), "reduce", 3),
         (lambda: dist.broadcast(floats(3), 0), "broadcast", 3),
         (lambda: dist._broadcast_coalesced(dist.group.WORLD, [floats(3), floats(2)], 1024, 0), "broadcast", 5),
-        (lambda: dist.reduce_scatter_single(floats(3), floats(6)), "reduce_scatter", 6),
+        (lambda: reduce_scatter_single(floats(3), floats(6)), "reduce_scatter", 6),
         (lambda: dist.reduce_scatter(floats(3), [floats(3), floats(3)]), "reduce_scatter", 6),
         (lambda: dist.group.WORLD.reduce_scatter_tensor_coalesced([floats(3)], [floats(6)]), "reduce_scatter", 6),
-        (lambda: dist.all_gather_single(floats(6), floats(3)), "all_gather", 6),
+        (lambda: all_gather_single(floats(6), floats(3)), "all_gather", 6),
         (lambda: dist.all_gather([floats(3), floats(3)], floats(3)), "all_gather", 6),
         (lambda: dist.group.WORLD.allgather_coalesced([[floats(3)], [floats(3)]], [floats(3)]), "all_gather", 6),
         (lambda: dist.group.WORLD.allgather_into_tensor_coalesced([floats(6)], [floats(3)]), "all_gather", 6),

@@ -11,12 +11,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_zero import _private_torch
-from lightning_zero.core.layout import BucketEntry, Sharding
+from lightning_zero.core.layout import SIXTEEN_BITS, BucketEntry, Sharding
 from lightning_zero.core.param_info import ParamInfo
 from lightning_zero.core.settings import Settings
 from lightning_zero.errors import SetupError
 
-SIXTEEN_BITS = (torch.bfloat16, torch.float16)
 EXTRA_KEY, EXTRA_VERSION = "lightning_zero", 1  # of what we add to an optimizer's state dict
 
 # Keys of our own in a parameter's state, while that state moves between layouts, and their names under `EXTRA_KEY`.

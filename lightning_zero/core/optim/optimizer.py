@@ -33,7 +33,13 @@ class ShardedOptimizer(Optimizer):
     _shards: OptimizerShards
     _plain_class: type[Optimizer]
 
+    @_private_torch.with_step_hooks
     def step(self, closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:
+        # Not decorated itself, since older versions of `torch.compile` unwrap a disabled method and lose its `self`.
+        return ShardedOptimizer._step_eagerly(self, closure, *args, **kwargs)
+
+    @torch.compiler.disable
+    def _step_eagerly(self, closure: Callable[[], Any] | None, *args: Any, **kwargs: Any) -> Any:
         shards, plain_step = self._shards, _private_torch.without_step_hooks(self._plain_class.step)
         _private_torch.tell_schedulers_of_step(shards.optimizer)
         if shards.engine is None:
@@ -45,8 +51,6 @@ class ShardedOptimizer(Optimizer):
             args = (lambda: loss, *args)
         with shards.engine.updating():
             return shards.step(lambda: plain_step(shards.optimizer, *args, **kwargs))
-
-    step = _private_torch.with_step_hooks(torch.compiler.disable(step))
 
     def state_dict(self) -> dict[str, Any]:
         """The whole state, on the CPU, in torch's layout. Every rank must call it."""

@@ -19,8 +19,8 @@ from torch.nn import functional as F
 from torch.utils.hooks import RemovableHandle
 
 from lightning_zero import _private_torch
+from lightning_zero.core.layout import SIXTEEN_BITS
 from lightning_zero.core.lazy_tensor import LazyTensor, drop_pages
-from lightning_zero.core.optim.masters import SIXTEEN_BITS
 from lightning_zero.core.params.manager import ParamManager
 from lightning_zero.core.params.prefetch import ExecutionOrder
 from lightning_zero.core.params.wrap_policy import ROOT_UNIT, UnitMap

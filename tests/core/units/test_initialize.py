@@ -1,3 +1,5 @@
+import inspect
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -64,6 +66,8 @@ def test_a_hugging_face_model_keeps_its_ties_and_buffers_and_loads():
 
 
 def test_state_that_an_optimizer_made_on_the_meta_device():
+    adagrad_makes_missing_state = "len(state) == 0" in inspect.getsource(torch.optim.Adagrad._init_group)
+
     def adagrad(model):
         return torch.optim.Adagrad(model.parameters(), lr=0.1, initial_accumulator_value=0.5)
 
@@ -76,6 +80,10 @@ def test_state_that_an_optimizer_made_on_the_meta_device():
         eager.state[model.last.weight]["momentum_buffer"] = torch.ones_like(model.last.weight)
         with pytest.raises(ValueError, match=r"SGD has made its state on the meta device"):
             shard(model, eager, 3)
+        if not adagrad_makes_missing_state:
+            with pytest.raises(ValueError, match="Adagrad makes its state only when it is built"):
+                shard(model, adagrad(model), 3)
+            return
         _, optimizer = shard(model, adagrad(model), 3, weights=reference.state_dict())
         for net, stepper, batch in (model, optimizer, inputs[dist.get_rank()]), (reference, adagrad(reference), inputs):
             net(batch).square().mean().backward()
