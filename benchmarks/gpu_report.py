@@ -74,8 +74,17 @@ TESTS = {
         "strategies/test_slow_networks.py",
     ],
     "checkpoints": ["checkpoint", "strategies/test_checkpoints.py"],
-    "experts": ["moe/test_layer.py", "moe/test_plain_loop.py", "moe/test_same_as_ddp.py", "moe/test_strategy.py"],
-    "tensor": ["tensor/test_plain_loop.py", "tensor/test_trainer.py", "tensor/test_hugging_face.py"],
+    "experts": [
+        "moe/test_layer.py",
+        "parallel/expert/test_plain_loop.py",
+        "parallel/expert/test_same_as_ddp.py",
+        "parallel/expert/test_strategy.py",
+    ],
+    "tensor": [
+        "parallel/tensor/test_plain_loop.py",
+        "parallel/tensor/test_trainer.py",
+        "parallel/tensor/test_hugging_face.py",
+    ],
     "bagua": ["algorithms", "strategies/test_bagua_training.py"],
 }
 

@@ -17,7 +17,7 @@ from lightning_zero.algorithms import asynchronous
 from lightning_zero.errors import RanksAbsentError
 from lightning_zero.testing import BoringModel, spawn
 from tests.algorithms import simulation
-from tests.algorithms.test_rules import Traced, weights_of
+from tests.algorithms.helpers import Traced, assert_equal_everywhere, weights_of
 from tests.models import (
     Module,
     ValidatedModule,
@@ -25,7 +25,6 @@ from tests.models import (
     loader,
     loss_of,
     quiet_trainer,
-    rank_device,
 )
 from tests.ranks import on_ranks
 
@@ -34,13 +33,6 @@ def fit(module, interval=1e-3, **arguments):
     trainer = quiet_trainer(BaguaStrategy("async", sync_interval_ms=interval), **({"max_epochs": 1} | arguments))
     trainer.fit(module)
     return trainer
-
-
-def assert_equal_everywhere(tensor):
-    tensor = tensor.to(rank_device())
-    everyone = [torch.empty_like(tensor) for _ in range(dist.get_world_size())]
-    dist.all_gather(everyone, tensor)
-    assert all(torch.equal(tensor, other) for other in everyone)
 
 
 def fast_dev_run():

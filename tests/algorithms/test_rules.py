@@ -8,17 +8,15 @@ import pytest
 import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
-from torch.nn.utils import parameters_to_vector
 
-from lightning_zero import BaguaStrategy, QAdamOptimizer
+from lightning_zero import BaguaStrategy
 from tests.algorithms import simulation
+from tests.algorithms.helpers import QADAM, STEPS, Traced, weights_of
 from tests.algorithms.simulation import Simulation
-from tests.models import Module, loader, loss_of, momentum_sgd, quiet_trainer, rank_device, scaled_precision
+from tests.models import loader, loss_of, quiet_trainer, rank_device, scaled_precision
 from tests.ranks import on_ranks
 
-STEPS = 6
 BUCKET_MB = 4000 / 2**20  # one bucket of a single tensor, and one of the five others
-QADAM = {"lr": 0.01, "warmup_steps": 3, "weight_decay": 0.05}
 QUANTIZING = ("bytegrad", "qadam", "low_precision_decentralized")
 ALGORITHMS = [
     {"algorithm": "gradient_allreduce", "hierarchical": True},
@@ -34,27 +32,6 @@ ALGORITHMS = [
     {"algorithm": "low_precision_decentralized", "communication_interval": 2},
     {"algorithm": "async", "sync_interval_ms": 0, "warmup_steps": 2},
 ]
-
-
-def weights_of(module):
-    return parameters_to_vector(module.parameters()).detach().cpu()
-
-
-class Traced(Module):
-    def __init__(self, algorithm, accumulation=1):
-        optimizer = partial(QAdamOptimizer, **QADAM) if algorithm == "qadam" else momentum_sgd
-        super().__init__(simulation.network(), optimizer)
-        self.accumulation = accumulation
-
-    def forward(self, x):
-        return self.net(x.double())
-
-    def train_dataloader(self):
-        return loader(STEPS * self.accumulation)
-
-    def on_train_batch_end(self, outputs, batch, index):
-        if (index + 1) % self.accumulation == 0:
-            self.seen.append(weights_of(self))
 
 
 class Manual(Traced):

@@ -236,7 +236,7 @@ def a_failed_save_keeps_the_earlier_checkpoint(folder):
     refused("On rank 0: .*No space", full_disk(), 0)
     refused("other things in it, such as `a.ckpt`", nullcontext(), 0, folder)
     elsewhere = mock.patch.multiple(
-        writer, VISIBILITY_SECONDS=0, Place=lambda url: storage.StoragePath(f"{url}-elsewhere")
+        writer, VISIBILITY_SECONDS=0, StoragePath=lambda url: storage.StoragePath(f"{url}-elsewhere")
     )
     refused("On rank 1: .*storage that all hosts see", elsewhere, 1)
 
@@ -332,7 +332,7 @@ def test_hosts_without_shared_storage_are_refused_before_training(tmp_path):
         assert os.listdir(tmp_path / "shared") == ["a.ckpt"]
         callbacks = [ModelCheckpoint(tmp_path / "own"), At(on_train_start=lambda _: pytest.fail("It trained."))]
         with (
-            mock.patch.object(writer, "SIGHT_SECONDS", 0),
+            mock.patch.object(writer, "VISIBILITY_SECONDS", 0),
             mock.patch.object(storage.StoragePath, "is_directory", return_value=False) if rank else nullcontext(),
             pytest.raises(MisconfigurationException, match=r"On rank 1: .*cannot be saved in .*own.*all hosts see"),
         ):

@@ -3,11 +3,14 @@
 import weakref
 from unittest import mock
 
-from lightning_zero.comm import context
+from lightning_zero.comm import context, mesh
 from lightning_zero.comm.collectives import Collectives
 
 
 def with_native_collectives(function, *args):
-    """It sets aside the channels that the rank has already, since those have chosen their collectives."""
-    with mock.patch.multiple(context, collectives_for=Collectives, _pools=weakref.WeakKeyDictionary()):
+    """It sets aside the process groups that the rank has already, since those have chosen their collectives."""
+    with (
+        mock.patch.object(context, "collectives_for", Collectives),
+        mock.patch.object(mesh, "_caches", weakref.WeakKeyDictionary()),
+    ):
         return function(*args)

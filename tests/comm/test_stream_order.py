@@ -15,11 +15,13 @@ from lightning_zero import BaguaStrategy, MoEStrategy, ZeroStrategy, full_state_
 from lightning_zero.algorithms.catalog import ByteGrad, Decentralized, LowPrecisionDecentralized
 from lightning_zero.algorithms.peers import Network
 from lightning_zero.comm.context import CommContext
+from lightning_zero.comm.mesh import Mesh, Topology
 from lightning_zero.comm.streams import CudaCommStream, Handle
 from lightning_zero.comm.sync.consensus import AllReduceMax, Claim, DesyncCheck
 from lightning_zero.core.grads.reducer import Schedule
 from lightning_zero.core.params.unit import UnshardHandle
 from lightning_zero.testing import spawn
+from tests.algorithms.helpers import module_for
 from tests.comm.fake_cuda import fake_cuda
 from tests.models import (
     TINY_BUCKET_MB,
@@ -32,7 +34,6 @@ from tests.models import (
     quiet_trainer,
 )
 from tests.moe.models import EVERY_OPTION, Mixture, Trained, be_quiet
-from tests.strategies.test_bagua_training import module_for
 
 
 def train(before_step=lambda step: None, micro_batches=1, net=Net, steps=2, **arguments):
@@ -77,7 +78,7 @@ def test_each_stage():
 def exchange_between_two_hosts(algorithm):
     """Three buckets, so that each changes its side stream from step to step."""
     with fake_cuda() as gpu:
-        network = Network(CommContext.lease(gpu, torch.device("cpu")), host_size=2, alignment=1)
+        network = Network(CommContext.lease(gpu, Mesh.of(Topology()), torch.device("cpu")), host_size=2, alignment=1)
         buckets = [(flat := torch.randn(600), algorithm.new_state(network.own_slice(flat))) for _ in range(3)]
         for step in range(2):
             exchange = partial(algorithm.exchange, peers=network.peers, step=step)

@@ -12,12 +12,11 @@ from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.tuner import Tuner
 from torch import nn
 
-from lightning_zero import BaguaStrategy, QAdamOptimizer
+from lightning_zero import BaguaStrategy
 from lightning_zero.algorithms import Algorithm
 from lightning_zero.algorithms.catalog import ALGORITHMS
+from tests.algorithms.helpers import STEPS, Traced, assert_equal_everywhere, module_for, weights_of
 from tests.algorithms.simulation import Simulation
-from tests.algorithms.test_async import assert_equal_everywhere
-from tests.algorithms.test_rules import STEPS, Traced, weights_of
 from tests.models import (
     TINY_BUCKET_MB,
     WIDTH,
@@ -33,8 +32,8 @@ from tests.models import (
     scaled_precision,
 )
 from tests.ranks import on_ranks
+from tests.strategies.fit import Fit
 from tests.strategies.programs import PROGRAMS
-from tests.strategies.test_same_as_ddp import Fit
 
 MANUAL = Path(__file__).parents[2] / "docs" / "bagua.md"
 NAMES = [
@@ -55,12 +54,6 @@ def strategy_for(algorithm):
     if algorithm == "decentralized":
         arguments = {"communication_interval": 3}
     return BaguaStrategy(algorithm, bucket_size_mb=TINY_BUCKET_MB, **arguments)
-
-
-def module_for(algorithm, cls=Module, net=None, warmup_steps=2):
-    torch.manual_seed(0)
-    qadam = partial(QAdamOptimizer, lr=0.02, warmup_steps=warmup_steps, weight_decay=0.01)
-    return cls(net and net(), qadam if algorithm == "qadam" else momentum_sgd)
 
 
 def compare_programs_with_ddp(names, folder):

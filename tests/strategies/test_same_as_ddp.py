@@ -1,4 +1,3 @@
-import copy
 from functools import partial
 
 import pytest
@@ -18,6 +17,7 @@ from tests.models import (
     quiet_trainer,
 )
 from tests.ranks import on_ranks
+from tests.strategies.fit import Fit
 from tests.strategies.programs import PROGRAMS
 
 CONTENDERS = {
@@ -25,23 +25,6 @@ CONTENDERS = {
     "zero2": partial(ZeroStrategy, stage=2, bucket_size_mb=TINY_BUCKET_MB),
     "zero3": partial(ZeroStrategy, stage=3),
 }
-
-
-class Fit:
-    def __init__(self, strategy, folder, is_reference=False):
-        self.strategy, self.folder, self.is_reference = strategy, folder, is_reference
-
-    def trainer(self, strategy=None, **arguments):
-        return quiet_trainer(strategy or self.strategy(), default_root_dir=self.folder, **arguments)
-
-    def __call__(self, module, trainer=None, **arguments):
-        trainer = trainer or self.trainer(**arguments)
-        trainer.fit(module)
-        trainer.save_checkpoint(self.folder / "end.ckpt")
-        saved = torch.load(self.folder / "end.ckpt", weights_only=False)
-        dist.barrier()
-        del saved["callbacks"]  # they hold paths
-        return copy.deepcopy({"weights": trainer.lightning_module.state_dict(), "seen": module.seen, "saved": saved})
 
 
 def compare_with_ddp(name, folder):

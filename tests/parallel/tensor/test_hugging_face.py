@@ -10,8 +10,7 @@ from lightning_zero import Topology, ZeroStrategy, gathered, parallelize, placem
 from lightning_zero.errors import SetupError
 from lightning_zero.testing import RunIf
 from tests.models import has_recent_transformers, quiet_trainer
-from tests.ranks import on_ranks
-from tests.tensor.models import (
+from tests.parallel.tensor.models import (
     Module,
     assert_trains_like_one_process,
     build,
@@ -22,6 +21,7 @@ from tests.tensor.models import (
     tokens,
     train,
 )
+from tests.ranks import on_ranks
 
 pytestmark = RunIf(packages=["transformers", "peft"])
 

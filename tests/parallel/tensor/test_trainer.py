@@ -19,9 +19,9 @@ from lightning_zero import MoEStrategy, ZeroStrategy, full_state_dict
 from lightning_zero.moe import MoE
 from lightning_zero.testing import spawn
 from tests.models import assert_same, quiet_trainer
+from tests.parallel.tensor.dropout import assert_masks_differ_where_they_should, masks_of
+from tests.parallel.tensor.models import PLAN, WIDTH, Module, Net, build, from_all_ranks, loader, loss_of, tokens
 from tests.ranks import on_ranks
-from tests.tensor.models import PLAN, WIDTH, Module, Net, build, from_all_ranks, loader, loss_of, tokens
-from tests.tensor.test_plain_loop import assert_masks_differ_where_they_should, masks_of
 
 SAMPLES = 16
 

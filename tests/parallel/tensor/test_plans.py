@@ -9,7 +9,7 @@ from lightning_zero.comm.mesh import Mesh
 from lightning_zero.errors import SetupError
 from lightning_zero.parallel import plan_model_parallel
 from lightning_zero.testing import mock_backend
-from tests.tensor.models import PLAN, build, loss_of, tokens
+from tests.parallel.tensor.models import PLAN, build, loss_of, tokens
 
 MLP = {"up": "colwise", "down": "rowwise"}
 

@@ -16,11 +16,11 @@ import torch
 import torch.distributed as dist
 
 from lightning_zero.testing import spawn
-from tests.tensor.models import build
+from tests.parallel.tensor.models import build
 
 pytestmark = pytest.mark.slow
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 WORDS = {"fruit": ["apple", "pear", "plum"], "tool": ["saw", "drill", "file"]}
 
 

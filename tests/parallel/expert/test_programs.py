@@ -15,9 +15,9 @@ from lightning_zero.cli.training import Workload, train
 from lightning_zero.parallel.expert.find import find_experts
 from lightning_zero.testing import spawn
 from tests.models import has_recent_transformers
-from tests.test_notebooks import run
+from tests.notebooks import run
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 
 
 def test_the_manuals_layers_run_and_can_be_spread():

@@ -15,19 +15,19 @@ from lightning_zero import Topology, gathered, parallelize
 from lightning_zero.errors import RanksAbsentError, SetupError
 from lightning_zero.testing import spawn
 from tests.models import rank_device
-from tests.ranks import on_ranks
-from tests.tensor.models import (
+from tests.parallel.tensor.dropout import assert_masks_differ_where_they_should, masks_of
+from tests.parallel.tensor.models import (
     PLAN,
     VOCABULARY,
     assert_trains_like_one_process,
     build,
-    from_all_ranks,
     loss_of,
     sgd,
     split,
     tokens,
     train,
 )
+from tests.ranks import on_ranks
 
 MLP = {"up": "colwise", "down": "rowwise"}
 
@@ -134,24 +134,6 @@ def a_copy_has_its_own_weights():
     with torch.no_grad():
         model.blocks[0].down.weight.zero_()
     torch.testing.assert_close(twin(tokens(2)), build("net")(tokens(2)))
-
-
-def masks_of(model):
-    masks = {"split": [], "whole": []}
-    for block in model.blocks:
-        for name, found in masks.items():
-            hook = lambda _, inputs, output, found=found: found.append((output == 0).tolist())  # noqa: E731
-            getattr(block, f"{name}_dropout").register_forward_hook(hook)
-    return masks
-
-
-def assert_masks_differ_where_they_should(masks):
-    everyone = from_all_ranks(masks)
-    split_masks = [str(mask) for theirs in everyone for mask in theirs["split"]]
-    whole_masks = [str(mask) for theirs in everyone[::2] for mask in theirs["whole"]]
-    assert len(set(split_masks)) == len(split_masks) > len(everyone)
-    assert len(set(whole_masks)) == len(whole_masks) > len(everyone)
-    assert [theirs["whole"] for theirs in everyone[::2]] == [theirs["whole"] for theirs in everyone[1::2]]
 
 
 def dropout():
