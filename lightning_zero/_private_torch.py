@@ -138,7 +138,8 @@ def split_compiled_graphs(wrapper: Any) -> Iterator[None]:
     One graph would hand over all its gradients at once: nothing would overlap, and nothing would be freed early.
     """
     ddp = nn.parallel.DistributedDataParallel
-    previous, ddp._active_ddp_module = ddp._active_ddp_module, wrapper
+    previous = ddp._active_ddp_module
+    ddp._active_ddp_module = wrapper
     try:
         yield
     finally:
@@ -195,7 +196,9 @@ def all_gather(output: Tensor, source: Tensor, group: dist.ProcessGroup) -> Any:
 
 def all_reduce_max(values: Tensor, group: dist.ProcessGroup, timeout: timedelta) -> Any:
     options = dist.AllreduceOptions()
-    options.reduceOp, options.timeout = dist.ReduceOp.MAX, timeout  # type: ignore[assignment]
+    # type: ignore[assignment]
+    options.reduceOp = dist.ReduceOp.MAX
+    options.timeout = timeout
     return group.allreduce([values], options)
 
 

@@ -26,8 +26,12 @@ from lightning_zero.errors import RanksAbsentError, SetupError
 _PACE = Backoff(0.0002, 0.02)  # ranks may meet in every step
 
 # What a rank signs
-DUE, TRAINING = "d", "t"  # it trains, and wants an average or doesn't
-WAITING, FINISHED = "w", "f"  # it waits for the others, before a collective or after its last batch
+# it trains, and wants an average or doesn't
+DUE = "d"
+TRAINING = "t"
+# it waits for the others, before a collective or after its last batch
+WAITING = "w"
+FINISHED = "f"
 SIGNALLED = "s"
 
 SILENT_SECONDS = 1.0  # the longest between rounds, so that signals and failures get around
@@ -122,7 +126,8 @@ class AsyncReplica(Replica):
         if self._works:
             for work in self._works:
                 work.wait()
-            self._works, self._averaged_at = [], time.monotonic()
+            self._works = []
+            self._averaged_at = time.monotonic()
 
     def _take_average(self) -> None:
         for weights in self._weights:
@@ -155,7 +160,8 @@ class AsyncReplica(Replica):
 
     def _await_decision(self) -> str:
         comm = self.engine.comm
-        timeout, probe = comm.timeout.total_seconds(), LivenessProbe((comm.rank + 1) % comm.size)
+        timeout = comm.timeout.total_seconds()
+        probe = LivenessProbe((comm.rank + 1) % comm.size)
 
         def decision() -> str:
             if not (letters := self._roster.decision()) and (loss := probe.loss()):
@@ -212,7 +218,9 @@ class Roster:
     """
 
     def __init__(self, comm: CommContext) -> None:
-        self._size, self._rank, self._round = comm.size, comm.rank, 0
+        self._size = comm.size
+        self._rank = comm.rank
+        self._round = 0
         self._store = dist.PrefixStore(fresh_name(comm.device, comm.group), _private_torch.default_store())
         self.has_signed = False  # in this round
 
@@ -232,7 +240,8 @@ class Roster:
             return ""
         if self._rank == 0 and self._round:  # all have read the last sheet
             self._store.delete_key(str(self._round - 1))
-        self._round, self.has_signed = self._round + 1, False
+        self._round = self._round + 1
+        self.has_signed = False
         return letters
 
     def give_reason(self, reason: str) -> None:

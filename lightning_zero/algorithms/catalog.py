@@ -25,7 +25,8 @@ from lightning_zero.errors import SetupError
 
 class GradientAllReduce(Algorithm):
     def __init__(self, hierarchical: bool = False, average: bool = True) -> None:
-        self.hierarchical, self.average = check_flag("hierarchical", hierarchical), check_flag("average", average)
+        self.hierarchical = check_flag("hierarchical", hierarchical)
+        self.average = check_flag("average", average)
 
 
 class ByteGrad(GradientAllReduce):
@@ -84,7 +85,8 @@ class Decentralized(Algorithm):
     def exchange(self, values: Tensor, peers: Peers, step: int, state: dict[str, Any]) -> Pending:
         if self.peer_selection_mode == "all":
             return peers.average(values)
-        half, shift = peers.size // 2, step // self.communication_interval
+        half = peers.size // 2
+        shift = step // self.communication_interval
         partner = half + (peers.rank + shift) % half if peers.rank < half else (peers.rank - shift) % half
         theirs, handle = peers.swap(values, [partner])
         return handle.then(lambda: values.mul_(0.5).add_(theirs[0], alpha=0.5))
@@ -112,7 +114,8 @@ class LowPrecisionDecentralized(Algorithm):
         return {"published": published, "pull": torch.zeros_like(published)}
 
     def exchange(self, values: Tensor, peers: Peers, step: int, state: dict[str, Any]) -> None:
-        published, pull = state["published"], state["pull"]
+        published = state["published"]
+        pull = state["pull"]
         if "arriving" in state:
             state["arriving"].wait()
         change = values.add_(pull, alpha=1 / 3) - published
@@ -181,7 +184,8 @@ def cost_of(algorithm: Algorithm, numel: int, itemsize: int, world_size: int) ->
     """
     if world_size == 1:
         return Cost(0, 0)
-    exact, int8 = numel * itemsize, blocks_in(numel) * ROW_BYTES
+    exact = numel * itemsize
+    int8 = blocks_in(numel) * ROW_BYTES
 
     def all_reduce(size: int) -> int:
         return 2 * size * (world_size - 1) // world_size

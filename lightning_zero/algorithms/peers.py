@@ -31,8 +31,11 @@ class Peers:
     """
 
     def __init__(self, collectives: Collectives, comm_stream: CommStream) -> None:
-        self.rank, self.size, self.group = collectives.rank, collectives.size, collectives.group
-        self._exact, self._quantized = collectives, QuantizedCollectives(collectives, comm_stream=comm_stream)
+        self.rank = collectives.rank
+        self.size = collectives.size
+        self.group = collectives.group
+        self._exact = collectives
+        self._quantized = QuantizedCollectives(collectives, comm_stream=comm_stream)
 
     def average(self, values: Tensor, int8: bool = False) -> Handle:
         """In place, with the same result on every peer. With `int8`, values travel as a byte each."""
@@ -57,12 +60,14 @@ class Network:
 
     def __init__(self, comm: CommContext, host_size: int | None, alignment: int) -> None:
         self._alignment = alignment
-        self._device, self._comm_stream = comm.device, comm.collectives.comm_stream
+        self._device = comm.device
+        self._comm_stream = comm.collectives.comm_stream
         self._host: Collectives | None = None
         between = comm.collectives
         if host_size and 1 < host_size < comm.size:
             hosts = Partition.by(comm.size, lambda rank: rank // host_size)
-            self._host, between = comm.collectives_among(hosts), comm.collectives_among(hosts.across)
+            self._host = comm.collectives_among(hosts)
+            between = comm.collectives_among(hosts.across)
         self.peers = Peers(between, self._comm_stream)
 
     @property
@@ -83,11 +88,13 @@ class Network:
 
     @torch.no_grad()
     def send(self, flat: Tensor, exchange: Callable[[Tensor], Pending | None]) -> Handle:
-        values, host = as_real(flat), self._host
+        values = as_real(flat)
+        host = self._host
         if host is None:
             pending = exchange(values)
             return Handle([] if pending is None else [pending], [values], self._device)
-        bounds, own = self._cut(values, host), self.own_slice(flat)
+        bounds = self._cut(values, host)
+        own = self.own_slice(flat)
         mean = torch.empty_like(own)
 
         def cross_and_gather() -> None:

@@ -96,10 +96,14 @@ class QAdamOptimizer(Optimizer):
         return list(batches.values())
 
     def _update(self, parameters: list[Tensor], group: dict[str, Any], step: int) -> None:
-        foreach, (beta1, beta2), warmup = _private_torch.foreach, group["betas"], group["warmup_steps"]
-        weights, gradients = _as_real(parameters), _as_real([parameter.grad for parameter in parameters])
+        foreach = _private_torch.foreach
+        (beta1, beta2) = group["betas"]
+        warmup = group["warmup_steps"]
+        weights = _as_real(parameters)
+        gradients = _as_real([parameter.grad for parameter in parameters])
         momenta, variances = (_as_real([self.state[p][key] for p in parameters]) for key in ("exp_avg", "exp_avg_sq"))
-        correction1, correction2 = 1 - beta1**step, 1 - beta2 ** min(step, warmup)
+        correction1 = 1 - beta1**step
+        correction2 = 1 - beta2 ** min(step, warmup)
         if group["weight_decay"]:
             gradients = foreach("add")(gradients, weights, alpha=group["weight_decay"])
         foreach("lerp_")(momenta, gradients, 1 - beta1)

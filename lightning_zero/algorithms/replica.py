@@ -86,7 +86,8 @@ class BucketWeights:
     def __init__(self, gradients: GradBucket, alignment: int) -> None:
         self.optimizer_ids = gradients.bucket.entries[0].optimizer_ids
         self.state: dict[str, Any] = {}  # the algorithm's
-        self._gradients, self._alignment = gradients, alignment
+        self._gradients = gradients
+        self._alignment = alignment
         self._when_lent: Tensor | None = None
 
     @cached_property
@@ -145,7 +146,9 @@ class Replica:
                 "Bagua's algorithms need whole replicas, and `parallelize` has split this model. Use `ZeroStrategy` "
                 'or `MoEStrategy`, with `compression="int8"` for a slow network.'
             )
-        self.algorithm, self.step, self.stepped = algorithm, 0, False
+        self.algorithm = algorithm
+        self.step = 0
+        self.stepped = False
         self.engine = Engine(module, settings, mesh, device, gradients_for=self._gradients_for)
         self.network = Network(self.engine.comm, host_size if algorithm.hierarchical else None, algorithm._alignment)
         self._module = module
@@ -184,7 +187,8 @@ class Replica:
         return ExchangedGradBucket(arguments, self._send, self.algorithm._alignment)
 
     def _send(self, flat: Tensor, state: dict[str, Any]) -> Handle:
-        peers, step = self.network.peers, self.step
+        peers = self.network.peers
+        step = self.step
         return self.network.send(flat, lambda values: self.algorithm.exchange(values, peers, step, state))
 
     def follow(self) -> None:
@@ -286,7 +290,8 @@ class Replica:
         self._replace_weights(lambda weights: self.network.send(weights.read(), self.network.peers.average))
         self.engine.broadcast_buffers()
         self._renew_states()
-        self._drifted, self._ever_drifted = False, True
+        self._drifted = False
+        self._ever_drifted = True
         return True
 
     @outside_autograd()

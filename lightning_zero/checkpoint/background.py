@@ -65,7 +65,9 @@ class BackgroundSaver:
         self._run_has_failed = run_has_failed
         for job in self._jobs:
             job.thread.join()
-        failure, self.failure, self._jobs = self.failure, None, []
+        failure = self.failure
+        self.failure = None
+        self._jobs = []
         return failure
 
     def write_and_commit(

@@ -86,7 +86,8 @@ class Loader:
                 load()
 
     def take_weights(self) -> Checkpoint | None:
-        weights, self._deferred_weights = self._deferred_weights, None
+        weights = self._deferred_weights
+        self._deferred_weights = None
         return weights
 
     def load_optimizers(

@@ -59,7 +59,8 @@ def merge_checkpoint(source: ShardedCheckpoint, target: StoragePath, weights_onl
                 full = torch.empty(0, dtype=node.dtype).set_(
                     room[used : used + node.nbytes], 0, node.shape, node.stride()
                 )
-                full_tensors[id(node)], used = node.read_into(full), used + _aligned(node.nbytes)
+                full_tensors[id(node)] = node.read_into(full)
+                used = used + _aligned(node.nbytes)
             return full_tensors.get(id(node), node)
 
         storage.save_file(rebuilt(checkpoint, read), target)
@@ -84,8 +85,10 @@ def _safetensors_header(weights: Mapping[str, Tensor]) -> bytes:
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}  # transformers asks for this
     offset = 0
     for name, value in weights.items():
-        dtype, span = _SAFETENSORS_DTYPES[value.dtype], [offset, offset + value.nbytes]
-        header[name], offset = {"dtype": dtype, "shape": list(value.shape), "data_offsets": span}, span[1]
+        dtype = _SAFETENSORS_DTYPES[value.dtype]
+        span = [offset, offset + value.nbytes]
+        header[name] = {"dtype": dtype, "shape": list(value.shape), "data_offsets": span}
+        offset = span[1]
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text

@@ -37,7 +37,8 @@ class ShardedCheckpoint:
                 return node
             # A module's extra state goes to the user's own code, which may keep it.
             is_extra = any(str(name).endswith("_extra_state") for name in path)
-            key, waits = node[REFERENCE], path[0] in lazy and not is_extra
+            key = node[REFERENCE]
+            waits = path[0] in lazy and not is_extra
             if (key, waits) not in tensors:
                 saved = self.index.tensors[key]
                 stored = LazyTensor(TensorLayout(saved.shape, node["stride"], saved.dtype), partial(self._fill, key))

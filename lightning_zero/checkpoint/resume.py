@@ -57,7 +57,8 @@ class ResumePath:
 @contextlib.contextmanager
 def _own_copy(found: list[FoundCheckpoint], source: int, device: torch.device, folder: str) -> Iterator[str | None]:
     """The path of a temporary copy of the source's file, if this rank lacks it. Each such host receives it once."""
-    rank, (path, size, _) = dist.get_rank(), found[source]
+    rank = dist.get_rank()
+    (path, size, _) = found[source]
     lacking = [r for r, each in enumerate(found) if each.size is None and each.path in (None, path)]
     if path is None or size is None or not lacking:
         yield None

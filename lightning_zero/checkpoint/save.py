@@ -198,7 +198,8 @@ class Saver:
     def finish(self, run: RunState) -> None:
         """Wait for the background saves. After an exception it neither communicates nor raises."""
         self._shards = None
-        background, self._background = self._background, None
+        background = self._background
+        self._background = None
         if background is None:
             return
         failure = background.finish(run_has_failed=run.is_interrupted)

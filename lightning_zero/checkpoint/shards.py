@@ -119,7 +119,8 @@ class LocalShards:
                 zip(bucket_shard.parameters, bucket_shard.bucket.entries, strict=True)
             ):
                 if (name := names.get(id(parameter))) is not None:
-                    split, param_shard = split_of(parameter), own.get(position)
+                    split = split_of(parameter)
+                    param_shard = own.get(position)
                     blocks = (
                         []
                         if param_shard is None
@@ -129,7 +130,8 @@ class LocalShards:
         return placeholders
 
     def _add_split(self, parameters: Iterable[Tensor], names: dict[int, str]) -> dict[int, ShardedPlaceholder]:
-        parts, placeholders = [(parameter, split) for parameter in parameters if (split := split_of(parameter))], {}
+        parts = [(parameter, split) for parameter in parameters if (split := split_of(parameter))]
+        placeholders = {}
         for (part, split), turn in zip(parts, _turns([part for part, _ in parts]), strict=True):
             replicas = split.axis.partition.across
             writes = replicas.position_of(self._mesh.rank) == int(turn * replicas.size)
@@ -157,7 +159,8 @@ class LocalShards:
     @torch.no_grad()
     def optimizer_state(self, optimizer: ShardedOptimizer) -> dict[str, Any]:
         """The ranks exchange which state there is, and its small values, such as step counts."""
-        shards, self._optimizers = optimizer._shards, self._optimizers + 1
+        shards = optimizer._shards
+        self._optimizers = self._optimizers + 1
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         numbers = {id(parameter): number for number, parameter in enumerate(parameters)}
         own = {
@@ -211,14 +214,18 @@ def _address(tensor: Tensor) -> Hashable:
 
 def _writes(bucket: Bucket, mesh: Mesh) -> bool:
     """With `shard_size`, several ranks hold the same chunk. They take turns."""
-    replicas, rank, bucket_shards = bucket.entries[0].replicas, mesh.rank, len(bucket.bounds) - 1
+    replicas = bucket.entries[0].replicas
+    rank = mesh.rank
+    bucket_shards = len(bucket.bounds) - 1
     position, size = (rank, mesh.world_size) if replicas is None else (replicas.position_of(rank), replicas.size)
     return position // bucket_shards == bucket.key % (size // bucket_shards)
 
 
 def _turns(tensors: list[Tensor]) -> list[float]:
     """Where each one's middle lies among all their bytes, from 0 to below 1."""
-    turns, before, total = [], 0, sum(tensor.nbytes for tensor in tensors) + 1
+    turns = []
+    before = 0
+    total = sum(tensor.nbytes for tensor in tensors) + 1
     for tensor in tensors:
         turns.append((before + tensor.nbytes // 2) / total)
         before += tensor.nbytes

@@ -21,7 +21,9 @@ from lightning_zero.errors import SetupError
 METADATA = ".metadata"  # torch's name. A directory is a checkpoint once it has this file.
 
 _OURS = re.compile(r"\.metadata|\.[0-9a-f]+\.part|[0-9a-f]{8}_\d+_(\d+\.distcp|report)|[0-9a-f]{8}_begun")
-_CURRENT_DIRECTORY, _EXCHANGE = -100, 2  # Linux: AT_FDCWD and RENAME_EXCHANGE
+# Linux: AT_FDCWD and RENAME_EXCHANGE
+_CURRENT_DIRECTORY = -100
+_EXCHANGE = 2
 
 
 class StoragePath:

@@ -49,7 +49,8 @@ class Coordinator:
     """Rank 0's side."""
 
     def __init__(self, checkpoint: dict[str, Any], param_shards: LocalShards, target: StoragePath) -> None:
-        self._target, self._param_shards = target, param_shards
+        self._target = target
+        self._param_shards = param_shards
         self._tensors: dict[str, SavedTensor] = {}
         self._keys: dict[Hashable, str] = {}
         torch.save(rebuilt(checkpoint, self._refer), outline := io.BytesIO())
@@ -76,14 +77,17 @@ class Coordinator:
             key = ".".join(map(str, path))
             while key in self._tensors or key == OUTLINE:
                 key += "'"
-            self._keys[description.identity], self._tensors[key] = key, SavedTensor(shape, dtype, [])
+            self._keys[description.identity] = key
+            self._tensors[key] = SavedTensor(shape, dtype, [])
         return {REFERENCE: self._keys[description.identity], "stride": stride}
 
     def commit(self, world_size: int) -> None:
         """Once every rank has written."""
         from lightning_zero.checkpoint import _private_dcp
 
-        folder, target, index = self._folder, self._target, self._collect_reports(world_size)
+        folder = self._folder
+        target = self._target
+        index = self._collect_reports(world_size)
         index.check(folder.listing())
         names = {span.file for span in index.spans()}
         storage.sync(folder, folder.path)
@@ -133,7 +137,9 @@ class Writer:
     def __init__(
         self, plan: SavePlan, param_shards: LocalShards, rank: int, outline: bytes | None, copies: bool
     ) -> None:
-        self.rank, self._folder, self._prefix = rank, StoragePath(plan.folder), f"{plan.stamp}_{rank}_"
+        self.rank = rank
+        self._folder = StoragePath(plan.folder)
+        self._prefix = f"{plan.stamp}_{rank}_"
         require_marker(self._folder, plan.stamp)
         self._items = [] if outline is None else [Item(OUTLINE, (), outline)]
         for identity, key in plan.keys.items():
@@ -144,7 +150,9 @@ class Writer:
     def write(self) -> None:
         from lightning_zero.checkpoint import _private_dcp
 
-        folder, items, report = self._folder, self._items, []
+        folder = self._folder
+        items = self._items
+        report = []
         self._items = []
         for number, batch in enumerate(_files(items)):
             with storage.os_errors_unmasked():
@@ -212,6 +220,8 @@ def _files(items: list[Item]) -> Iterator[list[Item]]:
             copied += values.nbytes if values.is_cpu and not is_dense(values) else 0
         if total >= FILE_BYTES or copied >= BLOCK_BYTES:
             yield batch
-            batch, total, copied = [], 0, 0
+            batch = []
+            total = 0
+            copied = 0
     if batch:
         yield batch

@@ -132,7 +132,8 @@ class Answer:
     expert_parallel_size: int
 
     def fits(self, strategy: str) -> bool | None:
-        total, memory = self.strategies[strategy].total, self.question.memory
+        total = self.strategies[strategy].total
+        memory = self.question.memory
         return None if total is None or memory is None else total <= memory
 
     @property
@@ -214,7 +215,8 @@ def _footprint(model: nn.Module, stage: int, question: Question) -> Footprint:
 
 
 def _bagua_footprints(ddp: Footprint, trainable: list[nn.Parameter], devices: int) -> dict[str, Footprint]:
-    numel, itemsize = sum(parameter.numel() for parameter in trainable), trainable[0].element_size()
+    numel = sum(parameter.numel() for parameter in trainable)
+    itemsize = trainable[0].element_size()
     costs = {name: cost_of(algorithm(), numel, itemsize, devices) for name, algorithm in ALGORITHMS.items()}
     return {
         f"bagua, {name}": replace(ddp, parameters=ddp.parameters + cost.extra_memory, traffic=cost.traffic)
@@ -223,7 +225,8 @@ def _bagua_footprints(ddp: Footprint, trainable: list[nn.Parameter], devices: in
 
 
 def _lay_out(model: nn.Module, stage: int, question: Question) -> ModelState:
-    settings, infos = Settings(stage, master_weights=question.master_weights), find_new_params(model, [])
+    settings = Settings(stage, master_weights=question.master_weights)
+    infos = find_new_params(model, [])
     if stage == 3:
         assign_units(model, infos, settings)
     entries = [_entry(info) for info in reversed(infos) if info.parameter.requires_grad or info.unit is not None]

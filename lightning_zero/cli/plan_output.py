@@ -43,7 +43,8 @@ def _heading(answer: Answer) -> str:
 
 
 def _table(answer: Answer) -> str:
-    has_limit, has_hosts = answer.question.memory is not None, answer.question.shard_size is not None
+    has_limit = answer.question.memory is not None
+    has_hosts = answer.question.shard_size is not None
     titles = ["parameters", "gradients", "optimizer", "total", "sent per step", *["to other hosts"] * has_hosts]
     rows = [["per rank", *titles, "fits" if has_limit else ""]]
     for name, each in answer.strategies.items():
@@ -54,7 +55,8 @@ def _table(answer: Answer) -> str:
 
 
 def _verdict(answer: Answer) -> str:
-    memory, fastest = answer.question.memory, answer.fastest_that_fits
+    memory = answer.question.memory
+    fastest = answer.fastest_that_fits
     if memory is None:
         return "Pass --memory, such as --memory 80GB, to see the fastest strategy that fits."
     if fastest is None:

@@ -32,8 +32,10 @@ class Collectives:
     copies = 1  # how many ranks end with the same chunk
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
-        self.group, self.device = group, device
-        self.rank, self.size = group.rank(), group.size()
+        self.group = group
+        self.device = device
+        self.rank = group.rank()
+        self.size = group.size()
         self.expected: dict[int, list[Any]] = {}  # receives that were posted ahead, by tag
 
     @functools.cached_property
@@ -48,7 +50,8 @@ class Collectives:
         self, segments: Sequence[Tensor], bounds: Sequence[int], output: Tensor, divisor: float, tag: int | None = None
     ) -> Handle:
         """Put this rank's chunk, summed over all ranks and divided, into `output`. The segments may be overwritten."""
-        (flat,), divisor = segments, _divide_early(segments, divisor)
+        (flat,) = segments
+        divisor = _divide_early(segments, divisor)
         if _is_even(bounds):
             work = _private_torch.reduce_scatter(as_real(output), as_real(flat), self.group)
             return Handle([work], [flat, output], self.device).then(lambda: _divide([output], divisor))
@@ -79,7 +82,8 @@ class Collectives:
 
     def all_to_all(self, parts: Sequence[Tensor], inbox: Tensor) -> Handle:
         """Send `parts[r]` to rank r, and receive rank r's part for this one in `inbox[r]`."""
-        outbox, sizes = torch.cat([part.view(-1) for part in parts]), [part.numel() for part in parts]
+        outbox = torch.cat([part.view(-1) for part in parts])
+        sizes = [part.numel() for part in parts]
         work = dist.all_to_all_single(
             inbox.view(-1), outbox, [sizes[self.rank]] * self.size, sizes, group=self.group, async_op=True
         )
@@ -137,7 +141,8 @@ def overlaps(sizes: Sequence[int], bounds: Sequence[int], rank: int) -> Iterator
     """Each segment that reaches into a rank's chunk, with the range of it that does."""
     offset = 0
     for index, size in enumerate(sizes):
-        start, stop = max(bounds[rank] - offset, 0), min(bounds[rank + 1] - offset, size)
+        start = max(bounds[rank] - offset, 0)
+        stop = min(bounds[rank + 1] - offset, size)
         if stop > start:
             yield index, start, stop
         offset += size

@@ -26,7 +26,8 @@ class CommContext:
         self.timeout: timedelta = _private_torch.group_timeout(mesh.group, device)
         self.group: dist.ProcessGroup = dist.new_group(timeout=self.timeout)
         self.collectives = collectives_for(self.group, device)
-        self.rank, self.size = self.collectives.rank, self.collectives.size
+        self.rank = self.collectives.rank
+        self.size = self.collectives.size
         self.in_flight = InFlightQueue(self.collectives.max_in_flight)
         self.desync_check = DesyncCheck(self.group, device)
         self._timed_all_reduce: TimedAllReduce | None = None

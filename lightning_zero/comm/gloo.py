@@ -24,7 +24,9 @@ class GlooCollectives(Collectives):
     bucket_bytes = 8 * MIB
     max_in_flight = 1
 
-    _GATHER_TAG, _EXCHANGE_TAG, _FIRST_REDUCE_TAG = 0, 1, 2
+    _GATHER_TAG = 0
+    _EXCHANGE_TAG = 1
+    _FIRST_REDUCE_TAG = 2
     _FIRST_THREAD_TAG = 2**30
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
@@ -47,7 +49,8 @@ class GlooCollectives(Collectives):
         self, segments: Sequence[Tensor], bounds: Sequence[int], output: Tensor, divisor: float, tag: int | None = None
     ) -> Handle:
         own = segments_in_shard(segments, bounds, self.rank)
-        sizes, peers = [part.numel() for part in own], self._peers()
+        sizes = [part.numel() for part in own]
+        peers = self._peers()
         inboxes = {peer: output if peer == peers[0] else torch.empty_like(output) for peer in peers}
         terms = {peer: inbox.split(sizes) for peer, inbox in inboxes.items()} | {self.rank: tuple(own)}
         works = [] if tag is None else self.expected.pop(tag, [])
@@ -57,7 +60,8 @@ class GlooCollectives(Collectives):
             works += [self._send(part, peer, tag) for part in segments_in_shard(segments, bounds, peer)]
 
         def add_in_rank_order() -> None:  # so that a sum does not depend on who owns it
-            totals, one = terms.pop(peers[0]), output.new_ones(1)
+            totals = terms.pop(peers[0])
+            one = output.new_ones(1)
             for count, rank in enumerate(sorted(terms)):
                 for total, term in zip(totals, terms[rank], strict=True):
                     # `addr_` scales both terms as it adds them, in one pass over memory.
@@ -66,7 +70,8 @@ class GlooCollectives(Collectives):
         return Handle(works, segments, self.device).then(add_in_rank_order)
 
     def all_gather(self, segments: Sequence[Tensor], bounds: Sequence[int]) -> Handle:
-        own, peers = segments_in_shard(segments, bounds, self.rank), self._peers()
+        own = segments_in_shard(segments, bounds, self.rank)
+        peers = self._peers()
         works = [
             self._receive(part, peer, self._GATHER_TAG)
             for peer in peers

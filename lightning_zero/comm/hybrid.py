@@ -25,9 +25,15 @@ class HybridCollectives(Collectives):
         self, within: Collectives, across: Collectives, comm_stream: CommStream, bounds: Sequence[int] | None = None
     ) -> None:
         super().__init__(within.group, within.device)
-        self.within, self.across, self.comm_stream, self._bounds = within, across, comm_stream, bounds
-        self.copies, self.expected, self.takes_segments = across.size, within.expected, within.takes_segments
-        self.blocks_host, self.max_in_flight = across.blocks_host, across.max_in_flight
+        self.within = within
+        self.across = across
+        self.comm_stream = comm_stream
+        self._bounds = bounds
+        self.copies = across.size
+        self.expected = within.expected
+        self.takes_segments = within.takes_segments
+        self.blocks_host = across.blocks_host
+        self.max_in_flight = across.max_in_flight
         self.bucket_bytes = across.bucket_bytes
 
     def expect(self, sizes: Sequence[int], bounds: Sequence[int], output: Tensor, tag: int) -> None:

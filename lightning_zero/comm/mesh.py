@@ -138,7 +138,9 @@ class MeshAxis:
     device: torch.device
 
     def __init__(self, partition: Partition, rank: int) -> None:
-        self.partition, self.size, self.rank = partition, partition.size, partition.position_of(rank)
+        self.partition = partition
+        self.size = partition.size
+        self.rank = partition.position_of(rank)
 
     def connect(self, device: torch.device) -> MeshAxis:
         """Create the process group, or reuse that of an earlier model. Every rank of the mesh calls it."""
@@ -229,7 +231,8 @@ class Mesh:
     @cached_property
     def expert(self) -> MeshAxis:
         """Neighbours among the ranks that have the same part of each layer."""
-        tensor, size = self.topology.tensor_parallel_size, self.topology.expert_parallel_size
+        tensor = self.topology.tensor_parallel_size
+        size = self.topology.expert_parallel_size
         require_divisor("expert_parallel_size", size, self.data_size, "data-parallel ranks")
         return MeshAxis(Partition.by(self.world_size, lambda rank: (rank % tensor, rank // (tensor * size))), self.rank)
 
@@ -281,7 +284,8 @@ def all_reduce_activation(term: Tensor, axis: MeshAxis, overwrite: bool) -> Tens
 
 def _swap_and_add(term: Tensor, axis: MeshAxis) -> Tensor:
     """One message each way. Gloo's all-reduce takes several in turn, on another thread."""
-    total, peer = torch.empty_like(term), 1 - axis.rank
+    total = torch.empty_like(term)
+    peer = 1 - axis.rank
     for work in (axis.group.recv([total], peer, 0), axis.group.send([term], peer, 0)):
         work.wait()
     return total.add_(term)

@@ -124,8 +124,11 @@ class QuantizedCollectives(Collectives):
 
     def __init__(self, exact: Collectives, errors: Tensor | None = None, comm_stream: CommStream | None = None) -> None:
         super().__init__(exact.group, exact.device)
-        self.exact, self.errors, self.comm_stream = exact, errors, comm_stream or exact.comm_stream
-        self.blocks_host, self.max_in_flight = exact.blocks_host, exact.max_in_flight
+        self.exact = exact
+        self.errors = errors
+        self.comm_stream = comm_stream or exact.comm_stream
+        self.blocks_host = exact.blocks_host
+        self.max_in_flight = exact.max_in_flight
         self.bucket_bytes = exact.bucket_bytes
 
     def reduce_scatter(

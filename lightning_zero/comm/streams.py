@@ -70,7 +70,9 @@ class Handle:
         with torch.no_grad():
             for step in self._steps:
                 step()
-        self._works, self._buffers, self._steps = [], [], []
+        self._works = []
+        self._buffers = []
+        self._steps = []
 
 
 class InFlightQueue:

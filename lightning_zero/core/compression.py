@@ -17,7 +17,10 @@ class ErrorFeedback:
     def __init__(self, bucket: Bucket, link: QuantizedCollectives, divisor: int | None) -> None:
         """With a `divisor` the errors span the bucket. Without, they span a chunk, and the hosts' are averaged."""
         assert link.errors is not None
-        self._bucket, self._link, self._divisor, self._errors = bucket, link, divisor, link.errors
+        self._bucket = bucket
+        self._link = link
+        self._divisor = divisor
+        self._errors = link.errors
         self._awaits_step = False
 
     @classmethod
@@ -44,11 +47,13 @@ class ErrorFeedback:
 
     def move_to_cpu(self) -> None:
         """Once training is over."""
-        self._errors, self._link.errors = self._errors.cpu(), None
+        self._errors = self._errors.cpu()
+        self._link.errors = None
 
     def unsent(self) -> Tensor:
         """This rank's chunk of what the averaged gradients have lacked so far. Every rank calls it."""
-        exact, errors = self._link.exact, self._errors.to(self._link.device, torch.float32)
+        exact = self._link.exact
+        errors = self._errors.to(self._link.device, torch.float32)
         bucket_shard = errors if self._divisor is None else errors.new_empty(self._bucket.shard_numel)
         if self._divisor is not None:
             exact.reduce_scatter([errors], self._bucket.bounds, bucket_shard, self._divisor).wait()

@@ -137,7 +137,8 @@ class Engine:
                 if kind != "global" and needs_shards:
                     self._shards[optimizer] = OptimizerShards(optimizer, kind, self)
                     shard_optimizer(self._shards[optimizer])
-        self.optimizers, self._grouping = dict(optimizers), None
+        self.optimizers = dict(optimizers)
+        self._grouping = None
         self._access = self._agree_on(access) if self.comm.size > 1 else access._replace(full=True)
         self.refresh()
 
@@ -151,7 +152,8 @@ class Engine:
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
-        previous, self.syncing = self.syncing, False
+        previous = self.syncing
+        self.syncing = False
         try:
             yield
         finally:
@@ -172,7 +174,9 @@ class Engine:
             gradients.drop()
         for shards in self._shards.values():
             shards.detach()
-        self.plan.buckets, self._shards, self.optimizers = [], {}, {}
+        self.plan.buckets = []
+        self._shards = {}
+        self.optimizers = {}
 
     def close(self) -> None:
         """Leave a plain module behind. At stage 3 every rank calls it."""

@@ -44,7 +44,8 @@ class FlatBuffer:
         return large if collectives.takes_segments else set()
 
     def _lay_out(self) -> None:
-        offset, padding_position = 0, len(self._layouts)
+        offset = 0
+        padding_position = len(self._layouts)
         for direct, positions in groupby(range(padding_position + 1), key=self._direct.__contains__):
             if direct:
                 self._segments += positions

@@ -82,7 +82,8 @@ class ModelState:
         return [bucket for bucket in self.layout if bucket.entries[0].trains]
 
     def state_per_element(self, entry: BucketEntry) -> int:
-        tensors, dtype = (self.state_tensors or {}).get(entry.key, 0), entry.layout.dtype
+        tensors = (self.state_tensors or {}).get(entry.key, 0)
+        dtype = entry.layout.dtype
         if self.master_weights and dtype in SIXTEEN_BITS:
             return (tensors + len(entry.optimizer_ids)) * torch.float32.itemsize  # each optimizer has its own master
         return tensors * dtype.itemsize

@@ -56,8 +56,10 @@ class HeapTrimmer:
         allocated = _allocated_bytes()
         if resident - allocated - self._least_waste > _TOLERATED_BYTES:
             libc().malloc_trim(ctypes.c_size_t(0))
-            resident, self._least_waste = _resident_bytes(), sys.maxsize
-        self._least_resident, self._least_waste = resident, min(self._least_waste, resident - allocated)
+            resident = _resident_bytes()
+            self._least_waste = sys.maxsize
+        self._least_resident = resident
+        self._least_waste = min(self._least_waste, resident - allocated)
 
 
 def _resident_bytes() -> int:

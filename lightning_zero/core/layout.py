@@ -153,7 +153,8 @@ class Bucket:
         param_shards = []
         for position, entry in enumerate(self.entries):
             offset = self.offsets[position]
-            start, stop = max(offset, low), min(self.offsets[position + 1], high)
+            start = max(offset, low)
+            stop = min(self.offsets[position + 1], high)
             if stop > start:
                 param_shards.append(ParamShard(position, entry.layout, start - offset, stop - offset, start - low))
         return tuple(param_shards)
@@ -204,7 +205,8 @@ def _runs(entries: Iterable[BucketEntry], bucket_bytes: int) -> list[list[Bucket
 
 def _balance(entries: Iterable[BucketEntry], world_size: int) -> dict[int, int]:
     """An owner for each member: the largest goes first, to the rank that has least."""
-    loads, owners = [(0, rank) for rank in range(world_size)], {}
+    loads = [(0, rank) for rank in range(world_size)]
+    owners = {}
     for entry in sorted(entries, key=lambda entry: (-entry.layout.nbytes, entry.key)):
         load, owners[entry.key] = loads[0]
         heapq.heapreplace(loads, (load + entry.layout.nbytes, owners[entry.key]))
@@ -217,7 +219,8 @@ def _lay_out(run: list[BucketEntry], owners: dict[int, int], rank: int, world_si
         layout = entry.layout
         return owners.get(entry.key, 0), layout.numel % ALIGNMENT > 0, layout.nbytes < LARGE_BYTES, entry.key
 
-    entries, sizes = tuple(sorted(run, key=position)), [0] * world_size
+    entries = tuple(sorted(run, key=position))
+    sizes = [0] * world_size
     if entries[0].sharding is Sharding.SLICED:
         total = sum(entry.layout.numel for entry in entries)
         sizes = [-(-total // (world_size * ALIGNMENT)) * ALIGNMENT] * world_size

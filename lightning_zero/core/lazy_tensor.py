@@ -62,8 +62,11 @@ def blocks_of_shard(values: Tensor, param_shard: ParamShard) -> list[Block]:
     """`values` is a piece as `ParamShard.of_full` gives it."""
     if param_shard.is_full:
         return [Block.full(values)]
-    shape, stride, flat = param_shard.layout.shape, param_shard.layout.stride, values.contiguous()
-    order, blocks = _memory_order(shape, stride), []
+    shape = param_shard.layout.shape
+    stride = param_shard.layout.stride
+    flat = values.contiguous()
+    order = _memory_order(shape, stride)
+    blocks = []
     for spans in _boxes([shape[dim] for dim in order], param_shard.start, param_shard.stop):
         by_dim = dict(zip(order, spans, strict=True))
         offsets, sizes = zip(*(by_dim.get(dim, (0, 1)) for dim in range(len(shape))), strict=True)
@@ -81,7 +84,10 @@ def in_full_tensor(blocks: Iterable[Block], split: Split | None, once: bool = Fa
         return list(blocks)
     taken = {span for ranges in split.parts[: split.axis.rank] for span in ranges} if once else set()
     stretches = [stretch for stretch in split.stretches() if (stretch[0], stretch[0] + stretch[2]) not in taken]
-    origin, shape, dim, found = (0,) * len(split.full_shape), split.local_shape, split.dim, []
+    origin = (0,) * len(split.full_shape)
+    shape = split.local_shape
+    dim = split.dim
+    found = []
     for block in blocks:
         for start, offset, length in stretches:
             if inside := block.within(_moved(origin, dim, offset), _moved(shape, dim, length - shape[dim])):
@@ -97,7 +103,9 @@ def _boxes(sizes: Sequence[int], start: int, stop: int) -> Iterator[tuple[tuple[
         yield ()
         return
     row = math.prod(sizes[1:])
-    first, end = -(-start // row), stop // row  # the rows that are complete
+    # the rows that are complete
+    first = -(-start // row)
+    end = stop // row
     ends = [(end, start, stop)] if first > end else [(first - 1, start, first * row), (end, end * row, stop)]
     if first < end:
         yield (first, end - first), *((0, size) for size in sizes[1:])
@@ -136,7 +144,8 @@ class LazyTensor(Tensor):
     def __new__(cls, layout: TensorLayout, fill: Fill) -> LazyTensor:
         like = torch.empty(0, dtype=layout.dtype, device="cpu")
         stored = _private_torch.make_wrapper(cls, layout.shape, layout.stride, like)
-        stored._fill, stored._kept_values = fill, None
+        stored._fill = fill
+        stored._kept_values = None
         return stored
 
     def __init__(self, layout: TensorLayout, fill: Fill) -> None:

@@ -53,7 +53,8 @@ class ModelParallel:
 
     def __init__(self, model: nn.Module, mesh: Mesh, rank_timeout: timedelta = RANK_TIMEOUT) -> None:
         _private_torch.SPLITTING.check()
-        self.mesh, self.rank_timeout = mesh, rank_timeout
+        self.mesh = mesh
+        self.rank_timeout = rank_timeout
         self.notes: list[str] = []
         self.built_sharded = any(parameter.is_meta for parameter in model.parameters())
         self._model = weakref.ref(model)
@@ -133,7 +134,8 @@ class ModelParallel:
             vars(parameter)[PLACEMENT] = replace(placement, replica_group=groups[axis], _model_parallel=self)
         for (module, name), value in self._wanted.items():
             self._patches.append(_Patch(weakref.ref(module), name, _exchange(module, name, value)))
-        self._wanted, self._handles = {}, hook_state_dict(self.model)
+        self._wanted = {}
+        self._handles = hook_state_dict(self.model)
 
     def _connect(self, axis: MeshAxis | None, device: torch.device) -> dist.ProcessGroup | None:
         """Return the group of the replicas."""
@@ -174,7 +176,9 @@ class ModelParallel:
             _exchange(patch.module(), patch.name, patch.original)
         for handle in self._handles:
             handle.remove()
-        self._placements, self._patches, self._handles = {}, [], []
+        self._placements = {}
+        self._patches = []
+        self._handles = []
 
 
 def model_parallels_of(parameters: Iterable[Tensor]) -> list[ModelParallel]:
@@ -325,7 +329,8 @@ def _refuse_gradient(_: Tensor) -> NoReturn:
 
 class _GatherOnUse:
     def __init__(self, part: Tensor, split: Split) -> None:
-        self._part, self._split = part, split
+        self._part = part
+        self._split = split
         self.full = nn.Parameter(part.new_full((), torch.nan).expand(split.full_shape), part.requires_grad)
         self.full.__class__ = ShardedParameter
         providers[id(self.full)] = self

@@ -44,7 +44,8 @@ class ParamInfo:
         return Sharding.SLICED if is_plain else Sharding.REPLICATED
 
     def entry(self, sharding: Sharding, optimizer_ids: tuple[int, ...], trains: bool) -> BucketEntry:
-        where, unit = placement(self.parameter), self.unit if sharding < Sharding.REPLICATED else None
+        where = placement(self.parameter)
+        unit = self.unit if sharding < Sharding.REPLICATED else None
         return BucketEntry(
             self.key, self.layout, sharding, optimizer_ids, unit, trains, where._replicas, where._divisor
         )
@@ -74,7 +75,8 @@ def find_new_params(module: nn.Module, known: list[ParamInfo]) -> list[ParamInfo
 
 def mark_shared_memory(infos: list[ParamInfo]) -> None:
     """Parameters that are views of the same elements each update them, so neither can be cut."""
-    reach, reacher = 0, None
+    reach = 0
+    reacher = None
     for info in sorted(
         (info for info in infos if info.sharded_layout is None), key=lambda info: info.parameter.data_ptr()
     ):
@@ -82,4 +84,5 @@ def mark_shared_memory(infos: list[ParamInfo]) -> None:
         if start and start < reach and reacher is not None:
             info.stays_replicated = reacher.stays_replicated = True
         if start and start + info.parameter.nbytes > reach:
-            reach, reacher = start + info.parameter.nbytes, info
+            reach = start + info.parameter.nbytes
+            reacher = info

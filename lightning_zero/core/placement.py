@@ -37,7 +37,8 @@ class Split:
 
     def stretches(self, part: int | None = None) -> list[tuple[int, int, int]]:
         """Of a part, this rank's by default: where each range starts in the whole and in the part, and its length."""
-        stretches, offset = [], 0
+        stretches = []
+        offset = 0
         for start, stop in self.parts[self.axis.rank if part is None else part]:
             stretches.append((start, offset, stop - start))
             offset += stop - start
@@ -54,7 +55,8 @@ class Split:
     def join(self, part: Tensor) -> Tensor:
         """The whole tensor, on the team's device. Every rank of the team calls it."""
         own = part.detach().to(self.axis.device).contiguous()
-        parts, full = own.new_empty(self.axis.size, *own.shape), own.new_empty(self.full_shape)
+        parts = own.new_empty(self.axis.size, *own.shape)
+        full = own.new_empty(self.full_shape)
         all_bytes, own_bytes = (tensor.view(-1).view(torch.uint8) for tensor in (parts, own))  # gloo lacks some dtypes
         _private_torch.all_gather(all_bytes, own_bytes, self.axis.group).wait()
         for number, theirs in enumerate(parts):

@@ -16,7 +16,8 @@ class Routes:
     """Every rank asks in the same order."""
 
     def __init__(self, settings: Settings, comm: CommContext) -> None:
-        self._settings, self._comm = settings, comm
+        self._settings = settings
+        self._comm = comm
 
     def within_shard_group(self, bucket: Bucket) -> Collectives:
         """Exact, among the ranks over which the bucket is cut."""
@@ -24,7 +25,8 @@ class Routes:
 
     def of(self, bucket: Bucket) -> Collectives:
         """For its gradients. Unless those are sparse, `rank` and `size` are those of the bucket's bounds."""
-        comm, replicas = self._comm, bucket.entries[0].replicas
+        comm = self._comm
+        replicas = bucket.entries[0].replicas
         if bucket.sharding is Sharding.SPARSE:
             return comm.collectives_among(replicas)
         within = self.within_shard_group(bucket)

@@ -57,7 +57,9 @@ class Experts(nn.Module):
         self, hidden_size: int, size: int, num_experts: int, gated: bool, activation: Activation, **factory: Any
     ) -> None:
         super().__init__()
-        self.num_experts, self.gated, self.activation = num_experts, gated, activation
+        self.num_experts = num_experts
+        self.gated = gated
+        self.activation = activation
         self.up_proj = nn.Parameter(torch.empty(num_experts, size * (1 + gated), hidden_size, **factory))
         self.down_proj = nn.Parameter(torch.empty(num_experts, hidden_size, size, **factory))
         self.reset_parameters()
@@ -85,7 +87,8 @@ class SharedExperts(nn.Module):
 
     def __init__(self, hidden_size: int, size: int, gated: bool, activation: Activation, **factory: Any) -> None:
         super().__init__()
-        self.gated, self.activation = gated, activation
+        self.gated = gated
+        self.activation = activation
         self.up_proj = nn.Linear(hidden_size, size * (1 + gated), bias=False, **factory)
         self.down_proj = nn.Linear(size, hidden_size, bias=False, **factory)
 
@@ -109,7 +112,8 @@ _TOO_MANY_GROUPS = 1024  # for CUDA's kernel
 def grouped_linear(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     """`weight[e]`, of shape (out, in), serves the rows up to `ends[e]`. One that has no rows gets a zero gradient."""
     if (dtype := autocast_dtype(rows)) is not None:  # the kernel ignores autocast
-        rows, weight = rows.to(dtype), weight.to(dtype)
+        rows = rows.to(dtype)
+        weight = weight.to(dtype)
     if _suits_kernel(rows, weight):
         return F.grouped_mm(rows, weight.mT, offs=ends)
     stretches = rows.tensor_split(ends[:-1].tolist())

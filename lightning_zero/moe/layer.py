@@ -82,9 +82,12 @@ class MoE(nn.Module):
         limits = capacity_factor is None or (_is_rate(capacity_factor) and capacity_factor > 0)
         _require("capacity_factor", capacity_factor, limits, "a positive number, or None")
 
-        self.hidden_size, self.num_experts = hidden_size, num_experts
-        self.capacity_factor, self.min_capacity = capacity_factor, min_capacity
-        self.aux_loss_weight, self.z_loss_weight = aux_loss_weight, z_loss_weight
+        self.hidden_size = hidden_size
+        self.num_experts = num_experts
+        self.capacity_factor = capacity_factor
+        self.min_capacity = min_capacity
+        self.aux_loss_weight = aux_loss_weight
+        self.z_loss_weight = z_loss_weight
         self.bias_update_rate = bias_update_rate
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
         normalize = top_k > 1 if normalize is None else normalize
@@ -130,7 +133,8 @@ class MoE(nn.Module):
         dropped = load.new_zeros(())
         if self.training and self.capacity_factor is not None:
             capacity = capacity_for(load, self.capacity_factor, self.min_capacity)
-            index, dropped = within_capacity(index, self.num_experts, capacity), (load - capacity).clamp(min=0).sum()
+            index = within_capacity(index, self.num_experts, capacity)
+            dropped = (load - capacity).clamp(min=0).sum()
         statistics = Statistics(load, dropped, aux_loss.detach(), z_loss.detach())
         self._stats.note(statistics, counts_toward_bias=self.training and self.bias_update_rate > 0)
         if self.aux_loss_weight or self.z_loss_weight:
@@ -212,7 +216,8 @@ def routing_metrics(model: nn.Module) -> dict[str, Tensor]:
     metrics: dict[str, Tensor] = {}
     for name, layer in _layers_of(model, "routing_metrics").items():
         if (latest := layer._stats.latest) is not None:
-            total, prefix = latest.load.sum().clamp(min=1).float(), f"{name}/" if name else ""
+            total = latest.load.sum().clamp(min=1).float()
+            prefix = f"{name}/" if name else ""
             least, most = (latest.load * layer.num_experts / total).aminmax()
             own = {"max_load": most, "min_load": least, "dropped": latest.dropped / total}
             own |= {"aux_loss": latest.aux_loss, "z_loss": latest.z_loss}

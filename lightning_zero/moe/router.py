@@ -41,7 +41,9 @@ class Router(KeepsBufferDtypes):
         **factory: Any,
     ) -> None:
         super().__init__()
-        self.top_k, self.scoring, self.normalize = top_k, scoring, normalize
+        self.top_k = top_k
+        self.scoring = scoring
+        self.normalize = normalize
         self.weight = nn.Parameter(torch.empty(num_experts, hidden_size, **factory))
         bias = torch.empty(num_experts, dtype=torch.float32, device=self.weight.device) if has_bias else None
         self.register_buffer("selection_bias", bias)

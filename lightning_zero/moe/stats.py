@@ -61,7 +61,8 @@ class RouterStats:
 
     def take_counts(self, like: Tensor) -> Tensor:
         counts = self._counts_like(like)
-        self._counts, self._counted_calls = None, 0
+        self._counts = None
+        self._counted_calls = 0
         return counts
 
     def _counts_like(self, like: Tensor) -> Tensor:

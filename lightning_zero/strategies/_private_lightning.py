@@ -88,7 +88,8 @@ _TRAINER_NAMES = (
 
 def check_lightning(strategy: Any) -> None:
     """Before a run, since some of these names serve only after a signal or a failure."""
-    package, module = strategy._trainer_package, strategy.lightning_module
+    package = strategy._trainer_package
+    module = strategy.lightning_module
     for name in _PACKAGE_NAMES:
         STRATEGY.resolve(f"{package}.{name}")
     trainer = getattr(module, "_trainer", None)
@@ -137,7 +138,8 @@ def _after(first: Callable[[], None], method: Callable[..., Any]) -> Callable[..
 @contextmanager
 def between_batches(trainer: Any, before_each: Callable[[], None], after_last: Callable[[], None]) -> Iterator[None]:
     """These calls take the place of Lightning's broadcast of rank 0's SIGTERM flag."""
-    fit, epoch = trainer.fit_loop, trainer.fit_loop.epoch_loop
+    fit = trainer.fit_loop
+    epoch = trainer.fit_loop.epoch_loop
     with ExitStack() as undo:
         undo.enter_context(replaced(epoch, "_broadcast_sigterm_tensor", do_nothing))
         undo.enter_context(replaced(epoch, "advance", _after(before_each, epoch.advance)))

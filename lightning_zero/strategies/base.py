@@ -467,7 +467,8 @@ class StrategyBase(DDPStrategy):
         self._runtime.close(self._interrupted)
 
     def _close_guard(self) -> None:
-        guard, self._guard = self._guard, None
+        guard = self._guard
+        self._guard = None
         if guard is not None:
             guard.close()
 

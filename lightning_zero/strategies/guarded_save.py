@@ -35,8 +35,13 @@ class GuardedSave:
     """
 
     def __init__(self, trainer: Any, barrier: MonitoredBarrier, progress: Progress) -> None:
-        self.in_run, self.has_state, self.is_agreed, self.all_came = True, False, False, False
-        self._trainer, self._barrier, self._progress = trainer, barrier, progress
+        self.in_run = True
+        self.has_state = False
+        self.is_agreed = False
+        self.all_came = False
+        self._trainer = trainer
+        self._barrier = barrier
+        self._progress = progress
         self._obstacle: str | None = None
         self._weights_note: str | None = None
         self._undo = contextlib.ExitStack()
@@ -53,7 +58,10 @@ class GuardedSave:
             self._save(filepath, *args, **kwargs)
 
     def end_run(self) -> None:
-        self.in_run, self.has_state, self._obstacle, self._weights_note = False, True, None, None
+        self.in_run = False
+        self.has_state = True
+        self._obstacle = None
+        self._weights_note = None
         self._undo.close()
 
     def _save(self, *args: Any, **kwargs: Any) -> None:
@@ -77,7 +85,8 @@ class GuardedSave:
         except Exception as error:
             if not self.in_run:
                 raise
-            self._obstacle, self._weights_note = f"{type(error).__name__}: {error}", "Nothing else was tried."
+            self._obstacle = f"{type(error).__name__}: {error}"
+            self._weights_note = "Nothing else was tried."
             self._fail(RuntimeError(f"{filepath} was not saved: {self._obstacle}"))
 
     def _find_obstacle(self) -> str | None:
@@ -144,7 +153,8 @@ def _is_lost_peer(exception: BaseException | None) -> bool:
 
 def _weights_checkpoint(trainer: Any) -> dict[str, Any]:
     """What `load_from_checkpoint` needs. The hooks of a real save may communicate."""
-    module, package = trainer.lightning_module, sys.modules[trainer.strategy._trainer_package]
+    module = trainer.lightning_module
+    package = sys.modules[trainer.strategy._trainer_package]
     return {
         "epoch": trainer.current_epoch,
         "global_step": trainer.global_step,

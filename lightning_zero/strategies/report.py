@@ -28,7 +28,9 @@ class Memory:
 
 def memory_of(engine: Engine, accumulation: int) -> Memory:
     """While the engine has its optimizers. It only reads the layout, so one rank may ask alone."""
-    settings, plan, size = engine.settings, engine.plan, engine.comm.size
+    settings = engine.settings
+    plan = engine.plan
+    size = engine.comm.size
     module = engine.module()
     assert module is not None
     own, others = parameter_bytes(module)
@@ -47,7 +49,8 @@ def memory_of(engine: Engine, accumulation: int) -> Memory:
 
 def describe(engine: Engine, reader: str | None, accumulation: int) -> list[str]:
     """`reader` names the user code that can see gradients."""
-    stage, size = engine.settings.stage, engine.comm.size
+    stage = engine.settings.stage
+    size = engine.comm.size
     if size == 1:
         return [f"ZeRO stage {stage} on one rank: there is nothing to shard."]
     optimizers = ", ".join(
@@ -75,7 +78,9 @@ def describe(engine: Engine, reader: str | None, accumulation: int) -> list[str]
 
 
 def _network_line(engine: Engine, memory: Memory) -> str:
-    shard_size, compression, ours = engine.settings.shard_size, engine.settings.compression, memory.sharded
+    shard_size = engine.settings.shard_size
+    compression = engine.settings.compression
+    ours = memory.sharded
     sent = f"Per step a rank sends {format_bytes(ours.traffic)} (DDP: {format_bytes(memory.ddp.traffic)})"
     if shard_size is None:
         return f"Gradients and weight updates travel as {compression}, which changes the result. {sent}."
@@ -90,7 +95,8 @@ def _network_line(engine: Engine, memory: Memory) -> str:
 
 
 def _memory_lines(engine: Engine, memory: Memory) -> list[str]:
-    ours, ddp = memory.sharded, memory.ddp
+    ours = memory.sharded
+    ddp = memory.ddp
     rows = [
         ("parameters", ours.parameters, ddp.parameters),
         ("gradients", ours.gradients, ddp.gradients),

@@ -43,11 +43,15 @@ class RunGuard:
     """From the process group's start to the teardown of one `fit`, `validate`, `test` or `predict`."""
 
     def __init__(self, trainer: Any) -> None:
-        strategy, world = trainer.strategy, dist.group.WORLD
+        strategy = trainer.strategy
+        world = dist.group.WORLD
         assert world is not None
-        device, timeout = strategy.root_device, _private_torch.group_timeout(world, strategy.root_device)
-        barrier, progress = MonitoredBarrier(world, device, timeout), Progress(device)
-        self._trainer, self._undo = trainer, ExitStack()
+        device = strategy.root_device
+        timeout = _private_torch.group_timeout(world, strategy.root_device)
+        barrier = MonitoredBarrier(world, device, timeout)
+        progress = Progress(device)
+        self._trainer = trainer
+        self._undo = ExitStack()
         self.save = GuardedSave(trainer, barrier, progress)
         self._undo.callback(self.save.end_run)
         terminated = importlib.import_module(f"{strategy._trainer_package}.utilities.exceptions").SIGTERMException
@@ -110,8 +114,11 @@ class Signals:
 
     def __init__(self, trainer: Any, terminated: type[BaseException], on_stop: Callable[[], None]) -> None:
         self.in_training = False
-        self._trainer, self._terminated, self._on_stop = trainer, terminated, on_stop
-        self._is_fit, self._process = trainer.state.fn == "fit", os.getpid()
+        self._trainer = trainer
+        self._terminated = terminated
+        self._on_stop = on_stop
+        self._is_fit = trainer.state.fn == "fit"
+        self._process = os.getpid()
         # The parent of spawned ranks waits for ever for the results of ranks that exit with 0, as Ctrl-C makes them.
         self._is_spawned = _private_lightning.is_spawned(trainer.strategy)
         self._has_sigterm = self._has_interrupt = False

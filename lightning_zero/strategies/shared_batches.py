@@ -35,7 +35,8 @@ class SharedBatches:
     def start(self, trainer: Any, runtime: Runtime, device: torch.device) -> None:
         if self.size == 1:
             return
-        module, mesh = trainer.lightning_module, Mesh.of(self._topology)
+        module = trainer.lightning_module
+        mesh = Mesh.of(self._topology)
         module.example_input_array = runtime.share_batches(mesh, device, _SAMPLER_HINT, module.example_input_array)
         self._patches = ExitStack()
         self._patches.enter_context(_private_lightning.gathering_every(self.size))

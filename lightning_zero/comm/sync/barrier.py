@@ -29,10 +29,13 @@ class MonitoredBarrier:
     """Every rank of the group builds one together. The first that knows how a call ends decides that for all."""
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device, timeout: timedelta) -> None:
-        self._rank, self._size, self._seconds = group.rank(), group.size(), timeout.total_seconds()
+        self._rank = group.rank()
+        self._size = group.size()
+        self._seconds = timeout.total_seconds()
         self.has_others = self._size > 1 and not is_fake_backend()
         self.name = fresh_name(device, group)
-        self._number, self._next_rank = 0, dist.get_global_rank(group, (self._rank + 1) % self._size)
+        self._number = 0
+        self._next_rank = dist.get_global_rank(group, (self._rank + 1) % self._size)
 
     def __call__(
         self, call: str, reason: str, way_out: str, patient: bool = False, position: Position | None = None
@@ -68,8 +71,10 @@ class MonitoredBarrier:
             return str(error)
 
     def _attend(self, store: Store, seconds: float, hasty: bool, position: Position | None) -> str | None:
-        number, self._number = self._number, self._number + 1
-        key, count = verdict_key(number), f"{number}/present"
+        number = self._number
+        self._number = self._number + 1
+        key = verdict_key(number)
+        count = f"{number}/present"
         verdict = store.claim(key, _ALL_CAME) if store.add(count, 1) == self._size else ""
         probe = LivenessProbe(self._next_rank)
         for waited in backoff_loop():

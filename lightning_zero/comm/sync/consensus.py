@@ -130,7 +130,8 @@ class DesyncCheck:
     SIZE = 3
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
-        self._group, self._device = group, device
+        self._group = group
+        self._device = device
         self._pending: tuple[AllReduceMax, tuple[Claim, ...]] | None = None
         self._is_aborted = False
 
@@ -156,7 +157,8 @@ class DesyncCheck:
     def verify(self) -> None:
         """On a GPU this waits for the work that came before the announcement, not for what was queued since."""
         if self._pending is not None:
-            (maximum, claims), self._pending = self._pending, None
+            (maximum, claims) = self._pending
+            self._pending = None
             extremes = maximum.read()
             for index, claim in enumerate(claims):
                 if extremes[index] != -extremes[index + self.SIZE]:
@@ -202,7 +204,9 @@ class TimedAllReduce:
     """Small all-reduces on a group and a stream of their own, so that no queued work stands before them."""
 
     def __init__(self, name: str, device: torch.device, timeout: timedelta) -> None:
-        self._name, self._device, self._timeout = name, device, timeout
+        self._name = name
+        self._device = device
+        self._timeout = timeout
         self._group = dist.new_group(timeout=timeout)
         self._stream = torch.cuda.Stream(device, priority=-1) if streams.has_streams(device) else None
         self._count = 0

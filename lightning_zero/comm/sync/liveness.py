@@ -59,7 +59,8 @@ class LivenessProbe:
     """Of the next rank in a ring, so that each has one rank that asks after it. Only gloo can tell."""
 
     def __init__(self, rank: int) -> None:
-        self._rank, self._probed_at = rank, time.monotonic()
+        self._rank = rank
+        self._probed_at = time.monotonic()
 
     def loss(self) -> str | None:
         """Words for it, if that rank has ended. Call it as often as you like: it looks once a second."""

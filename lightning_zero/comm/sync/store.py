@@ -70,7 +70,8 @@ class Store:
     """The keys under one name. Each call gives up after `seconds`: over a dead link the store's own never do."""
 
     def __init__(self, name: str, seconds: float) -> None:
-        self._store, self._seconds = dist.PrefixStore(name, _private_torch.default_store()), seconds
+        self._store = dist.PrefixStore(name, _private_torch.default_store())
+        self._seconds = seconds
 
     def read(self, key: str) -> str:
         """The value, or "" if there is none."""
@@ -132,7 +133,8 @@ def _ask_for_prefix(store: dist.Store) -> str:
 
 
 def _hand_out_prefix(store: dist.Store, size: int, timeout: timedelta) -> str:
-    prefix, answered = _new_key(), 0
+    prefix = _new_key()
+    answered = 0
     store.append(_GREETINGS, " ")  # type: ignore[attr-defined]
     for waited in backoff_loop():
         if (present := store.add(prefix, 0) + 1) >= size:

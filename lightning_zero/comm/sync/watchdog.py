@@ -39,9 +39,13 @@ class Watchdog:
     """
 
     def __init__(self, name: str, timeout_seconds: float, progress: Progress, run: MonitoredRun) -> None:
-        self._store, self._brief = Store(name, timeout_seconds), Store(name, BRIEF_SECONDS)
-        self._progress, self._run, self._rank = progress, run, dist.get_rank()
-        self._answered, self._stopped = "", threading.Event()
+        self._store = Store(name, timeout_seconds)
+        self._brief = Store(name, BRIEF_SECONDS)
+        self._progress = progress
+        self._run = run
+        self._rank = dist.get_rank()
+        self._answered = ""
+        self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="lightning_zero-watchdog", daemon=True)
         self._thread.start()
         atexit.register(self.stop)  # a thread that returns from torch while Python shuts down aborts the process

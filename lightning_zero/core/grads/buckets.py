@@ -38,7 +38,8 @@ class GradBucket(ABC):
     def __init__(
         self, bucket: Bucket, parameters: list[Tensor], collectives: Collectives, comm_dtype: torch.dtype | None
     ) -> None:
-        self.bucket, self.parameters = bucket, parameters
+        self.bucket = bucket
+        self.parameters = parameters
         self.present = [False] * len(parameters)  # which gradients this rank had, in this pass
         self.unreduced = False  # a backward pass under `no_sync` has added to them
         self.reductions = 0
@@ -127,7 +128,8 @@ class _UnshardedGradBucket(GradBucket):
         self._totals = averages if earlier is None else [old + new for old, new in zip(earlier, averages, strict=True)]
 
     def close(self, used: Sequence[int], accumulating: bool) -> None:
-        totals, self._totals = self._totals, None
+        totals = self._totals
+        self._totals = None
         if totals is not None:
             for parameter, total, is_used in zip(self.parameters, totals, used, strict=True):
                 parameter.grad = total if is_used else None
@@ -165,12 +167,16 @@ class SparseGradBucket(_UnshardedGradBucket):
     """One embedding table. Ranks exchange their rows, so the host must wait to learn how many there are."""
 
     def reduce(self) -> Handle:
-        (gradient,), (parameter,), collectives = self._take(), self.parameters, self.collectives
+        (gradient,) = self._take()
+        (parameter,) = self.parameters
+        collectives = self.collectives
         if gradient is None:
-            rows, values = parameter.new_empty(0, dtype=torch.int64), parameter.new_empty(0, *parameter.shape[1:])
+            rows = parameter.new_empty(0, dtype=torch.int64)
+            values = parameter.new_empty(0, *parameter.shape[1:])
         else:
             gradient = (gradient if gradient.is_sparse else gradient.to_sparse(1)).coalesce()
-            rows, values = gradient.indices()[0], gradient.values() / self._divisor
+            rows = gradient.indices()[0]
+            values = gradient.values() / self._divisor
         own = [len(rows) * (rank == collectives.rank) for rank in range(collectives.size)]
         counts = AllReduceMax(own, collectives.device, collectives.group).read()
         total = torch.sparse_coo_tensor(
@@ -230,13 +236,15 @@ class ShardedGradBucket(GradBucket):
             return
         for parameter, shard, held in zip(self.parameters, self._shards, self._held, strict=True):
             if held:
-                parameter.grad, shard.local = shard.local, None
+                parameter.grad = shard.local
+                shard.local = None
         if stale := [param_shard for position, param_shard in self._param_shards.items() if not self._held[position]]:
             _private_torch.foreach_zero_(stale)
 
     def reduce(self) -> Handle:
         segments = self._buffer.pack(self._take_dense())
-        accumulates, self._accumulates = self._accumulates, True
+        accumulates = self._accumulates
+        self._accumulates = True
         in_place = not accumulates and self._buffer.dtype == self._bucket_shard.dtype
         total = self._bucket_shard if in_place else torch.empty_like(self._bucket_shard, dtype=self._buffer.dtype)
 
@@ -257,14 +265,17 @@ class ShardedGradBucket(GradBucket):
             self.parameters, self._sharded_grads, used, self._held, strict=True
         ):
             shard = sharded_grad.shard
-            shard.local, shard.clamped, shard.zeroed = None, False, False
+            shard.local = None
+            shard.clamped = False
+            shard.zeroed = False
             parameter.grad = sharded_grad if is_used or held else None
 
     def gradient_of(self, param_shard: ParamShard) -> Tensor | None:
         sharded_grad = self._sharded_grads[param_shard.position]
         if self.parameters[param_shard.position].grad is not sharded_grad:
             return super().gradient_of(param_shard)
-        reduced, local = self._param_shards[param_shard.position], sharded_grad.shard.local
+        reduced = self._param_shards[param_shard.position]
+        local = sharded_grad.shard.local
         return reduced if local is None else reduced + param_shard.of_full(local)
 
     def kept(self) -> list[bool]:
@@ -291,7 +302,8 @@ class ShardedGradBucket(GradBucket):
         if shard.param_shard is not None:
             param_shard = self.bucket.param_shards[position - self.bucket.param_shards[0].position]
             shard.param_shard.copy_(param_shard.of_full(gradient.reduced))
-        shard.local, self._status.accumulating = gradient.local, self.accumulating
+        shard.local = gradient.local
+        self._status.accumulating = self.accumulating
         self.parameters[position].grad = self._sharded_grads[position]
 
     def drop(self) -> None:

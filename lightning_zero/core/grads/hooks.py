@@ -90,13 +90,16 @@ class BackwardWatcher:
     def settle(self) -> None:
         """Clean up after a pass that an exception ended."""
         if self._pass is not None and self._ending() is None:
-            failed, self._pass = self._pass, None
+            failed = self._pass
+            self._pass = None
             failed.abort()
 
     def close(self) -> None:
         for _, handle in self._hooks.values():
             handle.remove()
-        self._hooks, self._watched, self._pass = {}, set(), None
+        self._hooks = {}
+        self._watched = set()
+        self._pass = None
 
     def _await_end(self) -> None:
         ending = self._end  # a new object, which only autograd holds
@@ -106,7 +109,8 @@ class BackwardWatcher:
     def _end(self) -> None:
         outer = _private_torch.running_node()
         if outer is None:
-            finished, self._pass = self._pass, None
+            finished = self._pass
+            self._pass = None
             if finished is not None:
                 finished.finish()
             return

@@ -48,7 +48,9 @@ class BucketPlan:
         self.bucket_bytes = int(settings.bucket_size_mb * MIB) if settings.bucket_size_mb else collectives.bucket_bytes
         self.routes = Routes(settings, comm)
         self._mesh = comm.mesh
-        self._settings, self._collectives, self._gradients_for = settings, collectives, gradients_for
+        self._settings = settings
+        self._collectives = collectives
+        self._gradients_for = gradients_for
         self._order: list[int] = []  # keys, as their gradients are expected
 
     def entries(self, infos: Sequence[ParamInfo], optimizers: Mapping[Optimizer, OptimizerKind]) -> list[BucketEntry]:
@@ -73,7 +75,8 @@ class BucketPlan:
     def learn(self, infos: Sequence[ParamInfo], observations: Mapping[int, Observation]) -> None:
         """Expect gradients as they came, and those that some rank lacked last, where they stall nothing."""
         for key, observation in observations.items():
-            infos[key].arrivals, infos[key].exchanges = max(observation.arrivals, 1), observation.exchanges
+            infos[key].arrivals = max(observation.arrivals, 1)
+            infos[key].exchanges = observation.exchanges
         unobserved = Observation(NEVER - 1, 0)
         self._order.sort(key=lambda key: observations.get(key, unobserved).moment)
 
@@ -83,9 +86,11 @@ class BucketPlan:
 
     def rebuild(self, entries: Sequence[BucketEntry], infos: Sequence[ParamInfo], access: GradientAccess) -> None:
         """Lay the members out, keep the buckets that stay the same, and move the other gradients over."""
-        self.layout, unchanged = self.lay_out(entries), access == self.access
+        self.layout = self.lay_out(entries)
+        unchanged = access == self.access
         layout = [bucket for bucket in self.layout if bucket.entries[0].trains]
-        wanted, self.access = set(layout) if unchanged else set(), access
+        wanted = set(layout) if unchanged else set()
+        self.access = access
         kept = {gradients.bucket: gradients for gradients in self.buckets if gradients.bucket in wanted}
         leaving = [gradients for gradients in self.buckets if gradients.bucket not in kept]
         self.buckets = [kept.get(bucket) or self._allocate(bucket, infos) for bucket in layout]

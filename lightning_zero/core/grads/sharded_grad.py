@@ -28,7 +28,8 @@ class ShardStatus:
     """What the gradients of one bucket have in common."""
 
     def __init__(self, group: dist.ProcessGroup, has_norms: bool = False, is_split: bool = False) -> None:
-        self.group, self.has_norms = group, has_norms
+        self.group = group
+        self.has_norms = has_norms
         self.way_out = _WAY_OUT_FOR_PARTS if is_split else _WAY_OUT
         self.accumulating = False  # reduced, although DDP would not have been yet
 
@@ -44,7 +45,9 @@ class GradientShard:
     def __init__(
         self, name: str, layout: TensorLayout, param_shard: Tensor | None, norm: Tensor, status: ShardStatus
     ) -> None:
-        self.name, self.layout, self.status = name, layout, status
+        self.name = name
+        self.layout = layout
+        self.status = status
         self.param_shard = param_shard
         self.norm = norm  # of the whole
         self.local: Tensor | None = None  # whole, and not reduced yet
@@ -212,7 +215,9 @@ def _clamp(gradients: Sequence[Tensor], min: Any = None, max: Any = None) -> Any
 def _zero(gradients: Sequence[Tensor]) -> None:
     shards = _shards(gradients)
     for shard in shards:
-        shard.local, shard.clamped, shard.zeroed = None, False, True
+        shard.local = None
+        shard.clamped = False
+        shard.zeroed = True
     _private_torch.foreach_zero_([*_held(gradients), *(shard.norm for shard in shards)])
 
 

@@ -38,13 +38,16 @@ class OptimBucket:
     """
 
     def __init__(self, gradients: GradBucket, bucket_shard: Tensor | None, wants_masters: bool) -> None:
-        self.bucket, self.parameters, self.bucket_shard = gradients.bucket, gradients.parameters, bucket_shard
+        self.bucket = gradients.bucket
+        self.parameters = gradients.parameters
+        self.bucket_shard = bucket_shard
         self.gradients: GradBucket | None = gradients
         self.has_masters = wants_masters and self.bucket.dtype in masters.SIXTEEN_BITS
         self.seen_reductions = 0
         # By piece, how far a compressed run's checkpoint left the weights behind their masters, until they next step.
         self._weight_errors: dict[int, Tensor] = {}
-        self.collectives, self.feedback = gradients.collectives, gradients.feedback
+        self.collectives = gradients.collectives
+        self.feedback = gradients.feedback
         self._buffer = (
             FlatBuffer(self.bucket, self.collectives) if bucket_shard is None and self.collectives.size > 1 else None
         )
@@ -90,9 +93,13 @@ class OptimBucket:
     def unbind(self) -> None:
         """Keep only the layout and the extras, so that the module's memory can be freed."""
         self.reconcile()
-        self.gradients, self.bucket_shard, self._data, self._weights = None, None, [], []
+        self.gradients = None
+        self.bucket_shard = None
+        self._data = []
+        self._weights = []
         for tensor in self.param_shards:
-            tensor.grad, tensor.data = None, tensor.data.cpu() if self.has_copies else tensor.new_empty(0)
+            tensor.grad = None
+            tensor.data = tensor.data.cpu() if self.has_copies else tensor.new_empty(0)
         self._weight_errors = {index: error.cpu() for index, error in self._weight_errors.items()}
         if self.feedback is not None:
             self.feedback.move_to_cpu()
@@ -205,7 +212,8 @@ class QuantizedOptimBucket(OptimBucket):
     def unbind(self) -> None:
         super().unbind()
         self._seen = self._exact = torch.empty(0)
-        self._seen_shards, self._exact_shards = [seen.cpu() for seen in self._seen_shards], []
+        self._seen_shards = [seen.cpu() for seen in self._seen_shards]
+        self._exact_shards = []
 
     @torch.no_grad()
     def reconcile(self) -> None:
@@ -228,7 +236,9 @@ class QuantizedOptimBucket(OptimBucket):
         super().restore(index, {key: value for key, value in extras.items() if key != WEIGHT_ERROR})
         if self.gradients is None or WEIGHT_ERROR not in extras:
             return
-        exact, seen, weight = self._exact_shards[index], self._seen_shards[index], self._weights[index]
+        exact = self._exact_shards[index]
+        seen = self._seen_shards[index]
+        weight = self._weights[index]
         error = extras[WEIGHT_ERROR].to(exact.device)
         if not self.has_masters:
             exact.copy_(seen.copy_(weight) + error)
@@ -247,7 +257,8 @@ class QuantizedOptimBucket(OptimBucket):
     def gather(self, skipped: Tensor | None) -> Handle:
         sizes = [stop - start for start, stop in pairwise(self.bucket.bounds)]
         rows = list(accumulate(map(blocks_in, sizes), initial=0))
-        message, rank = new_message(rows[-1], self.collectives.device), self.bucket.rank
+        message = new_message(rows[-1], self.collectives.device)
+        rank = self.bucket.rank
         encode(self._change(skipped), out=message[rows[rank] : rows[rank + 1]])
 
         def apply() -> None:

@@ -16,7 +16,9 @@ from lightning_zero.core.param_info import ParamInfo
 from lightning_zero.core.settings import Settings
 from lightning_zero.errors import SetupError
 
-EXTRA_KEY, EXTRA_VERSION = "lightning_zero", 1  # of what we add to an optimizer's state dict
+# of what we add to an optimizer's state dict
+EXTRA_KEY = "lightning_zero"
+EXTRA_VERSION = 1
 
 # Keys of our own in a parameter's state, while that state moves between layouts, and their names under `EXTRA_KEY`.
 EXTRAS = {f"{EXTRA_KEY}.{name}": name for name in ("master_weights", "weight_errors", "gradient_errors")}

@@ -40,7 +40,8 @@ class ShardedOptimizer(Optimizer):
 
     @torch.compiler.disable
     def _step_eagerly(self, closure: Callable[[], Any] | None, *args: Any, **kwargs: Any) -> Any:
-        shards, plain_step = self._shards, _private_torch.without_step_hooks(self._plain_class.step)
+        shards = self._shards
+        plain_step = _private_torch.without_step_hooks(self._plain_class.step)
         _private_torch.tell_schedulers_of_step(shards.optimizer)
         if shards.engine is None:
             unshard_optimizer(shards.optimizer)
@@ -117,7 +118,8 @@ def gather_optimizer_state(optimizer: Optimizer, keep: bool) -> dict[str, Any]:
 def state_dict_with(optimizer: ShardedOptimizer, state: Any) -> dict[str, Any]:
     """The optimizer's own `state_dict()`, as if it had this state, which is keyed by the real parameters."""
     full, extras = _without_extras(state)
-    param_shards, optimizer.state = optimizer.state, full
+    param_shards = optimizer.state
+    optimizer.state = full
     try:
         state_dict = optimizer._plain_class.state_dict(optimizer)
     finally:
@@ -147,7 +149,8 @@ class StateLoader:
         self._extras: dict[Tensor, Entry] = {}
 
     def own_part(self, state_dict: dict[str, Any]) -> dict[str, Any]:
-        parameters, entries = parameters_by_index(self._shards.optimizer, state_dict), dict(state_dict["state"])
+        parameters = parameters_by_index(self._shards.optimizer, state_dict)
+        entries = dict(state_dict["state"])
         check_version(state_dict)
         for key, name in EXTRAS.items():
             for index, value in state_dict.get(EXTRA_KEY, {}).get(name, {}).items():
@@ -183,7 +186,8 @@ def parameters_by_index(optimizer: Optimizer, state_dict: Mapping[str, Any]) -> 
 @contextmanager
 def restored_on_error(optimizer: Optimizer) -> Iterator[None]:
     """Around a load. It also refuses another optimizer's state, which torch accepts until the next step."""
-    state, groups = optimizer.state, optimizer.param_groups
+    state = optimizer.state
+    groups = optimizer.param_groups
     try:
         yield
         for before, after in zip(groups, optimizer.param_groups, strict=False):
@@ -194,7 +198,8 @@ def restored_on_error(optimizer: Optimizer) -> Iterator[None]:
                 )
     except BaseException:
         if optimizer.state is not state:
-            optimizer.state, optimizer.param_groups = state, groups
+            optimizer.state = state
+            optimizer.param_groups = groups
         raise
 
 

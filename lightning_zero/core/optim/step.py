@@ -47,7 +47,9 @@ class OptimizerShards:
     """Parameters outside the sharded buckets pass through: the optimizer gets them whole, on every rank."""
 
     def __init__(self, optimizer: Optimizer, kind: str, engine: EngineView) -> None:
-        self.optimizer, self.kind, self.comm = optimizer, kind, engine.comm
+        self.optimizer = optimizer
+        self.kind = kind
+        self.comm = engine.comm
         self.engine: EngineView | None = engine  # None once training has let go of this optimizer
         self.is_half_stepped = False  # an exception has cut a step short, so some weights may be new and others old
         self.buckets: list[OptimBucket] = []
@@ -115,14 +117,16 @@ class OptimizerShards:
 
     def adopt_state(self) -> None:
         """Cut whatever whole state the optimizer has."""
-        previous, self.optimizer.state = self.optimizer.state, ShardedState()
+        previous = self.optimizer.state
+        self.optimizer.state = ShardedState()
         self.optimizer.state.names = self._names
         for key in list(previous):
             self._store(key, dict.pop(previous, key))
 
     def _store(self, parameter: Any, entry: Entry) -> None:
         if id(parameter) in self._own:
-            tensor, own = self._own[id(parameter)][1], self._cut(parameter, entry)
+            tensor = self._own[id(parameter)][1]
+            own = self._cut(parameter, entry)
             optim_bucket, index = self._locations[id(parameter)]
             optim_bucket.restore(index, {key: own.pop(key) for key in EXTRAS if key in own})
             if own:

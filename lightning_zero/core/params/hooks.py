@@ -47,11 +47,14 @@ def hook_modules(model: nn.Module, units: UnitMap, access: ParamAccess) -> list[
 class ModuleCall:
     def __init__(self, access: ParamAccess, name: str, pins: list[int], inside: list[int] | None) -> None:
         self._access = access  # so that the model keeps its values alive
-        self._name, self._pins, self._inside = name, pins, inside
+        self._name = name
+        self._pins = pins
+        self._inside = inside
         self._calls: list[ExitStack] = []
 
     def enter(self) -> None:
-        manager, call = self._access.manager, ExitStack()
+        manager = self._access.manager
+        call = ExitStack()
         self._calls.append(call)
         recomputes = _private_torch.in_backward()
         if (
@@ -80,7 +83,8 @@ class ModuleCall:
             self._calls.pop().close()
 
     def _begin_phase(self, inside: list[int]) -> None:
-        manager, trains = self._access.manager, torch.is_grad_enabled()
+        manager = self._access.manager
+        trains = torch.is_grad_enabled()
         guess = ExecutionOrder(tuple(number for number in inside if manager.units[number].bucket_shards))
         in_plain_loop = trains and manager.step_name is None
         limit = manager.timeouts.for_forward(in_plain_loop, waits_for_rank_0=in_plain_loop and manager.comm.rank > 0)
@@ -153,7 +157,8 @@ class ParamAccess:
                 return function(*args, **kwargs)
 
     def _without_gather(self, function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any] | None:
-        parameter, location = args[0], self.manager.locations[id(args[0])]
+        parameter = args[0]
+        location = self.manager.locations[id(args[0])]
         if function is Tensor.detach and self._defers_detach:
             return (parameter,)
         if function == _SET_DATA and args[1] is parameter:

@@ -52,7 +52,8 @@ def leave_meta_device(model: nn.Module, infos: Sequence[ParamInfo], device: torc
     unset = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers()) if tensor.is_meta}
     for key, tensor in unset.items():
         if (info := to_shard.get(key)) is not None:
-            info.sharded_layout, info.is_empty = info.layout, True
+            info.sharded_layout = info.layout
+            info.is_empty = True
             real = torch.full((), torch.nan, dtype=tensor.dtype, device=device).expand(tensor.shape)
         else:
             real = torch.full_like(tensor, _unset_value(tensor), device=device)

@@ -50,7 +50,8 @@ class ParamManager:
         self.locations: dict[int, ParamLocation] = {}  # by the id of the parameter
         self.prefetcher = Prefetcher(self.units, comm.timed_all_reduce(), timeouts.rank_timeout)
         self.timeouts = timeouts
-        self.comm, self.routes = comm, routes
+        self.comm = comm
+        self.routes = routes
         self.has_backward_collectives = has_backward_collectives
         self.visits: list[int] = []
         self.records_visits = False  # even without gradients, as in reentrant checkpointing
@@ -170,11 +171,14 @@ class ParamManager:
 
     @contextmanager
     def in_step(self, name: str) -> Iterator[None]:
-        self.step_name, self.prefetcher.patient_once = name, True  # a rank may have waited long for its batch
+        # a rank may have waited long for its batch
+        self.step_name = name
+        self.prefetcher.patient_once = True
         try:
             yield
         finally:
-            self.step_name, self.prefetcher.patient_once = None, False
+            self.step_name = None
+            self.prefetcher.patient_once = False
             self.end_phase()
 
     @contextmanager

@@ -111,9 +111,12 @@ class Phase:
     def __init__(
         self, key: Hashable, order: ExecutionOrder | None, units: Sequence[Unit], reductions: BucketReductions | None
     ) -> None:
-        self.key, self.is_common, self.reductions = key, order is not None, reductions
+        self.key = key
+        self.is_common = order is not None
+        self.reductions = reductions
         self.needed: list[int] = []
-        self._gathers, self._units = order.gathers if order else (), units
+        self._gathers = order.gathers if order else ()
+        self._units = units
         self._next = 0
         self._in_flight: dict[int, UnshardHandle] = {}
 
@@ -156,7 +159,8 @@ class Phase:
             self._in_flight[place] = self._units[self._gathers[place]].unshard()
 
     def _step(self) -> list[UnshardedBucket]:
-        place, self._next = self._next, self._next + 1
+        place = self._next
+        self._next = self._next + 1
         if self.reductions is not None:
             self.reductions.reduce_due(place)
         self.prefetch(place)
@@ -176,7 +180,8 @@ class Prefetcher:
         self.phase: Phase | None = None
         self.orders = ExecutionOrderCache()
         self.patient_once = self.has_loaded = False
-        self.timed_all_reduce, self.limit = timed_all_reduce, limit
+        self.timed_all_reduce = timed_all_reduce
+        self.limit = limit
         self._units = units
 
     def begin(self, key: Hashable, guess: ExecutionOrder, what: str, limit: timedelta | None) -> None:
@@ -195,7 +200,8 @@ class Prefetcher:
         return self.phase
 
     def end(self) -> None:
-        phase, self.phase = self.phase, None
+        phase = self.phase
+        self.phase = None
         if phase is not None and phase.is_common and self.timed_all_reduce.failure is None:
             phase.run_out()
             seen = ExecutionOrder(tuple(phase.needed), phase.reductions.observed() if phase.reductions else ())
@@ -203,12 +209,14 @@ class Prefetcher:
             self.orders.observe(phase.key, seen if result.unanimous else None)
 
     def abandon(self) -> None:
-        phase, self.phase = self.phase, None
+        phase = self.phase
+        self.phase = None
         if phase is not None:
             phase.abandon()
 
     def get(self, unit: Unit) -> list[UnshardedBucket]:
-        phase, request = self.phase, _UNSHARD + unit.number
+        phase = self.phase
+        request = _UNSHARD + unit.number
         copies = phase.take(unit) if phase is not None else None
         while copies is None:
             result = self._exchange(request, 0, f"A use of {unit.name}", self.limit)
@@ -254,7 +262,8 @@ class Prefetcher:
                 "transformers' `generate`, pass `synced_gpus=True`. If ranks are merely slow, raise `rank_timeout`."
             )
 
-        patient, self.patient_once = self.patient_once, False
+        patient = self.patient_once
+        self.patient_once = False
         most, least, largest, smallest, some_loaded, some_did_not = self.timed_all_reduce.largest(
             [request, -request, value, -value, self.has_loaded, not self.has_loaded],
             None if patient else limit,

@@ -177,7 +177,8 @@ def _relayout(
 def _move(
     owner: ShardedParameters, unit: Unit, buckets: list[Bucket], infos: Sequence[ParamInfo], plain_on: torch.device
 ) -> None:
-    manager, pins = owner.manager, unit.pins
+    manager = owner.manager
+    pins = unit.pins
     full_tensors: dict[int, Tensor | float] = {
         entry.key: view
         for copy in unit.unshard().wait()
@@ -198,7 +199,8 @@ def _move(
             zip(bucket_shard.bucket.entries, bucket_shard.parameters, strict=True)
         ):
             bucket_shard.write(position, full_tensors[entry.key])
-            manager.locations[id(parameter)], providers[id(parameter)] = ParamLocation(unit, number, position), owner
+            manager.locations[id(parameter)] = ParamLocation(unit, number, position)
+            providers[id(parameter)] = owner
     if unit.copies is not None:
         manager.forget(unit, unit.copies)
     unit.pins = 0
@@ -214,11 +216,13 @@ def _take_in(manager: ParamManager, infos: Sequence[ParamInfo]) -> dict[int, Ten
     real = {info.key: info.parameter.data.to(manager.comm.device) for info in infos if not info.is_empty}
     replicas.broadcast_parameters(((s.parameter, real[s.key]) for s in infos if s.key in real), manager.comm)
     for info in infos:
-        info.sharded_layout, info.is_empty = info.layout, False
+        info.sharded_layout = info.layout
+        info.is_empty = False
     return {info.key: real.get(info.key, torch.nan) for info in infos}
 
 
 def _make_plain(manager: ParamManager, info: ParamInfo, full: Tensor) -> None:
     info.parameter.__class__ = nn.Parameter
-    info.parameter.data, info.sharded_layout = full, None
+    info.parameter.data = full
+    info.sharded_layout = None
     del manager.locations[id(info.parameter)], providers[id(info.parameter)]

@@ -28,7 +28,9 @@ class BucketShard:
     """The only lasting copy of these values."""
 
     def __init__(self, bucket: Bucket, parameters: list[Tensor], collectives: Collectives) -> None:
-        self.bucket, self.parameters, self.collectives = bucket, parameters, collectives
+        self.bucket = bucket
+        self.parameters = parameters
+        self.collectives = collectives
         self.flat = torch.empty(bucket.shard_numel, dtype=bucket.dtype, device=collectives.device)
         self._param_shards = {param_shard.position: param_shard for param_shard in bucket.param_shards}
         large = [entry.layout.nbytes >= LARGE_BYTES for entry in bucket.entries]
@@ -95,7 +97,8 @@ class UnshardedBucket:
         self._own_users = [_private_torch.storage_users(storage) for storage in self.storages]
 
     def _add_segment(self, start: int, stop: int, first: int, end: int, segment: Tensor) -> None:
-        bucket, flat = self.bucket_shard.bucket, self.bucket_shard.flat
+        bucket = self.bucket_shard.bucket
+        flat = self.bucket_shard.flat
         low, high = bucket.bounds[bucket.rank : bucket.rank + 2]
         if self.bucket_shard.contains(start, stop):
             segment = flat[start - low : stop - low]
@@ -156,7 +159,8 @@ class Unit:
     """While `copies` exist they are the truth. The parameters point at them while the unit is *pinned*."""
 
     def __init__(self, number: int, name: str, pool: BufferPool) -> None:
-        self.number, self._pool = number, pool
+        self.number = number
+        self._pool = pool
         self.name = f"`{name}`" if name else "the model's parameters outside its blocks"
         self.bucket_shards: list[BucketShard] = []
         self.copies: list[UnshardedBucket] | None = None
@@ -166,7 +170,9 @@ class Unit:
 
     def hold(self, bucket_shards: list[BucketShard]) -> None:
         """From now on these chunks have the values."""
-        self.bucket_shards, self.copies, self._exposed = bucket_shards, None, False
+        self.bucket_shards = bucket_shards
+        self.copies = None
+        self._exposed = False
         self._placeholders = {}
         for bucket_shard in bucket_shards:
             nan = bucket_shard.flat.new_full((), torch.nan)
@@ -185,7 +191,8 @@ class Unit:
 
     def pin(self, guard_frozen: bool = False) -> None:
         assert self.copies is not None
-        self.pins, self._exposed = self.pins + 1, True
+        self.pins = self.pins + 1
+        self._exposed = True
         if self.pins == 1:
             with _private_torch.without_torch_function():
                 for copy in self.copies:
@@ -218,7 +225,8 @@ class Unit:
             return False
         for copy in self.copies or ():
             self._pool.give_back(copy.memory)
-        self.copies, self._exposed = None, False
+        self.copies = None
+        self._exposed = False
         return True
 
     def follow_assignments(self) -> None:
@@ -232,7 +240,8 @@ class Unit:
                     attached[position] = True
 
     def _take_assigned(self, copy: UnshardedBucket, position: int, attached: list[bool]) -> None:
-        parameter, view = copy.bucket_shard.parameters[position], copy.views[position]
+        parameter = copy.bucket_shard.parameters[position]
+        view = copy.views[position]
         assigned = parameter.data.clone()
         parameter.data = view
         if (assigned.shape, assigned.dtype, assigned.device) != (view.shape, view.dtype, view.device):

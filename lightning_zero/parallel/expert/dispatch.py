@@ -41,7 +41,8 @@ def check_expert_parallel_size(model: nn.Module, size: int, data_size: int) -> N
 
 def split_experts(model_parallel: ModelParallel) -> None:
     """Each rank of a team gets a run of consecutive experts. It does not communicate."""
-    model, mesh = model_parallel.model, model_parallel.mesh
+    model = model_parallel.model
+    mesh = model_parallel.mesh
     check_expert_parallel_size(model, mesh.topology.expert_parallel_size, mesh.data_size)
     layers = find_experts(model)
     schedule = ExpertSchedule(mesh.expert, Timeouts(model_parallel.rank_timeout))
@@ -56,7 +57,8 @@ def split_experts(model_parallel: ModelParallel) -> None:
 
 
 def _split(model_parallel: ModelParallel, experts: nn.Module) -> None:
-    axis, count = model_parallel.mesh.expert, expert_count(experts)
+    axis = model_parallel.mesh.expert
+    count = expert_count(experts)
     own = count // axis.size
     parts = [[(rank * own, (rank + 1) * own)] for rank in range(axis.size)]
     for parameter in experts.parameters():
@@ -84,8 +86,11 @@ class Dispatch:
     """
 
     def __init__(self, name: str, experts: nn.Module, schedule: ExpertSchedule) -> None:
-        self.name, self.experts, self.schedule = name, experts, schedule
-        self._forward, self._count = experts.forward, expert_count(experts)
+        self.name = name
+        self.experts = experts
+        self.schedule = schedule
+        self._forward = experts.forward
+        self._count = expert_count(experts)
         self.number = schedule.add(self, _COUNTS + self._count)
 
     @torch.compiler.disable
@@ -99,16 +104,15 @@ class Dispatch:
 
     @torch.no_grad()
     def serve(self, exchange: Exchange) -> None:
-        call, device = exchange.call, self.schedule.axis.device
+        call = exchange.call
+        device = self.schedule.axis.device
         autocast = torch.autocast(device.type, _DTYPES[call.autocast_dtype], enabled=bool(call.autocast_dtype))
         with autocast, _in_mode(self.experts, bool(call.training)):
             self._round_trip(torch.empty(0, call.width, dtype=_DTYPES[call.dtype], device=device), exchange)
 
     def _round_trip(self, rows: Tensor, exchange: Exchange) -> Tensor:
-        axis, numbers = (
-            self.schedule.axis,
-            exchange.table.numbers * torch.tensor(exchange.callers, device="cpu").unsqueeze(1),
-        )
+        axis = self.schedule.axis
+        numbers = exchange.table.numbers * torch.tensor(exchange.callers, device="cpu").unsqueeze(1)
         needs_gradient, negative = numbers[:, :_COUNTS].amax(0).tolist()
         if negative:
             raise IndexError(f"`{self.name}` got a negative index. For no expert, pass {self._count}.")
@@ -123,7 +127,8 @@ class Dispatch:
 
     def _local_index(self, exchange: Exchange, rows: int) -> Tensor:
         """Rows come rank by rank, and each rank's are sorted by expert."""
-        axis, own = self.schedule.axis, self._count // self.schedule.axis.size
+        axis = self.schedule.axis
+        own = self._count // self.schedule.axis.size
         counts = exchange.table.device_numbers.narrow(1, _COUNTS + axis.rank * own, own)
         if not all(exchange.callers):
             counts = counts[torch.tensor(exchange.callers, device="cpu")]

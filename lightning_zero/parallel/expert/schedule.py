@@ -120,8 +120,11 @@ class ExpertSchedule:
     """
 
     def __init__(self, axis: MeshAxis, timeouts: Timeouts) -> None:
-        self.axis, self.patient_once = axis, False
-        self._timeouts, self._model, self._width = timeouts, _number_model(), 0
+        self.axis = axis
+        self.patient_once = False
+        self._timeouts = timeouts
+        self._model = _number_model()
+        self._width = 0
         self._layers: dict[int, Layer] = {}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -199,7 +202,8 @@ class ExpertSchedule:
         return Exchange(chosen, [other == chosen for other in table.calls], table)
 
     def _limit_for(self, call: Call) -> timedelta | None:
-        patient, self.patient_once = self.patient_once, False
+        patient = self.patient_once
+        self.patient_once = False
         # In a plain loop the others may be waiting for rank 0 to save, as they would in DDP's backward pass.
         starts = call.kind == Pass.TRAINING and call.layer == 1 and self._sharded_parameters() is None
         if patient or call.kind == Pass.NONE:

@@ -23,7 +23,8 @@ class FirstCalls:
     """`replicated_parameters` has the names of those that no plan mentions, by id. With None, nothing is checked."""
 
     def __init__(self, axis: MeshAxis, replicated_parameters: Mapping[int, str] | None) -> None:
-        self._axis, self._replicated_parameters = axis, replicated_parameters
+        self._axis = axis
+        self._replicated_parameters = replicated_parameters
         self._done: set[tuple[str, object]] = set()
 
     def _is_first(self, name: str, check: object) -> bool:
@@ -52,7 +53,9 @@ class FirstCalls:
         """A whole tensor that is used inside a region gets only this rank's term of its gradient."""
         assert self._replicated_parameters is not None
         pending: list[Any] = [x.grad_fn]
-        seen, parameters, has_activation = set(), [], False
+        seen = set()
+        parameters = []
+        has_activation = False
         while pending:
             node = pending.pop()
             if node is None or node in seen or hasattr(node, "opens_region") or node.name().startswith(_OPAQUE_NODES):

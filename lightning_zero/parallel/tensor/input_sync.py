@@ -42,7 +42,8 @@ class InputSync:
     """`sampler_hint` tells how to give peers the same batch."""
 
     def __init__(self, mesh: Mesh, sampler_hint: str) -> None:
-        self._mesh, self._sampler_hint = mesh, sampler_hint
+        self._mesh = mesh
+        self._sampler_hint = sampler_hint
         self._counts: Counter[Hashable] = Counter()
         self._epoch = 0
 
@@ -123,7 +124,9 @@ class InputSyncForward:
     def __init__(
         self, model: nn.Module, forward: Callable[..., Any], input_sync: InputSync, timeouts: Timeouts
     ) -> None:
-        self._model, self._input_sync, self._timeouts = model, input_sync, timeouts
+        self._model = model
+        self._input_sync = input_sync
+        self._timeouts = timeouts
         self.__wrapped__ = forward  # `generate` reads its signature
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

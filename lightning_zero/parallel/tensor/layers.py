@@ -27,7 +27,9 @@ class CopyToTP(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, full: Tensor, axis: MeshAxis, is_own: bool) -> Tensor:
         """`is_own`: nothing else can see the gradient."""
-        ctx.axis, ctx.is_own, ctx.opens_region = axis, is_own, True
+        ctx.axis = axis
+        ctx.is_own = is_own
+        ctx.opens_region = True
         return full
 
     @staticmethod
@@ -43,7 +45,8 @@ class ReduceFromTP(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, term: Tensor, axis: MeshAxis, is_own: bool) -> Tensor:
         """`is_own`: nothing else can see the term."""
-        ctx.axis, ctx.closes_region = axis, True
+        ctx.axis = axis
+        ctx.closes_region = True
         total = all_reduce_activation(term, axis, overwrite=is_own)
         if total is term:
             ctx.mark_dirty(term)
@@ -59,7 +62,8 @@ class GatherFromTP(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, part: Tensor, weight_split: Split) -> Tensor:
-        ctx.weight_split, ctx.closes_region = weight_split, True
+        ctx.weight_split = weight_split
+        ctx.closes_region = True
         return _for_features(weight_split, part).join(part)
 
     @staticmethod
@@ -72,7 +76,8 @@ class ScatterToTP(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, full: Tensor, weight_split: Split) -> Tensor:
-        ctx.weight_split, ctx.opens_region = weight_split, True
+        ctx.weight_split = weight_split
+        ctx.opens_region = True
         return _for_features(weight_split, full).cut(full)
 
     @staticmethod
@@ -105,7 +110,8 @@ class Region:
     """What a model's split layers share. Layers with one input, such as query and key, sum its gradient only once."""
 
     def __init__(self, axis: MeshAxis, first_calls: FirstCalls) -> None:
-        self.axis, self.first_calls = axis, first_calls
+        self.axis = axis
+        self.first_calls = first_calls
         self._latest: _LatestCopy | None = None
 
     def __deepcopy__(self, memo: Any) -> Region:
@@ -114,7 +120,8 @@ class Region:
     def copy(self, full: Tensor) -> Tensor:
         if not (full.requires_grad and torch.is_grad_enabled()):
             return full
-        latest, version = self._latest, _private_torch.version(full)
+        latest = self._latest
+        version = _private_torch.version(full)
         if latest is None or latest.source is not full or latest.version != version:
             latest = self._latest = _LatestCopy(full, version, CopyToTP.apply(full, self.axis, True))
         return latest.copy
@@ -143,7 +150,8 @@ class _Linear:
         self.region.first_calls.check_replicated(self.name, self.layer.training, x)
 
     def _rows(self, part: Tensor) -> Tensor:
-        total, bias = ReduceFromTP.apply(self._multiply(part, None), self.region.axis, True), self.layer.bias
+        total = ReduceFromTP.apply(self._multiply(part, None), self.region.axis, True)
+        bias = self.layer.bias
         return total if bias is None else total.add_(bias)
 
 
@@ -194,7 +202,8 @@ class Vocabulary:
 
     @torch.compiler.disable
     def __call__(self, input: Tensor) -> Tensor:
-        axis, size = self.region.axis, self.split.full_shape[0]
+        axis = self.region.axis
+        size = self.split.full_shape[0]
         self.region.first_calls.check_replicated(self.name, self.layer.training, input)
         ((start, stop),) = self.split.parts[axis.rank]
         elsewhere = (input < start) | (input >= stop)

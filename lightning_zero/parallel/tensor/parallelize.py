@@ -48,7 +48,8 @@ _SAMPLER_HINT = "Give your sampler `num_replicas=topology.data_parallel_size, ra
 
 def split_layers(model_parallel: ModelParallel, plan: Mapping[str, str] | None) -> None:
     """It only collects the changes, and does not communicate."""
-    model, axis = model_parallel.model, model_parallel.mesh.tensor
+    model = model_parallel.model
+    axis = model_parallel.mesh.tensor
     rules = [rule for rule in find_rules(model, plan) if not any(map(model_parallel.is_placed, _parameters(rule)))]
     layers = with_tied_layers(model, [layer for rule in rules for layer in plain_rules(rule)])
     for layer in layers:
@@ -106,7 +107,8 @@ def _has_forward(module: nn.Module) -> bool:
 
 
 def _split_heads(model_parallel: ModelParallel, rules: list[Rule]) -> FullSizes:
-    projections, size = defaultdict(list), model_parallel.mesh.tensor.size
+    projections = defaultdict(list)
+    size = model_parallel.mesh.tensor.size
     for rule in rules:
         if rule.style.kind is Kind.COLWISE and is_projection(rule.name):
             projections[rule.name.rpartition(".")[0]].append(next(plain_rules(rule)))
@@ -144,7 +146,8 @@ def _containers(model: nn.Module, layers: list[Rule]) -> list[nn.Module]:
 
 
 def _patch_callers(model_parallel: ModelParallel, layers: list[Rule], trials: dict[nn.Module, TrialForward]) -> None:
-    model, mesh = model_parallel.model, model_parallel.mesh
+    model = model_parallel.model
+    mesh = model_parallel.mesh
     input_sync = InputSync(mesh, _SAMPLER_HINT)
     timeouts = Timeouts(model_parallel.rank_timeout)
     for module in _containers(model, layers):
@@ -185,7 +188,8 @@ def split_layer(model_parallel: ModelParallel, rule: Rule, region: Region) -> No
 
 def check_layer(rule: Rule) -> None:
     """Our `forward` takes the place of the layer's, so that one must do nothing more."""
-    layer, kind = rule.target, rule.style.kind
+    layer = rule.target
+    kind = rule.style.kind
     if kind is Kind.SUMMED:
         return
     if not isinstance(layer, nn.Module) or not (_is_embedding if kind is Kind.VOCABULARY else _is_linear)(layer):
@@ -203,7 +207,8 @@ def check_layer(rule: Rule) -> None:
 def section_widths(rule: Rule) -> list[int]:
     """Of the projections that a linear layer fuses, or of its one."""
     layer: Any = rule.target
-    width, shares = layer.weight.shape[_split_dim(rule)], rule.style.shares
+    width = layer.weight.shape[_split_dim(rule)]
+    shares = rule.style.shares
     if width % sum(shares):
         raise SetupError(f"`{rule.name}` has {width} outputs, which cannot be projections of the widths {shares}.")
     return [width // sum(shares) * share for share in shares]
@@ -229,7 +234,9 @@ def _split_dim(rule: Rule) -> int:
 
 def _split_linear(model_parallel: ModelParallel, rule: Rule, region: Region) -> None:
     layer: Any = rule.target
-    kind, size, widths = rule.style.kind, region.axis.size, section_widths(rule)
+    kind = rule.style.kind
+    size = region.axis.size
+    widths = section_widths(rule)
     if kind in (Kind.COLWISE, Kind.ROWWISE):
         _check_even(rule.name, widths, size)
         names = ("nx", "nf") if _is_transposed(layer) else ("in_features", "out_features")
@@ -247,7 +254,8 @@ def _split_embedding(model_parallel: ModelParallel, rule: Rule, region: Region) 
     if layer.weight.shape[0] == 1:
         return
     split = _split(model_parallel, layer.weight, 0, [layer.weight.shape[0]])
-    ((start, stop),), padding = split.parts[region.axis.rank], layer.padding_idx
+    ((start, stop),) = split.parts[region.axis.rank]
+    padding = layer.padding_idx
     model_parallel.patch(
         layer, "padding_idx", padding - start if padding is not None and start <= padding < stop else None
     )

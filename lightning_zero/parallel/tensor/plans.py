@@ -166,7 +166,8 @@ def _own_plan(module: nn.Module) -> tuple[Mapping[str, str], Author] | None:
 
 
 def _own_rules(module: nn.Module, prefix: str, plan: Mapping[str, str], author: Author) -> Iterator[Rule]:
-    targets, source = _targets(module, prefix), f"the plan of {type(module).__name__}"
+    targets = _targets(module, prefix)
+    source = f"the plan of {type(module).__name__}"
     if author is Author.USER:
         check_plan(plan, f"{type(module).__name__}._tp_plan")
         yield from _user_rules(plan, targets, source, prefix)

@@ -27,7 +27,10 @@ class TrialForward:
     """The `forward` of a block. Once, it first runs twice more, in evaluation mode and leaving no trace."""
 
     def __init__(self, block: nn.Module, name: str, axis: MeshAxis, full_sizes: FullSizes) -> None:
-        self._block, self._name, self._axis, self._full_sizes = block, name, axis, full_sizes
+        self._block = block
+        self._name = name
+        self._axis = axis
+        self._full_sizes = full_sizes
         self._attempts = _ATTEMPTS
         self.__wrapped__: Callable[..., Any] = block.forward
 
@@ -59,8 +62,10 @@ class TrialForward:
     def _run(self, args: Any, kwargs: Any, keeps_replicated: bool) -> tuple[list[Tensor], bool]:
         """Return the inputs of the rowwise layers and the block's outputs, and whether they are random."""
         args, kwargs = _private_torch.map_tensors(Tensor.clone, (args, kwargs))
-        generator, found = generator_of(self._axis.device), Probe(keeps_replicated)
-        state, token = generator.get_state(), probe.set(found)
+        generator = generator_of(self._axis.device)
+        found = Probe(keeps_replicated)
+        state = generator.get_state()
+        token = probe.set(found)
         try:
             with _restored(self._block):
                 for module in self._block.modules():
