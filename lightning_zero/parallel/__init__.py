@@ -1,4 +1,8 @@
-"""Decides how a model is split: its experts first, and then the layers that are left."""
+"""Model parallelism: splits a model's experts (`expert/`), and then the layers that are left (`tensor/`).
+
+Each only records which local slice of a parameter a rank keeps, and which `forward` methods to replace, in a
+`ModelParallel`. The core then reduces, shards and saves by those placements.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,12 @@
-"""Tensor parallelism, on plain local tensors.
+"""Tensor parallelism as in Megatron, on plain local tensors in place of DTensors.
 
-Note [Regions]: *peers* are the ranks that share a batch. An activation is *whole*, the same on all of them, or *split*
-along its last dimension. A colwise layer splits it and a rowwise one makes it whole again. What lies between the two is
-a *region*, and the innermost module that contains both is its *block*.
+`plans.py` finds which layers to split, `parallelize.py` splits them, and `layers.py` is their `forward`.
+
+Terms:
+    peers: The ranks of one tensor-parallel group. They get the same batch (`input_sync.py`).
+    replicated, split: An activation is the same on all peers, or cut along its last dimension.
+    colwise, rowwise: Megatron's `ColumnParallelLinear` splits an activation, and `RowParallelLinear` sums it up again.
+    region: What lies between the two, which Megatron calls the model-parallel region. Its random numbers differ by
+        rank (`rng.py`).
+    block: The innermost module that contains a whole region.
 """
