@@ -1,5 +1,7 @@
 """An exception on some ranks, and a save on some ranks."""
 
+import contextlib
+import os
 import re
 import threading
 import time
@@ -78,6 +80,30 @@ def test_ranks_that_cannot_notice_a_failure_are_ended(cluster):
     first, _ = cluster.start(fail_and_linger)
     assert wait_for([first]) == [1]
     assert "Rank 1 failed first, with ValueError: the user's own\nRank 0 cannot go on" in first.output
+
+
+def fail_and_linger_without_the_hard_exit():
+    os.environ["LIGHTNING_ZERO_WATCHDOG"] = "0"
+    watchdog.POLL_SECONDS = 0.02
+    watchdog.LAST_SECONDS = 0
+    threading.Thread(target=exit_after_the_watchdog, daemon=True).start()
+    with contextlib.suppress(ValueError):
+        Program("zero2", Mishap("forward", program.fail))()
+    time.sleep(600)
+
+
+def exit_after_the_watchdog():
+    """It stops once it has seen the failure. A hard exit would come before that, with code 1."""
+    while not (found := [each for each in threading.enumerate() if "watchdog" in each.name and each.is_alive()]):
+        time.sleep(0.01)
+    found[0].join()
+    time.sleep(2)  # in which the failed rank's report reaches the other's watchdog
+    os._exit(7)
+
+
+def test_the_watchdogs_hard_exit_can_be_turned_off(cluster):
+    first, _ = cluster.start(fail_and_linger_without_the_hard_exit)
+    assert wait_for([first]) == [7]
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ import torch
 from lightning_zero import ZeroStrategy
 from lightning_zero.strategies.gradient_access import find_gradient_reader
 from lightning_zero.testing import assert_same_as_ddp, mock_backend, spawn
-from tests.models import ManualModule, Module, quiet_trainer
+from tests.models import ManualModule, Module, assert_same, quiet_trainer
+from tests.ranks import on_ranks
 
 
 class AddsNoise(Module):
@@ -100,3 +101,20 @@ def test_collectives_of_a_step(strategy, reductions):
             quiet_trainer(strategy, accumulate_grad_batches=4, gradient_clip_val=clip).fit(Clears())
         assert (record.names.count("reduce_scatter"), record.names.count("all_gather")) == (reductions, 1)
         assert sum(call.dtype == torch.float64 for call in record.collectives) == norms
+
+
+def test_ranks_agree_on_full_gradients_if_only_one_reads_them():
+    def body(rank):
+        class Reads(pl.Callback):
+            def on_before_optimizer_step(self, trainer, module, optimizer):
+                module.seen.append(module.net.first.weight.grad.clone())
+
+        results = []
+        for strategy in "ddp", "zero1":
+            torch.manual_seed(0)
+            module = Module()
+            quiet_trainer(strategy, callbacks=[Reads()] if rank == 1 else []).fit(module)
+            results.append([module.seen, module.state_dict()])
+        assert_same(*results)
+
+    on_ranks(body)

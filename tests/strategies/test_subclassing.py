@@ -83,3 +83,16 @@ def test_set_up_in_either_order(optimizers_first):
         record.clear()
         model.optimizers().step()
         assert record.names == ["all_reduce", "all_gather"]  # an announcement, and the new weights
+
+
+def test_the_trainers_loops_and_connectors_are_as_before_after_a_run():
+    with mock_backend():
+        trainer = quiet_trainer("zero2", max_steps=1)
+        patched = (
+            trainer.fit_loop,
+            trainer.fit_loop.epoch_loop,
+            trainer._signal_connector,
+            trainer._checkpoint_connector,
+        )
+        trainer.fit(Module())
+    assert [name for each in patched for name in vars(each) if callable(getattr(type(each), name, None))] == []
