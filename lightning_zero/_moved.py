@@ -1,4 +1,4 @@
-"""The old homes of classes that users' pickles name. A model that was saved whole by an earlier release must load."""
+"""Aliases for the module paths that pickles from earlier releases name, so that a pickled model still loads."""
 
 import sys
 from types import ModuleType

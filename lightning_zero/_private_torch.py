@@ -1,4 +1,4 @@
-"""Every private or version-dependent torch API of the core, each recorded with the feature that needs it."""
+"""Every private or version-dependent torch API that the core uses, each recorded with the feature that needs it."""
 
 from __future__ import annotations
 
@@ -53,12 +53,12 @@ _foreach_types = TRAINING.needs("torch.utils._foreach_utils:_foreach_supported_t
 
 
 def make_wrapper(cls: type[Any], shape: Sequence[int], stride: Sequence[int], like: Tensor) -> Any:
-    """A tensor of class `cls` that has a shape, and no storage."""
+    """Make a tensor of class `cls` that has a shape but no storage."""
     return _make_wrapper_subclass(cls, shape, strides=stride, dtype=like.dtype, device=like.device)
 
 
 def allow_foreach(cls: type[Any]) -> None:
-    """Let torch's clipping functions hand over tensors of this class in one call, not one at a time."""
+    """Let torch's clipping functions pass tensors of this class in one foreach call, not one at a time."""
     if not isinstance(_foreach_types, Missing):  # this runs on import
         _foreach_types.append(cls)
 
@@ -76,7 +76,7 @@ def in_backward() -> bool:
 
 
 def running_node() -> Any:
-    """The autograd node that this thread is executing, or None."""
+    """Return the autograd node that this thread is executing, or None."""
     return _current_autograd_node()
 
 
@@ -122,7 +122,7 @@ TRAINING.needs("torch.nn.parallel:DistributedDataParallel._active_ddp_module")
 
 
 def names_ddp_ignores(module: nn.Module) -> set[str]:
-    """Users set this attribute themselves, or through the method above."""
+    """Return the parameter and buffer names that the user has told DDP to ignore."""
     return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
 
 
@@ -133,9 +133,10 @@ def uncompiled(module: nn.Module) -> nn.Module:
 
 @contextmanager
 def split_compiled_graphs(wrapper: Any) -> Iterator[None]:
-    """Have `torch.compile` cut its graphs every `wrapper.bucket_bytes_cap` bytes of parameters, as under DDP.
+    """Have `torch.compile` split its graphs every `wrapper.bucket_bytes_cap` bytes of parameters, as under DDP.
 
-    One graph would hand over all its gradients at once: nothing would overlap, and nothing would be freed early.
+    A single graph would produce all its gradients at once, so no reduction would overlap with the backward pass and no
+    gradient would be freed early.
     """
     ddp = nn.parallel.DistributedDataParallel
     previous = ddp._active_ddp_module
@@ -157,19 +158,19 @@ TRAINING.needs("torch:_C._distributed_c10d.Backend.Options._timeout")
 
 
 def backend_name(group: dist.ProcessGroup, device: torch.device) -> str:
-    """The backend that serves `device`: a group may have one per device type."""
+    """Return the name of the backend that serves `device`. A group may have one per device type."""
     config = dist.get_backend_config(group)
     backends = dict(entry.split(":") for entry in config.split(",") if ":" in entry)
     return backends.get(device.type, config)
 
 
 def process_groups() -> list[dist.ProcessGroup]:
-    """Those that this rank belongs to."""
+    """Return the process groups that this rank belongs to."""
     return list(dist.distributed_c10d._world.pg_map)
 
 
 def nccl_collectives(group: dist.ProcessGroup, device: torch.device) -> int:
-    """How many collectives NCCL has started on the group; 0 for any other backend."""
+    """Return how many collectives NCCL has started on the group, or 0 for any other backend."""
     if backend_name(group, device) != "nccl":
         return 0
     return group._get_backend(device)._get_sequence_number_for_group()  # type: ignore[attr-defined]
@@ -196,19 +197,21 @@ def all_gather(output: Tensor, source: Tensor, group: dist.ProcessGroup) -> Any:
 
 def all_reduce_max(values: Tensor, group: dist.ProcessGroup, timeout: timedelta) -> Any:
     options = dist.AllreduceOptions()
-    # type: ignore[assignment]
-    options.reduceOp = dist.ReduceOp.MAX
+    options.reduceOp = dist.ReduceOp.MAX  # type: ignore[assignment]
     options.timeout = timeout
     return group.allreduce([values], options)
 
 
-# Split parameters
+# Parameters that tensor or expert parallelism splits
 
 SPLITTING.needs("torch.nn:Module._register_state_dict_hook")
 
 
 def reshape_parameter(parameter: Tensor, data: Tensor) -> None:
-    """A change of dtype makes autograd forget the node that accumulates gradients of the old shape."""
+    """Give a parameter data of another shape.
+
+    The detour through another dtype makes autograd drop its `AccumulateGrad` node, which expects the old shape.
+    """
     parameter.grad = None
     parameter.data = data.new_empty(0, dtype=torch.float32 if data.dtype == torch.float64 else torch.float64)
     parameter.data = data
@@ -230,7 +233,8 @@ _GRADIENT_HOOKS = [
     STAGE_3.needs("torch:Tensor._post_accumulate_grad_hooks"),
 ]
 
-# What autograd and `nn.Module` ask of a parameter without reading its values, as `__torch_function__` gets it.
+# The functions, as `__torch_function__` receives them, by which autograd and `nn.Module` inspect a parameter without
+# reading its values.
 METADATA_FUNCTIONS = (
     STAGE_3.needs("torch:_has_compatible_shallow_copy_type"),
     STAGE_3.needs("torch:Tensor._version").__get__,
@@ -266,7 +270,7 @@ def is_checkpoint_hook(pack: Callable[[Tensor], Any]) -> bool:
 
 
 def cast_source(tensor: Tensor) -> Tensor | None:
-    """The leaf that `tensor` is a cast of, if autograd recorded that."""
+    """Return the leaf that `tensor` was cast from, if autograd recorded such a cast."""
     node = tensor.grad_fn
     if node is None or node.name() != "ToCopyBackward0":
         return None

@@ -1,4 +1,4 @@
-"""The same core in a plain torch loop, with no Trainer."""
+"""The functions for a plain torch training loop, which drive the same `Runtime` as the Lightning strategies."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def parallelize(
 ) -> Model:
     """Split a model's layers and experts over the ranks, in place, and return it. Every rank calls it.
 
-    Each rank gets its part of rank 0's weights. Build the optimizer afterwards, and pass both to `shard`.
+    Each rank gets its local slice of rank 0's weights. Build the optimizer afterwards, and pass both to `shard`.
     """
     if not isinstance(model, nn.Module) or not isinstance(topology, Topology):
         raise SetupError("parallelize() takes a torch.nn.Module and a Topology, such as `Topology(2)`.")
@@ -80,10 +80,10 @@ def shard(
 ) -> tuple[Model, Optimizers]:
     """Shard a model's training over all ranks, in place, and return the same two objects. Every rank calls it.
 
-    It takes the place of `DistributedDataParallel`: rank 0's weights go to all ranks, and each backward pass averages
-    the gradients. `optimizer` may be a list of them. At stage 3 the model may be on the CPU or the meta device: it
-    goes to `device` one unit at a time, and a meta model takes its values from the state dict `weights`, where that has
-    them. `topology` is the one that `parallelize` got. The other arguments are those of `ZeroStrategy`.
+    It takes the place of `DistributedDataParallel`: rank 0's weights are broadcast, and each backward pass averages the
+    gradients. `optimizer` may be a list of optimizers. At stage 3 the model may be on the CPU or the meta device, and
+    is moved to `device` one unit at a time. A meta model takes its values from the state dict `weights`, where that has
+    them. `topology` is the one that was passed to `parallelize`. The other arguments are those of `ZeroStrategy`.
     """
     settings = Settings(
         stage,
@@ -121,7 +121,7 @@ def shard(
 
 
 def no_sync(model: nn.Module) -> AbstractContextManager[None]:
-    """At stage 1, backward passes in this context accumulate on their rank, as under DDP. Stage 2 still reduces."""
+    """At stage 1, backward passes in this context accumulate gradients locally, as under DDP. Stage 2 still reduces."""
     engine = engines.get(_private_torch.uncompiled(model))
     if engine is None:
         raise SetupError("no_sync() takes a model that was passed to shard(). A Trainer accumulates by itself.")
@@ -129,16 +129,16 @@ def no_sync(model: nn.Module) -> AbstractContextManager[None]:
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
-    """Copies of the model's whole tensors, on the CPU, under their original names. Every rank calls it."""
+    """Return CPU copies of the model's full tensors, under their original names. Every rank calls it."""
     module = _private_torch.uncompiled(model)
     return gather_state_dict(module, keep=True, patient=False, copy=True)
 
 
 @contextmanager
 def gathered(module: nn.Module) -> Iterator[None]:
-    """Inside, the module's parameters are whole and writable. Every rank enters.
+    """Make the module's parameters full and writable inside this context. Every rank enters it.
 
-    Ranks may then run different code, but must all make the same changes.
+    Ranks may then run different code, but must all make the same changes to the parameters.
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"gathered() takes a torch.nn.Module, not a {type(module).__name__}.")
@@ -171,7 +171,10 @@ def _checked(model: nn.Module, optimizers: list[Any]) -> nn.Module:
 
 
 def _forget_meta_state(optimizer: Optimizer) -> None:
-    """torch's Adagrad makes its state at once, and again in the step if that finds none."""
+    """Drop optimizer state that was made on the meta device, or refuse an optimizer that cannot rebuild it.
+
+    torch's Adagrad makes its state in its constructor. Newer versions make it again in a step that finds none.
+    """
     for parameter, entry in list(optimizer.state.items()):
         if any(isinstance(value, torch.Tensor) and value.is_meta for value in _private_torch.flatten(entry)):
             if not isinstance(optimizer, torch.optim.Adagrad):

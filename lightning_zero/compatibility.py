@@ -26,7 +26,7 @@ _TESTED_VERSIONS = {
 
 
 class Feature:
-    """Something that users ask for, and the private names that it needs.
+    """A feature that users can ask for, and the private names that it needs.
 
     A name is written as for `pkgutil.resolve_name`: a module, a colon, and a dotted path inside that module.
     """
@@ -36,7 +36,7 @@ class Feature:
         self.names: list[str] = []
 
     def needs(self, name: str) -> Any:
-        """Record the name and return its value. If it is missing, the value raises our error when it is called."""
+        """Record the name and return its value. If it is missing, return a `Missing`, which raises when called."""
         self.names.append(name)
         try:
             return self.resolve(name)
@@ -71,7 +71,7 @@ class Feature:
 
 
 class Missing:
-    """Takes the place of a missing name, and of its attributes."""
+    """Takes the place of a missing name and of its attributes, and raises `SetupError` when called."""
 
     def __init__(self, message: str) -> None:
         self._message = message
@@ -84,7 +84,7 @@ class Missing:
 
 
 def check_torch_version() -> None:
-    """pip enforces this too, but a checkout also runs without being installed."""
+    """Refuse a torch that is too old. pip enforces this too, but a checkout can run without being installed."""
     if tuple(map(int, torch.__version__.split(".")[:2])) < OLDEST_TORCH:
         oldest = ".".join(map(str, OLDEST_TORCH))
         raise SetupError(f"lightning_zero needs torch {oldest} or newer, and this is {torch.__version__}. Upgrade it.")

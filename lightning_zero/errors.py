@@ -9,4 +9,4 @@ class SetupError(ValueError, RuntimeError):
 
 
 class RanksAbsentError(RuntimeError):
-    """Some ranks did not come to a call that needs them all."""
+    """Some ranks did not reach a call that needs all of them."""

@@ -1,6 +1,6 @@
-"""The life of one model under our training: parallelize, shard, attach optimizers, run steps, and close.
+"""The lifecycle of one model's distributed training: parallelize, shard, attach optimizers, run steps, and close.
 
-It knows nothing of Lightning. The Trainer's strategies and the plain loop's `shard` both drive it.
+It knows nothing of Lightning. Both the strategies and the plain-loop functions of `api.py` drive it.
 """
 
 from __future__ import annotations
@@ -35,15 +35,15 @@ _STILL_SHARDED = (
 
 
 class Runtime:
-    """Every rank has one, and makes the same calls on it. It can serve one run after another.
+    """Drives one model through one run after another. Every rank has one, and makes the same calls on it.
 
     Args:
         gather_after_run: Whether `close` and `unparallelize` leave a plain model. By default they do, unless it was
             built on the meta device, since such a model may not fit on one rank.
 
     Attributes:
-        engine: Exists from `shard` until `close`.
-        experts: Likewise, if the model's experts are spread over the ranks.
+        engine: The model's `Engine`, from `shard` until `close`.
+        experts: The `ExpertSchedule` during that same time, if the model's experts are spread over the ranks.
     """
 
     def __init__(self, settings: Settings, gather_after_run: bool | None = None) -> None:
@@ -75,14 +75,14 @@ class Runtime:
         return model_parallel.notes
 
     def unshard_if_stale(self, module: nn.Module) -> bool:
-        """Gather a module that an earlier run has left sharded with other settings. It then lies on the CPU."""
+        """Gather a module to the CPU if an earlier run left it sharded with other settings. Return whether it did."""
         is_stale = module in engines and engines[module].settings != self.settings
         if is_stale:
             _close_earlier_engine(module)
         return is_stale
 
     def shard(self, module: nn.Module, device: torch.device, weights: Mapping[str, Any] | None = None) -> Engine:
-        """Start from rank 0's weights, and average gradients from now on. `weights` are for a meta model."""
+        """Broadcast rank 0's weights and begin to average gradients. `weights` has the values for a meta model."""
         if not dist.is_initialized():
             raise SetupError("There is no process group yet. In a unit test, use `testing.mock_backend()`.")
         topology = topology_of(module)
@@ -104,7 +104,7 @@ class Runtime:
     def attach_optimizers(
         self, optimizers: Sequence[Optimizer], kind_of: Callable[[Optimizer], OptimizerKind], access: GradientAccess
     ) -> None:
-        """Shard these optimizers, and let go of any others."""
+        """Shard these optimizers, and detach any others."""
         assert self.engine is not None
         kinds = {each: self.engine.optimizers.get(each) or kind_of(each) for each in optimizers}
         for kind in kinds.values():
@@ -112,7 +112,7 @@ class Runtime:
         self.engine.set_optimizers(kinds, access)
 
     def share_batches(self, mesh: Mesh, device: torch.device, sampler_hint: str, example: Any) -> Any:
-        """Give each tensor-parallel group one random state, and from now on check that its steps get one batch.
+        """Give each tensor-parallel group one random state, and begin to check that its ranks get the same batches.
 
         Return the `example` input of the group's first rank.
         """
@@ -123,7 +123,7 @@ class Runtime:
 
     @contextmanager
     def step(self, name: str, batch: Any, trains: bool, epoch: int, loader: Hashable) -> Iterator[None]:
-        """The context of one training or evaluation step."""
+        """Wrap one training or evaluation step. `loader` tells a step's data loader from the others."""
         with ExitStack() as contexts:
             if self._input_sync is not None:
                 self._input_sync.begin_epoch(epoch)
@@ -135,11 +135,11 @@ class Runtime:
             yield
 
     def begin_backward(self, loss: Tensor) -> None:
-        """The next backward pass, that of `loss`, is part of training."""
+        """Mark the coming backward pass of `loss` as part of training, so that its gradients are reduced."""
         if (engine := self.engine) is None:
             return
         self._backward_passes += 1
-        # In passes 1, 2, 4, 8 and so on, since the check walks the whole graph.
+        # The check walks the entire graph, so it runs only in passes 1, 2, 4, 8 and so on.
         if self._is_parallel and self._backward_passes.bit_count() == 1 and (module := engine.module()) is not None:
             check_loss(loss, module)
         self.end_backward()
@@ -148,7 +148,7 @@ class Runtime:
             self._loss_hook = loss.register_hook(lambda _: engine.enter_backward())
 
     def end_backward(self) -> None:
-        """Until the next `begin_backward`, gradients stay on their rank, as they do outside DDP's own passes."""
+        """Keep gradients local until the next `begin_backward`, as DDP does outside its own backward passes."""
         if self._loss_hook is not None:
             self._loss_hook.remove()
             self._loss_hook = None
@@ -156,7 +156,7 @@ class Runtime:
             self.engine.listening = False
 
     def barrier(self, what: str, evaluates: bool) -> None:
-        """Call it before a collective that is not ours. Ranks with more to do still need this one's shards.
+        """Call this before a collective that is not ours, since other ranks may still need this rank's shards.
 
         With `evaluates`, other ranks may have more batches or tokens, and this rank's experts serve them first.
         """
@@ -166,7 +166,7 @@ class Runtime:
             self.experts.serve_until_all_finish()
         self.engine.parameters.barrier(what)
 
-    # The end
+    # Teardown
 
     def close(self, interrupted: bool) -> None:
         """End the run. If it was `interrupted`, this does not communicate, and a stage-3 model stays sharded."""
@@ -183,7 +183,7 @@ class Runtime:
             engine.close()
 
     def unparallelize(self, module: nn.Module) -> None:
-        """After `close`, gather the split layers too."""
+        """After `close`, gather the split layers and experts too, unless the model is to stay distributed."""
         if module not in engines:
             for each in model_parallels_of(module.parameters()):
                 if self._gathers(each.built_sharded):
@@ -194,7 +194,7 @@ class Runtime:
 
 
 def topology_of(module: nn.Module) -> Topology:
-    """How the module is split now."""
+    """Return the topology by which the module is currently split."""
     return next((each.mesh.topology for each in model_parallels_of(module.parameters())), Topology())
 
 

@@ -1,7 +1,6 @@
-"""The collectives that move a bucket.
+"""The collectives that reduce and gather a bucket: their interface, and its implementation for NCCL.
 
-A bucket reaches this module as *segments*: 1-D tensors that would form the bucket if they were joined.
-Its *bounds* are `size + 1` offsets: rank r's *chunk* is `bounds[r]:bounds[r + 1]`.
+A bucket's `bounds` are `size + 1` offsets, and rank r's bucket shard is `bounds[r]:bounds[r + 1]`.
 """
 
 from __future__ import annotations
@@ -23,13 +22,13 @@ MIB = 2**20
 
 
 class Collectives:
-    """The backend's own reduce-scatter and all-gather, on one segment. This is NCCL's path."""
+    """Calls the backend's own collectives, as suits NCCL. Subclasses provide the other paths."""
 
-    takes_segments = False
-    blocks_host = False
+    takes_segments = False  # whether a bucket may come as several segments
+    blocks_host = False  # whether waiting for a handle blocks the host, and not just a stream
     bucket_bytes = 25 * MIB
     max_in_flight = 2
-    copies = 1  # how many ranks end with the same chunk
+    copies = 1  # how many ranks hold the same bucket shard
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         self.group = group
@@ -40,16 +39,16 @@ class Collectives:
 
     @functools.cached_property
     def comm_stream(self) -> CommStream:
-        """Where transfers of several stages run."""
+        """The stream on which operations of several stages run."""
         return CudaCommStream(self.device, self.max_in_flight) if streams.has_streams(self.device) else CommStream()
 
     def expect(self, sizes: Sequence[int], bounds: Sequence[int], output: Tensor, tag: int) -> None:
-        """A hint: segments of these sizes will be reduced into `output`, which is free until then, under `tag`."""
+        """Hint that segments of these sizes will be reduced into `output` under `tag`. It must be unused until then."""
 
     def reduce_scatter(
         self, segments: Sequence[Tensor], bounds: Sequence[int], output: Tensor, divisor: float, tag: int | None = None
     ) -> Handle:
-        """Put this rank's chunk, summed over all ranks and divided, into `output`. The segments may be overwritten."""
+        """Sum over all ranks, divide, and put this rank's shard into `output`. The segments may be overwritten."""
         (flat,) = segments
         divisor = _divide_early(segments, divisor)
         if _is_even(bounds):
@@ -63,7 +62,7 @@ class Collectives:
         return Handle(works, [flat], self.device).then(lambda: torch.div(own, divisor, out=output))
 
     def all_gather(self, segments: Sequence[Tensor], bounds: Sequence[int]) -> Handle:
-        """Fill in the other ranks' chunks, in place."""
+        """Fill in the other ranks' bucket shards, in place."""
         (flat,) = segments
         if _is_even(bounds):
             works = [_private_torch.all_gather(as_real(flat), as_real(self._own_shard(flat, bounds)), self.group)]
@@ -81,7 +80,7 @@ class Collectives:
         return Handle(works, segments, self.device).then(lambda: _divide(segments, divisor))
 
     def all_to_all(self, parts: Sequence[Tensor], inbox: Tensor) -> Handle:
-        """Send `parts[r]` to rank r, and receive rank r's part for this one in `inbox[r]`."""
+        """Send `parts[r]` to rank r, and receive what rank r sends to this rank in `inbox[r]`."""
         outbox = torch.cat([part.view(-1) for part in parts])
         sizes = [part.numel() for part in parts]
         work = dist.all_to_all_single(
@@ -90,7 +89,7 @@ class Collectives:
         return Handle([work], [outbox, inbox], self.device)
 
     def swap(self, values: Tensor, partners: Sequence[int], inbox: Tensor) -> Handle:
-        """Send `values` to the partners, in rising order, and receive theirs in `inbox`. Every rank calls it."""
+        """Send `values` to `partners`, a sorted list of ranks, and receive theirs in `inbox`. Every rank calls it."""
         sizes = [values.numel() * (rank in partners) for rank in range(self.size)]
         outbox = values.expand_as(inbox).contiguous()
         work = dist.all_to_all_single(inbox.view(-1), outbox.view(-1), sizes, sizes, self.group, async_op=True)
@@ -108,7 +107,7 @@ class Collectives:
 
 
 class SoloCollectives(Collectives):
-    """For a group of one rank: nothing travels."""
+    """The collectives of a group of one rank, which sends nothing."""
 
     takes_segments = True
 
@@ -133,12 +132,12 @@ def segments_in_shard(segments: Sequence[Tensor], bounds: Sequence[int], rank: i
 
 
 def even_bounds(numel: int, size: int) -> list[int]:
-    """Chunks that differ by one element at most."""
+    """Return bounds whose shards differ in size by at most one element."""
     return [numel * rank // size for rank in range(size + 1)]
 
 
 def overlaps(sizes: Sequence[int], bounds: Sequence[int], rank: int) -> Iterator[tuple[int, int, int]]:
-    """Each segment that reaches into a rank's chunk, with the range of it that does."""
+    """Yield `(index, start, stop)` for each segment that overlaps a rank's shard. The range is within the segment."""
     offset = 0
     for index, size in enumerate(sizes):
         start = max(bounds[rank] - offset, 0)
@@ -149,7 +148,7 @@ def overlaps(sizes: Sequence[int], bounds: Sequence[int], rank: int) -> Iterator
 
 
 def _divide_early(segments: Sequence[Tensor], divisor: float) -> float:
-    """Return what is left to divide by. In float16 a sum can overflow where the mean does not."""
+    """Divide float16 values before the sum, which can overflow where the mean does not. Return the divisor left."""
     if segments[0].dtype != torch.float16:
         return divisor
     _divide(segments, divisor)

@@ -1,4 +1,4 @@
-"""A process group of our own, so that our collectives never mix with the user's or with another model's."""
+"""The communication context of one model, and the pool from which models lease theirs."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ from lightning_zero.comm.sync.consensus import AllReduceMax, DesyncCheck, TimedA
 
 
 class CommContext:
-    """All ranks, on a group that one sharded model uses at a time."""
+    """A process group over all ranks of the mesh, with its subgroups, which one sharded model uses at a time.
+
+    Having its own group keeps a model's collectives from mixing with the user's or with another model's.
+    """
 
     def __init__(self, mesh: Mesh, device: torch.device) -> None:
         self.mesh = mesh
@@ -37,7 +40,7 @@ class CommContext:
 
     @classmethod
     def lease(cls, holder: object, mesh: Mesh, device: torch.device) -> CommContext:
-        """A channel that is free on every rank, held until `release()` or until `holder` is collected."""
+        """Return a context that is free on every rank. It is held until `release()` or until `holder` is collected."""
         pool: list[CommContext] = mesh.group_cache.contexts
         taken = AllReduceMax([not comm._is_free(device) for comm in pool], device, mesh.group).read() if pool else []
         if all(taken):
@@ -48,13 +51,16 @@ class CommContext:
         return comm
 
     def timed_all_reduce(self) -> TimedAllReduce:
-        """Every rank makes the first call together."""
+        """The first call creates a process group, so all ranks must make it together."""
         if self._timed_all_reduce is None:
             self._timed_all_reduce = TimedAllReduce(self._barrier.name, self.device, self.timeout)
         return self._timed_all_reduce
 
     def collectives_among(self, partition: Partition | None) -> Collectives:
-        """On this rank's group, or on all ranks for None. Every rank makes the first call for a partition together."""
+        """Return the collectives of this rank's group in `partition`, or those of all ranks for None.
+
+        The first call for a partition may create process groups, so all ranks must make it together.
+        """
         if partition is None or partition.size == self.size:
             return self.collectives
         if partition not in self._subgroups:
@@ -66,14 +72,14 @@ class CommContext:
         self._holder = None
 
     def _is_free(self, device: torch.device) -> bool:
-        # Transfers that an exception left behind would pair up with the next holder's.
+        # Collectives that an exception left in flight would be matched with those of the next holder.
         expects = any(collectives.expected for collectives in (self.collectives, *self._subgroups.values()))
         in_flight = self.in_flight or expects or self.desync_check.is_waiting
         is_idle = not (in_flight or (self._timed_all_reduce and self._timed_all_reduce.failure))
         return self.device == device and is_idle and (self._holder is None or self._holder() is None)
 
     def barrier(self, call: str, way_out: str, patient: bool = False) -> None:
-        """Return once every rank has come, or raise."""
+        """Return once every rank has arrived, or raise. The arguments are those of `MonitoredBarrier.__call__`."""
         self._barrier(call, "each holds a part of the optimizer state", way_out, patient)
         self.desync_check.verify()
 

@@ -17,7 +17,10 @@ from lightning_zero.comm.streams import CommStream, Handle, ThreadCommStream, on
 
 
 class GlooCollectives(Collectives):
-    """Sends and receives, in place: gloo's own reduce-scatter is an all-reduce, and its all-gather copies twice."""
+    """Builds the collectives from point-to-point sends and receives, which work on the segments in place.
+
+    Gloo's own reduce-scatter is an all-reduce, and its all-gather copies the data twice.
+    """
 
     takes_segments = True
     blocks_host = True
@@ -31,8 +34,8 @@ class GlooCollectives(Collectives):
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         super().__init__(group, device)
-        # glibc returns free memory to the system beyond twice the largest block (under 32 MiB) that it has seen
-        # freed. Show it one, never touched, or each backward pass faults its gradients' pages in anew.
+        # glibc keeps free memory only up to twice the largest block (under 32 MiB) that it has seen freed. Freeing one
+        # large, untouched block raises that limit. Otherwise each backward pass page-faults on its gradients again.
         torch.empty(31 * MIB, dtype=torch.uint8, device=device)
         _let_gloo_finish_at_exit()
 
@@ -41,7 +44,10 @@ class GlooCollectives(Collectives):
         return ThreadCommStream()
 
     def expect(self, sizes: Sequence[int], bounds: Sequence[int], output: Tensor, tag: int) -> None:
-        """Gloo sends only to a posted receive. Posted early, a gradient leaves at once, while it is in the cache."""
+        """Post the first peer's receives early.
+
+        Gloo sends only to a posted receive, so this lets a gradient leave at once, while it is still in the cache.
+        """
         parts = output.split([stop - start for _, start, stop in overlaps(sizes, bounds, self.rank)])
         self.expected[tag] = [self._receive(part, self._peers()[0], self._FIRST_REDUCE_TAG + tag) for part in parts]
 
@@ -59,7 +65,7 @@ class GlooCollectives(Collectives):
         for peer in peers:
             works += [self._send(part, peer, tag) for part in segments_in_shard(segments, bounds, peer)]
 
-        def add_in_rank_order() -> None:  # so that a sum does not depend on who owns it
+        def add_in_rank_order() -> None:  # so that a sum does not depend on which rank owns it
             totals = terms.pop(peers[0])
             one = output.new_ones(1)
             for count, rank in enumerate(sorted(terms)):
@@ -83,7 +89,8 @@ class GlooCollectives(Collectives):
     def all_reduce(self, segments: Sequence[Tensor], divisor: float) -> Handle:
         if not on_comm_thread():
             return super().all_reduce(segments, divisor)
-        for segment in segments:  # gloo's own would pair up with whatever another rank's main thread has started
+        # Gloo's own all-reduce has no tag, so it could be matched with one that another rank's main thread has started.
+        for segment in segments:
             bounds = even_bounds(segment.numel(), self.size)
             own = self._own_shard(segment, bounds)
             total = torch.empty_like(own)
@@ -99,7 +106,7 @@ class GlooCollectives(Collectives):
         return Handle(works, [*parts, inbox], self.device)
 
     def swap(self, values: Tensor, partners: Sequence[int], inbox: Tensor) -> Handle:
-        """Receives first, or the notice that one is posted would queue behind this rank's own data."""
+        """Post the receives first, or gloo's notice that they are ready would queue behind this rank's own data."""
         works = [self._receive(part, peer, self._EXCHANGE_TAG) for part, peer in zip(inbox, partners, strict=True)]
         works += [self._send(values, peer, self._EXCHANGE_TAG) for peer in partners]
         return Handle(works, [values, inbox], self.device)

@@ -1,4 +1,4 @@
-"""Collectives for ranks on several hosts, by which only a chunk's reduction crosses the link between them."""
+"""The collectives of hybrid sharding (HSDP), in which only the all-reduce of a bucket shard goes between hosts."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from lightning_zero.comm.streams import CommStream, Handle
 
 
 class HybridCollectives(Collectives):
-    """Buckets are cut over a host's ranks, so `rank`, `size` and `group` are the host's, and each host has a copy.
+    """Shards each bucket within a host and replicates it across hosts. `rank`, `size` and `group` are the host's.
 
     Args:
-        within: Among this host's ranks.
-        across: Among the ranks that have this rank's chunk, one on each host.
-        bounds: Where `all_reduce` cuts. By default evenly.
+        within: The collectives among this host's ranks.
+        across: The collectives among the ranks that hold the same bucket shard, one on each host.
+        bounds: How `all_reduce` cuts the bucket into shards. By default it cuts evenly.
     """
 
     def __init__(
@@ -42,7 +42,7 @@ class HybridCollectives(Collectives):
     def reduce_scatter(
         self, segments: Sequence[Tensor], bounds: Sequence[int], output: Tensor, divisor: float, tag: int | None = None
     ) -> Handle:
-        """The first level only: the result is the mean of the hosts' outputs, which `average_copies` takes."""
+        """Reduce within the host only. The caller must then average `output` over the hosts with `average_copies`."""
         return self.within.reduce_scatter(segments, bounds, output, divisor / self.copies, tag)
 
     def average_copies(self, bucket_shard: Tensor) -> Handle:

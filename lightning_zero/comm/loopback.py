@@ -42,7 +42,7 @@ def gpu_of(rank: int) -> torch.device:
 
 
 def rank_environment(inherited: dict[str, str], rank: int, world_size: int) -> dict[str, str]:
-    """Add what keeps a rank's connections on the loopback interface to the variables that it inherits.
+    """Return a rank's inherited environment, plus the variables that keep its connections on the loopback interface.
 
     Gloo and NCCL would otherwise choose an interface by the host's name or its network cards. The user's own choice
     wins, except where ranks share a GPU.

@@ -1,10 +1,7 @@
-"""The world's ranks, cut into equal groups.
+"""The mesh: how the ranks are grouped for data, tensor and expert parallelism and for sharding.
 
-Which ranks work on one batch together, and which share out the experts.
-
-Small messages between the hosts of a team. They pass no device, so they never wait for its queue.
-
-The sum of an activation over a team, which the next layer is waiting for.
+A `Topology` gives the sizes, a `Mesh` lays them over the ranks, and a `MeshAxis` is this rank's group along one axis.
+The collectives that a model's layers run along an axis are here too.
 """
 
 from __future__ import annotations
@@ -28,13 +25,13 @@ from lightning_zero.errors import SetupError
 
 @dataclass(frozen=True)
 class Partition:
-    """All but `new_group` is arithmetic, and needs no other rank."""
+    """A division of all ranks into disjoint groups. Only `new_group` communicates."""
 
     groups: tuple[tuple[int, ...], ...]
 
     @classmethod
     def by(cls, world_size: int, key: Callable[[int], Hashable]) -> Partition:
-        """Ranks with the same key form a group."""
+        """Group the ranks that have the same key."""
         groups: dict[Hashable, list[int]] = {}
         for rank in range(world_size):
             groups.setdefault(key(rank), []).append(rank)
@@ -42,7 +39,7 @@ class Partition:
 
     @property
     def size(self) -> int:
-        """Of one group."""
+        """The number of ranks in one group."""
         return len(self.groups[0])
 
     @property
@@ -57,15 +54,15 @@ class Partition:
 
     @cached_property
     def across(self) -> Partition:
-        """Groups of the ranks that have the same position in theirs."""
+        """The transposed partition, which groups the ranks that have the same position in their groups."""
         return Partition(tuple(zip(*self.groups, strict=True)))
 
     def cut_by(self, key: Callable[[int], Hashable]) -> Partition:
-        """Each group, cut further."""
+        """Subdivide each group by `key`."""
         return Partition.by(len(self._positions), lambda rank: (self._positions[rank][0], key(rank)))
 
     def new_group(self, timeout: timedelta) -> dist.ProcessGroup:
-        """This rank's. Every rank calls it."""
+        """Create a process group for each group, and return this rank's. Every rank calls it."""
         return dist.new_subgroups_by_enumeration([list(group) for group in self.groups], timeout)[0]
 
     @cached_property
@@ -75,7 +72,7 @@ class Partition:
 
 @dataclass
 class AxisGroups:
-    """What the ranks along one axis have set up together."""
+    """The process groups and the barrier that the ranks along one axis have created together."""
 
     group: dist.ProcessGroup
     barrier: MonitoredBarrier
@@ -108,7 +105,7 @@ class Topology:
 
     Args:
         tensor_parallel_size: This many consecutive ranks split each layer, and get the same batch.
-        expert_parallel_size: This many ranks, each with a batch of its own, share out the experts.
+        expert_parallel_size: This many ranks, each with a batch of its own, divide the experts among them.
     """
 
     tensor_parallel_size: int = 1
@@ -126,12 +123,12 @@ class Topology:
 
     @property
     def data_parallel_rank(self) -> int:
-        """Which of them this rank has: a `DistributedSampler`'s `rank`."""
+        """Which of those batches this rank has: a `DistributedSampler`'s `rank`."""
         return Mesh.of(self).data_rank
 
 
 class MeshAxis:
-    """This rank's group in a partition, for the collectives inside a model. Gradient buckets never use it."""
+    """This rank's group along one axis, for the collectives inside a model. Gradient buckets never use it."""
 
     group: dist.ProcessGroup
     barrier: MonitoredBarrier
@@ -156,7 +153,10 @@ class MeshAxis:
         return self
 
     def all_gather_on_cpu(self, message: Tensor, limit: timedelta | None) -> list[Tensor]:
-        """Gather CPU tensors of one size without waiting for the device. It raises RuntimeError after `limit`."""
+        """All-gather small CPU tensors of one size, and raise RuntimeError after `limit`.
+
+        They go over a gloo group, so they never wait for the work that is queued on the device.
+        """
         if is_fake_backend():
             return [message] * self.size
         limit = limit or _private_torch.group_timeout(self.group, self.device)
@@ -183,7 +183,7 @@ class MeshAxis:
 
 @dataclass(frozen=True)
 class Mesh:
-    """A topology, laid over a world and seen from one rank. It is arithmetic until a team is connected."""
+    """A topology laid over the ranks, as one rank sees it. Nothing communicates until an axis is connected."""
 
     topology: Topology
     world_size: int
@@ -192,7 +192,7 @@ class Mesh:
 
     @classmethod
     def of(cls, topology: Topology, shard_size: int | None = None) -> Mesh:
-        """The mesh over all ranks of the running job, or over one rank if there is none."""
+        """Return the mesh over all ranks of the running job, or over one rank if there is no process group."""
         if not (dist.is_available() and dist.is_initialized()):
             return cls(topology, 1, 0, shard_size)
         return cls(topology, dist.get_world_size(), dist.get_rank(), shard_size)
@@ -230,18 +230,18 @@ class Mesh:
 
     @cached_property
     def expert(self) -> MeshAxis:
-        """Neighbours among the ranks that have the same part of each layer."""
+        """The ranks that divide the experts among them: neighbours along the data axis."""
         tensor = self.topology.tensor_parallel_size
         size = self.topology.expert_parallel_size
         require_divisor("expert_parallel_size", size, self.data_size, "data-parallel ranks")
         return MeshAxis(Partition.by(self.world_size, lambda rank: (rank % tensor, rank // (tensor * size))), self.rank)
 
     def shard_groups(self, replicas: Partition | None) -> Partition | None:
-        """The shard axis, for parameters that have these replicas. None stands for all ranks."""
+        """Return the shard axis for parameters that have these replicas. In both, None stands for all ranks."""
         return shard_groups(replicas, self.world_size, self.shard_size)
 
     def replicate_groups(self, replicas: Partition | None) -> Partition | None:
-        """The replicate axis of hybrid sharding (HSDP): the ranks that hold the same shard. None if no two do."""
+        """Return the replicate axis of hybrid sharding: the ranks that hold the same shard. None if no two do."""
         within = self.shard_groups(replicas)
         if within is None or within.size == (replicas.size if replicas else self.world_size):
             return None
@@ -255,7 +255,7 @@ def _holders_of_same_shard(replicas: Partition | None, within: Partition) -> Par
 
 @lru_cache(maxsize=64)
 def shard_groups(replicas: Partition | None, world_size: int, shard_size: int | None) -> Partition | None:
-    """The ranks over which a bucket is cut: its replicas within one block of `shard_size` ranks. None for all."""
+    """Group the ranks that shard a bucket: its replicas within one block of `shard_size` ranks. None means all."""
     if shard_size is None or shard_size == world_size:
         return replicas
     shard_group = (replicas or Partition((tuple(range(world_size)),))).cut_by(lambda rank: rank // shard_size)
@@ -274,7 +274,7 @@ def require_divisor(name: str, size: int, total: int, what: str) -> None:
 
 
 def all_reduce_activation(term: Tensor, axis: MeshAxis, overwrite: bool) -> Tensor:
-    """Every rank gets the same bits. With `overwrite`, the result may be `term` itself."""
+    """Sum an activation over an axis, to the same bits on every rank. With `overwrite`, `term` may hold the result."""
     if axis.size == 2 and term.is_cpu and _private_torch.backend_name(axis.group, term.device) == "gloo":
         return _swap_and_add(term.contiguous(), axis)
     total = term if overwrite and term.is_contiguous() else term.clone(memory_format=torch.contiguous_format)
@@ -283,7 +283,7 @@ def all_reduce_activation(term: Tensor, axis: MeshAxis, overwrite: bool) -> Tens
 
 
 def _swap_and_add(term: Tensor, axis: MeshAxis) -> Tensor:
-    """One message each way. Gloo's all-reduce takes several in turn, on another thread."""
+    """Sum over two ranks with one message each way. Gloo's all-reduce sends several in sequence, on another thread."""
     total = torch.empty_like(term)
     peer = 1 - axis.rank
     for work in (axis.group.recv([total], peer, 0), axis.group.send([term], peer, 0)):

@@ -1,10 +1,9 @@
-"""Floats as one byte each, and back.
+"""Blockwise int8 quantization, and reductions that use it to send one byte per element.
 
-Values are cut into *blocks* of 256. A block's *scale* is its largest magnitude over 127, and a value's *code* is the
-nearest whole multiple of that scale. A *message* is an int8 matrix with a row per block: 256 codes, then the float32
-scale. Zeros stay exact. A block with an inf or a NaN has such a scale, so all of it decodes to non-finite values.
-
-Reductions that send a byte per element.
+Values are cut into *blocks* of 256. A block's *scale* is its largest magnitude divided by 127, and a value's *code* is
+the value divided by that scale and rounded. A *message* is an int8 matrix with a row per block: 256 codes, then the
+float32 scale. Zeros stay exact. A block with an inf or a NaN gets a non-finite scale, so all of it decodes to
+non-finite values.
 """
 
 from __future__ import annotations
@@ -38,11 +37,12 @@ def new_message(blocks: int, device: torch.device) -> Tensor:
 
 @torch.no_grad()
 def encode(values: Tensor, errors: Tensor | None = None, out: Tensor | None = None) -> Tensor:
-    """The message for a real 1-D tensor.
+    """Quantize a real 1-D tensor into a message.
 
     Args:
-        errors: What earlier messages left out, per value. It is added first, and replaced by what this one leaves out.
-            No more is added than the block's largest value: a larger error is left from a spike or another loss scale.
+        errors: For error feedback, what earlier messages lost of each value. It is added before quantizing, and then
+            replaced by what this message loses. It is clamped to the block's largest value, since a larger error is
+            left over from a spike or from another loss scale.
         out: A message to write into. Its spare rows get zeros.
     """
     blocks = blocks_in(values.numel())
@@ -66,7 +66,7 @@ def encode(values: Tensor, errors: Tensor | None = None, out: Tensor | None = No
 
 @torch.no_grad()
 def decode(message: Tensor, out: Tensor, divisor: float = 1) -> Tensor:
-    """Fill the 1-D `out` with the first values of a message, or of the sum of a stack of them, over `divisor`."""
+    """Dequantize a message, or the sum of a stack of them, and fill the 1-D `out` with its first values / `divisor`."""
     stack = message if message.ndim == 3 else message[None]
     for rows, span, terms in _tiles(out, buffers=len(stack)):
         scales = _scales(stack[:, rows])
@@ -76,12 +76,12 @@ def decode(message: Tensor, out: Tensor, divisor: float = 1) -> Tensor:
 
 
 def _add_up(terms: Tensor) -> Tensor:
-    """A GPU wants one kernel. On a CPU, adding in place is several times faster."""
+    """Sum over the first dimension. A GPU does best with one kernel; on a CPU, adding in place is much faster."""
     return functools.reduce(Tensor.add_, terms.unbind()) if terms.is_cpu or len(terms) == 1 else terms.sum(0)
 
 
 def _tiles(values: Tensor, buffers: int) -> Iterator[tuple[slice, slice, Tensor]]:
-    """Runs of blocks: their rows, their values, and float32 scratch space. A GPU takes all blocks at once."""
+    """Yield tiles of blocks as (message rows, range of values, float32 scratch space). On a GPU there is one tile."""
     blocks = blocks_in(values.numel())
     step = max(min(blocks, _CPU_TILE_BLOCKS) if values.is_cpu else blocks, 1)
     scratch = torch.empty(buffers, step, BLOCK, dtype=torch.float32, device=values.device)
@@ -91,7 +91,7 @@ def _tiles(values: Tensor, buffers: int) -> Iterator[tuple[slice, slice, Tensor]
 
 
 def _load(tile: Tensor, values: Tensor) -> Tensor:
-    """Copy `values` into a tile, pad with zeros, and return where they lie."""
+    """Copy `values` into a tile, pad it with zeros, and return the view of the tile that holds them."""
     flat = tile.view(-1)
     if values.numel() < flat.numel():
         flat[values.numel() :].zero_()
@@ -111,15 +111,16 @@ def _scales(message: Tensor) -> Tensor:
 
 
 class QuantizedCollectives(Collectives):
-    """Each rank encodes its one segment, in blocks counted from its start, and owners add up in float32.
+    """Reductions in which each rank quantizes its one segment, and each shard's owner sums the terms in float32.
 
-    `all_gather` stays exact. So does a complex segment, and a group of one rank.
+    Blocks are counted from the start of the segment. `all_gather` is not quantized, and neither is a complex segment or
+    anything in a group of one rank.
 
     Args:
-        exact: Carries the messages.
-        errors: For error feedback, zeros of the segment's size. It holds what this rank has not yet got across, which
-            joins the next reduction; so these collectives then serve one bucket only.
-        lane: By default that of `exact`.
+        exact: The unquantized collectives that send the messages.
+        errors: For error feedback, zeros of the segment's size. It keeps this rank's quantization error, which is added
+            to the next reduction, so these collectives can then serve only one bucket.
+        comm_stream: Where the stages of `all_reduce` run. By default it is that of `exact`.
     """
 
     def __init__(self, exact: Collectives, errors: Tensor | None = None, comm_stream: CommStream | None = None) -> None:
@@ -140,7 +141,7 @@ class QuantizedCollectives(Collectives):
         message = encode(flat, self.errors)
         parts = [message[start // BLOCK : blocks_in(stop)] for start, stop in pairwise(bounds)]
         inbox = message.new_empty(self.size, *parts[self.rank].shape)
-        skipped = bounds[self.rank] % BLOCK  # a block that spans two chunks goes to both owners
+        skipped = bounds[self.rank] % BLOCK  # a block that spans two bucket shards goes to both owners
 
         def add_up() -> None:
             total = decode(inbox, output.new_empty(skipped + len(output)) if skipped else output, divisor)
@@ -152,7 +153,7 @@ class QuantizedCollectives(Collectives):
         return self.exact.all_gather(segments, bounds)
 
     def all_reduce(self, segments: Sequence[Tensor], divisor: float) -> Handle:
-        """Owners encode their results again, and every rank takes what that decodes to, so all get the same bits."""
+        """Owners quantize their sums again, and every rank, the owner too, decodes those, so all get the same bits."""
         (flat,) = segments
         if self._stays_exact(flat):
             return self.exact.all_reduce(segments, divisor)

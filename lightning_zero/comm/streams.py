@@ -1,8 +1,7 @@
-"""What differs on a device that queues its work: the host goes on, and waits only for what it reads.
+"""Asynchronous communication: handles, the in-flight queue, and the streams that overlap it with computation.
 
-Communication in flight.
-
-Transfers of several stages that go on while the caller computes.
+A CUDA device queues its work, so the host runs ahead and waits only for the values that it reads. The helpers here are
+careful not to make it wait anywhere else.
 """
 
 from __future__ import annotations
@@ -25,7 +24,7 @@ def has_streams(device: torch.device) -> bool:
 
 
 def to_device(values: Tensor, device: torch.device) -> Tensor:
-    """A plain `to` would wait for all that the current stream has queued."""
+    """Copy CPU values to the device without blocking. A plain `to` would wait for all work on the current stream."""
     if device.type != "cuda":
         return values.to(device)
     with torch.cuda.device(device):  # or pinning would open a context on the current one
@@ -33,17 +32,17 @@ def to_device(values: Tensor, device: torch.device) -> Tensor:
 
 
 def to_host(values: Tensor) -> tuple[Tensor, torch.cuda.Event]:
-    """Queue a copy into pinned memory. It is there once the event has passed."""
+    """Queue a copy into pinned memory. The copy is valid once the returned event has completed."""
     copy = values.to("cpu", non_blocking=True)
     return copy, torch.cuda.current_stream(values.device).record_event()
 
 
 class Handle:
-    """Started collectives, the tensors that they use, and what to do once they are done.
+    """Collectives in flight, the tensors that they use, and the callbacks to run once they are done.
 
-    Note [Streams]: an asynchronous NCCL collective runs on the group's own stream, after all that is queued on the
-    current one. `Work.wait()` makes the current stream wait for it, and never the host. The caching allocator gives
-    freed memory back to the stream that allocated it, so buffers are held until that same stream has waited.
+    An asynchronous NCCL collective runs on the group's own stream, after all that is queued on the current one.
+    `Work.wait()` makes the current stream wait for it, and never the host. The caching allocator gives freed memory
+    back to the stream that allocated it, so buffers are held until that same stream has waited.
     """
 
     def __init__(self, works: Sequence[Any], buffers: Sequence[Tensor], device: torch.device) -> None:
@@ -76,7 +75,11 @@ class Handle:
 
 
 class InFlightQueue:
-    """The transfers in flight, oldest first. At most `size` of them hold memory that waiting would free."""
+    """The handles in flight, oldest first.
+
+    A handle is *heavy* if it holds memory that waiting for it would free. `add` waits for the oldest handles until at
+    most `size` heavy ones are left.
+    """
 
     def __init__(self, size: int) -> None:
         self._size = size
@@ -112,10 +115,14 @@ def on_comm_thread() -> bool:
 
 
 class CommStream:
-    """Every rank starts the same transfers on its lane, in the same order. This base class overlaps nothing."""
+    """Runs communication that has several stages, each of which must wait for the one before.
+
+    Every rank must start the same operations on it, in the same order. This base class runs them in line, and the
+    subclasses overlap them with the caller's computation.
+    """
 
     def run(self, start: Start, rest: Rest, buffers: Sequence[Tensor], device: torch.device) -> Handle:
-        """Call `start`, wait for its transfer, and call `rest`, which waits for whatever it starts.
+        """Call `start`, wait for the handle that it returns, and call `rest`, which waits for whatever it starts.
 
         Args:
             buffers: The caller's tensors that the stages use.
@@ -126,10 +133,10 @@ class CommStream:
 
 
 class CudaCommStream(CommStream):
-    """The stages are queued at once on a side stream, and only that stream waits between them. See Note [Streams]."""
+    """Queues all stages at once on a side stream, so only that stream waits between them. See `Handle` on streams."""
 
     def __init__(self, device: torch.device, width: int) -> None:
-        # Several, so that a bucket's first stage does not wait for the last stage of the one before.
+        # With several streams, a bucket's first stage need not wait for the last stage of the bucket before.
         self._streams = [torch.cuda.Stream(device, priority=-1) for _ in range(width)]
         self._turns = itertools.cycle(self._streams)
 
@@ -148,13 +155,13 @@ class CudaCommStream(CommStream):
 class ThreadCommStream(CommStream):
     """For gloo, where waiting blocks the host: a thread waits for the first stage and runs the others.
 
-    The thread's order relative to the caller's differs between ranks, so it sends only under tags of its own, and a
-    process group serves one lane only.
+    How the thread's sends interleave with the caller's differs between ranks. The thread therefore uses tags of its
+    own, and a process group may be used by only one such stream.
     """
 
     def __init__(self) -> None:
         self._jobs: queue.SimpleQueue[tuple[Handle, Future[None]] | None] = queue.SimpleQueue()
-        # A daemon, since after an exception it may wait for ranks that never come.
+        # The thread is a daemon, since after an exception it may wait for ranks that never arrive.
         threading.Thread(target=_serve, args=(self._jobs,), name="lightning_zero.lane", daemon=True).start()
         weakref.finalize(self, self._jobs.put, None)
 
@@ -170,7 +177,7 @@ def _serve(jobs: queue.SimpleQueue[tuple[Handle, Future[None]] | None]) -> None:
     _this_thread.is_comm_thread = True
     while job := jobs.get():
         _finish(*job)
-        del job  # or its tensors would live until the next one
+        del job  # or its tensors would live until the next job
 
 
 def _finish(handle: Handle, done: Future[None]) -> None:

@@ -1,4 +1,4 @@
-"""Whether this machine can run a distributed job at all."""
+"""Checks that this build of torch, the device and the backend can run a distributed job."""
 
 from __future__ import annotations
 

@@ -1,8 +1,6 @@
-"""Every private Lightning API that the strategies rely on.
+"""Every private API of Lightning and torchmetrics that the strategies rely on, and every patch of the Trainer.
 
-The private parts of Lightning's Trainer that failures and signals need, for which a strategy has no hooks.
-
-The one private torchmetrics API that the strategies rely on.
+Most of the patches are for signals and failures, for which a strategy has no hooks.
 """
 
 from __future__ import annotations
@@ -24,7 +22,7 @@ SAVE_BARRIER = "Trainer.save_checkpoint"  # the name of the barrier that follows
 
 
 def trainer_of(module: Any) -> Any:
-    """The module's Trainer, or None where `module.trainer` would raise."""
+    """Return the module's Trainer, or None where `module.trainer` would raise."""
     return getattr(module, "_trainer", None)
 
 
@@ -38,7 +36,7 @@ def set_start_method(strategy: Any, start_method: str) -> None:
 
 
 def real_optimizer(optimizer: Any) -> Any:
-    """What is behind a `LightningOptimizer`."""
+    """Return the optimizer behind a `LightningOptimizer` proxy, or the argument if it is no proxy."""
     is_proxy = any(cls.__name__ == "LightningOptimizer" for cls in type(optimizer).__mro__)
     return optimizer.optimizer if is_proxy else optimizer
 
@@ -49,13 +47,13 @@ def is_placeholder(optimizer: Any) -> bool:
 
 
 def staying_on_its_device(module: Any) -> AbstractContextManager[None]:
-    """`Strategy.teardown` ends with `module.cpu()`, which a module that stays sharded cannot do."""
+    """Disable the `module.cpu()` at the end of `Strategy.teardown`, which a module that stays sharded cannot do."""
     return replaced(module, "cpu", lambda: module)
 
 
 @contextmanager
 def any_launcher_in_notebooks() -> Iterator[None]:
-    """In a notebook a Trainer refuses all launchers but fork, even if it will launch nothing."""
+    """Hide the notebook from the Trainer, which there refuses all launchers but fork, even if it launches nothing."""
     with ExitStack() as patches:
         for package in ("pytorch_lightning", "lightning.pytorch"):
             if connector := sys.modules.get(f"{package}.trainer.connectors.accelerator_connector"):
@@ -87,7 +85,7 @@ _TRAINER_NAMES = (
 
 
 def check_lightning(strategy: Any) -> None:
-    """Before a run, since some of these names serve only after a signal or a failure."""
+    """Check the private names before a run, since some are first used only after a signal or a failure."""
     package = strategy._trainer_package
     module = strategy.lightning_module
     for name in _PACKAGE_NAMES:
@@ -100,7 +98,7 @@ def check_lightning(strategy: Any) -> None:
 
 @contextmanager
 def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    """Set an attribute of one object for a while."""
+    """Override an attribute on one instance for the duration of the context."""
     own = {key: old for key, old in vars(owner).items() if key == name}
     vars(owner)[name] = value
     try:
@@ -115,12 +113,12 @@ def timeout_of(strategy: Any) -> Any:
 
 
 def is_spawned(strategy: Any) -> bool:
-    """Whether the ranks are children of a process that is no rank, and in which `fit` returns or raises."""
+    """Whether the ranks are children of a launcher process, which is no rank and in which `fit` returns or raises."""
     return bool(strategy._start_method != "popen")
 
 
 def start_process_group(strategy: Any, store: object) -> None:
-    """As `DDPStrategy.setup_distributed` does, which takes no store."""
+    """Start the process group as `DDPStrategy.setup_distributed` does, but on the given store."""
     connect = importlib.import_module(f"{strategy._trainer_package}.strategies.ddp")._init_dist_connection
     device = strategy.root_device if strategy.root_device.type != "cpu" else None
     backend = strategy._get_process_group_backend()
@@ -137,7 +135,7 @@ def _after(first: Callable[[], None], method: Callable[..., Any]) -> Callable[..
 
 @contextmanager
 def between_batches(trainer: Any, before_each: Callable[[], None], after_last: Callable[[], None]) -> Iterator[None]:
-    """These calls take the place of Lightning's broadcast of rank 0's SIGTERM flag."""
+    """Call back before each training batch and after the last, in place of Lightning's broadcast of SIGTERM."""
     fit = trainer.fit_loop
     epoch = trainer.fit_loop.epoch_loop
     with ExitStack() as undo:
@@ -156,7 +154,7 @@ def signal_handlers(trainer: Any, sigterm: Callable[..., None], requeue: Callabl
 
 
 def replace_save_checkpoint(trainer: Any, save: Callable[..., None]) -> Any:
-    """Return what the Trainer's instance had there before, or None.
+    """Replace `trainer.save_checkpoint`, and return the instance's earlier override of it, or None.
 
     This is the one patch that outlasts its run. Users save after `fit`, and in the handler of its exception, and those
     saves need the same guard against a hang. The next run replaces it.
@@ -176,13 +174,16 @@ def set_received_sigterm(trainer: Any) -> None:
 
 
 def is_accumulating(trainer: Any) -> bool:
-    """Between batches: whether there are gradients that no step has used."""
+    """Whether there are accumulated gradients that no optimizer step has used. Call it between batches."""
     return bool(trainer.fit_loop.epoch_loop.batch_progress.current.ready % trainer.accumulate_grad_batches)
 
 
 @contextmanager
 def around_reading(trainer: Any, wrapper: Callable[..., None]) -> Iterator[None]:
-    """Every run calls `read(path, ...)` with what `ckpt_path` came to, or None. Call `wrapper(read, path, ...)`."""
+    """Route the Trainer's reading of a checkpoint through `wrapper(read, path, ...)`.
+
+    Every run calls it. `path` is what `ckpt_path` resolved to, or None.
+    """
     connector = trainer._checkpoint_connector
     with replaced(connector, "resume_start", functools.partial(wrapper, connector.resume_start)):
         yield
@@ -197,7 +198,7 @@ def loaded_step(trainer: Any) -> object:
 
 
 def hyperparameters_of(module: Any) -> dict[str, Any]:
-    """As a checkpoint has them."""
+    """Return the module's hyperparameters under the keys that a checkpoint has for them."""
     if not module.hparams:
         return {}
     name = getattr(module, "_hparams_name", None)
@@ -213,9 +214,10 @@ _METRICS = Feature("Tensor parallelism")
 
 @contextmanager
 def gathering_every(step: int) -> Iterator[None]:
-    """A metric with no `process_group` or `dist_sync_fn` of its own sees the states of every `step`-th rank.
+    """Make torchmetrics gather the states of only every `step`-th rank: one of each tensor-parallel group.
 
-    Metrics are built at any time and kept anywhere, and some copy themselves, so setting theirs would miss some.
+    A metric with its own `process_group` or `dist_sync_fn` is not affected. The patch is global because metrics are
+    built at any time and kept anywhere, and some copy themselves, so configuring each one would miss some.
     """
     names = vars(torchmetrics.metric)
     original = _METRICS.resolve("torchmetrics.metric:gather_all_tensors")

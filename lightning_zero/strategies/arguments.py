@@ -1,7 +1,4 @@
-"""Clear errors for arguments that a strategy does not have, and for those that all strategies share.
-
-Strategy names.
-"""
+"""Checks the arguments that all strategies share, and registers the strategies' names with Lightning."""
 
 from __future__ import annotations
 
@@ -25,7 +22,10 @@ _HINTS = {
 
 
 def explains_unknown_arguments(constructor: Constructor) -> Constructor:
-    """Without `**kwargs` in the signature, which LightningCLI would fill with all of DDP's arguments."""
+    """Make a constructor raise a helpful error for an unknown keyword argument.
+
+    This keeps `**kwargs` out of its signature, which LightningCLI would fill with all of DDP's arguments.
+    """
     known = list(inspect.signature(constructor).parameters)[1:]
 
     @functools.wraps(constructor)
@@ -59,13 +59,13 @@ def register_with_aliases(registry: Any, name: str, cls: type[Any], description:
 
 
 def require_own_name(cls: type[Any], base: type[Any]) -> None:
-    """A user's subclass that kept our name would take it over. Ours are those that list `base` as a base."""
+    """Refuse to register a user's subclass under our name. Our own classes have `base` as a direct base."""
     if cls.strategy_name == base.strategy_name and base not in cls.__bases__:
         raise cls._misconfiguration(f'Set `strategy_name = "..."` on {cls.__name__} before you register it.')
 
 
 def _build(cls: type[Any], start_method: str, **arguments: Any) -> Any:
-    """For a subclass whose constructor may not pass `start_method` on."""
+    """Build a subclass whose constructor takes no `start_method`, and set that afterwards."""
     strategy = cls(**arguments)
     _private_lightning.set_start_method(strategy, start_method)
     return strategy

@@ -1,4 +1,4 @@
-"""`BaguaStrategy`, without its base class."""
+"""The arguments and hooks of `BaguaStrategy`, for both of Lightning's namespaces."""
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
@@ -31,7 +31,7 @@ from lightning_zero.strategies.wrapper import ShardedModule
 
 
 class AverageFirst:
-    """A callback, since the strategy's own hooks come after those of the user, who should see equal replicas."""
+    """Averages the replicas before the user's hooks see them. The strategy's own hooks would come too late."""
 
     def on_validation_start(self, trainer: Any, module: Any) -> None:
         trainer.strategy._average()
@@ -40,6 +40,8 @@ class AverageFirst:
 
 
 class BaguaBase(StrategyBase):
+    """`BaguaStrategy` without the `DDPStrategy` base that each namespace adds."""
+
     strategy_name: ClassVar[str] = "bagua"
     _runtime: BaguaRuntime
     _acts_on_signal = False
@@ -68,12 +70,13 @@ class BaguaBase(StrategyBase):
         start_method: StartMethod = "popen",
         **algorithm_arguments: Any,
     ) -> None:
-        """Train whole replicas with one of Bagua's algorithms for slow networks, or with your own.
+        """Train full replicas with one of Bagua's algorithms for slow networks, or with your own.
 
         Args:
             algorithm: "gradient_allreduce", "bytegrad", "qadam", "decentralized", "low_precision_decentralized",
                 "async", or a `lightning_zero.algorithms.Algorithm`. Its arguments that are None keep Bagua's defaults.
-            flatten: Bagua's; it has no effect, since buckets always travel flat and tensors always keep their storage.
+            flatten: Accepted as in Bagua. It has no effect, since buckets are always sent flat and tensors always keep
+                their storage.
             accelerator: As for `DDPStrategy`.
             parallel_devices: As for `DDPStrategy`.
             cluster_environment: As for `DDPStrategy`.
@@ -85,8 +88,8 @@ class BaguaBase(StrategyBase):
             communication_interval: For the two decentralized algorithms, the optimizer steps per exchange.
             sync_interval_ms: For "async", the pause between two averages. With 0 there are none in the background.
             warmup_steps: For "async", the optimizer steps that first average gradients.
-            bucket_size_mb: How many MiB travel together. The default depends on the backend.
-            broadcast_buffers: Whether rank 0's buffers go to all ranks, as under DDP, whenever replicas are equal.
+            bucket_size_mb: How many MiB are sent together. The default depends on the backend.
+            broadcast_buffers: Whether rank 0's buffers are broadcast, as under DDP, whenever replicas are equal.
             process_group_backend: As for `DDPStrategy`.
             timeout: As for `DDPStrategy`.
             start_method: As for `DDPStrategy`.
@@ -145,7 +148,7 @@ class BaguaBase(StrategyBase):
 
     @override
     def configure_ddp(self) -> None:
-        """Start from rank 0's weights, and run the algorithm from now on. It checks the optimizers here."""
+        """Broadcast rank 0's weights and start the algorithm. The optimizers are built early, for it to check."""
         self._runtime.algorithm = self.algorithm
         self._runtime.host_size = self.num_processes
         super().configure_ddp()
@@ -174,7 +177,7 @@ class BaguaBase(StrategyBase):
 
     @override
     def on_train_start(self) -> None:
-        """The algorithm's step follows from the Trainer's count, so a checkpoint needs nothing of ours."""
+        """Derive the algorithm's step count from the Trainer's, so that a checkpoint need not store it."""
         super().on_train_start()
         if self._replica is not None:
             self._replica.start_at(self._trainer.global_step // max(len(self.optimizers), 1))
@@ -195,7 +198,7 @@ class BaguaBase(StrategyBase):
 
     @override
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
-        """Every rank comes here, also one whose loss scaler skips the optimizer's own `step`."""
+        """Drive the algorithm from this hook, which a rank reaches even if its loss scaler skips the `step`."""
         if (replica := self._replica) is None:
             return super().optimizer_step(optimizer, closure, model, **kwargs)
 
@@ -276,6 +279,6 @@ class BaguaBase(StrategyBase):
 
 
 def _shared_arguments(own: Mapping[str, object]) -> list[str]:
-    """Those of the strategy that every algorithm takes."""
+    """Return the names of the strategy's arguments that apply to every algorithm."""
     names = list(inspect.signature(BaguaBase.__init__).parameters)[1:-1]
     return [name for name in names if name not in own]

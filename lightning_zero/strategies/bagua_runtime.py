@@ -1,4 +1,4 @@
-"""The runtime for Bagua's algorithms, which train full replicas and choose what travels in each step."""
+"""The runtime for Bagua's algorithms, which train full replicas and choose what is sent in each step."""
 
 from __future__ import annotations
 
@@ -25,9 +25,11 @@ from lightning_zero.runtime import Runtime
 
 
 class BaguaRuntime(Runtime):
-    """Attributes:
-    host_size: The number of ranks on each host, for hierarchical algorithms. Set it before `shard`.
-    replica: Exists from `shard` until `close`.
+    """A `Runtime` whose engine belongs to a `Replica`, which runs the algorithm.
+
+    Attributes:
+        host_size: The number of ranks on each host, for hierarchical algorithms. Set it before `shard`.
+        replica: This rank's replica, from `shard` until `close`.
     """
 
     def __init__(self, settings: Settings, algorithm: Algorithm) -> None:
@@ -62,7 +64,7 @@ class BaguaRuntime(Runtime):
         self._watch_steps(optimizers)
 
     def _watch_steps(self, optimizers: list[Optimizer]) -> None:
-        """User code may call `step` on the optimizer itself, and not on Lightning's proxy."""
+        """Hook each optimizer's own `step`, since user code may call it directly and bypass Lightning's proxy."""
         while self._step_hooks:
             self._step_hooks.pop().remove()
         for optimizer in optimizers:

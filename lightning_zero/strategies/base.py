@@ -45,7 +45,7 @@ from lightning_zero.strategies.wrapper import ShardedModule
 if TYPE_CHECKING:
     from pytorch_lightning.strategies import DDPStrategy
 else:
-    DDPStrategy = object  # each of Lightning's namespaces puts its own `DDPStrategy` behind this class
+    DDPStrategy = object  # each namespace's subclass adds its own `DDPStrategy` as a later base
 
 
 class StrategyBase(DDPStrategy):
@@ -152,7 +152,7 @@ class StrategyBase(DDPStrategy):
         super().setup(trainer)  # it calls `model_to_device`, `configure_ddp` and `setup_optimizers`
 
     def _set_up_sharded_evaluation(self, trainer: Any) -> None:
-        """As `DDPStrategy.setup`, which outside `fit` would broadcast the full model."""
+        """Do the work of `DDPStrategy.setup`, which outside `fit` would broadcast the full model."""
         assert self.accelerator is not None
         self.accelerator.setup(trainer)
         self.precision_plugin.convert_module(self._module)
@@ -185,9 +185,9 @@ class StrategyBase(DDPStrategy):
 
     @override
     def configure_ddp(self) -> None:
-        """Start from rank 0's weights, and average gradients from now on."""
+        """Broadcast rank 0's weights, and begin to average gradients."""
         self.model = ShardedModule(self._module, self._shard_model())
-        self.optimizers = self.optimizers  # shards those that were built first
+        self.optimizers = self.optimizers  # the setter shards any optimizers that already exist
 
     def _shard_model(self) -> Engine:
         self._parallelize()
@@ -216,7 +216,7 @@ class StrategyBase(DDPStrategy):
 
     @optimizers.setter
     def optimizers(self, optimizers: list[Optimizer]) -> None:
-        """Whatever optimizers the Trainer gets are sharded, also those that a callback puts in later."""
+        """Shard every optimizer that the Trainer gets, including those that a callback assigns later."""
         assign = super(StrategyBase, type(self)).optimizers.fset  # type: ignore[attr-defined]
         assign(self, optimizers)
         real = map(_private_lightning.real_optimizer, self.optimizers)
@@ -231,7 +231,7 @@ class StrategyBase(DDPStrategy):
         assign(self, optimizers)  # Lightning's proxies copy the optimizer's class, which has just changed
 
     def classify_optimizer(self, optimizer: Optimizer) -> OptimizerKind:
-        """How finely this optimizer's work may be cut: "elementwise", "tensorwise" or "global"."""
+        """Return how finely this optimizer's work may be sharded: "elementwise", "tensorwise" or "global"."""
         return self._runtime.classify(optimizer)
 
     # The data
@@ -287,7 +287,7 @@ class StrategyBase(DDPStrategy):
     def post_backward(self, closure_loss: Tensor) -> None:
         self._runtime.end_backward()
 
-    # Lightning's own collectives. Each is counted, so that a rank that saves alone learns when the others have gone on.
+    # Lightning's own collectives. `liveness` counts each, so a rank that saves alone can learn that others are past it.
 
     @override
     def barrier(self, *args: Any, **kwargs: Any) -> None:
@@ -320,7 +320,7 @@ class StrategyBase(DDPStrategy):
 
     @override
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
-        """Lightning sums the votes, and a sum counts only one rank of each tensor-parallel group."""
+        """Use a minimum or maximum under tensor parallelism, where Lightning's sum would count one vote per group."""
         if self._shared_batches.size == 1:
             return super().reduce_boolean_decision(decision, all)
         vote = torch.tensor(int(decision), device=self.root_device)
@@ -341,7 +341,7 @@ class StrategyBase(DDPStrategy):
             self._runtime.barrier(what, evaluates)
 
     def _share_signals(self, own: SignalState) -> SignalState:
-        """Combine the signals that the ranks have got, before each training batch and after the last.
+        """All-reduce the signals that the ranks have received, before each training batch and after the last.
 
         The host waits for the device here, exactly as it does for the broadcast of Lightning's that this replaces.
         """
@@ -390,7 +390,7 @@ class StrategyBase(DDPStrategy):
             super().remove_checkpoint(filepath)
 
     def _may_save_in_background(self) -> bool:
-        """Users ask for that with Lightning's `AsyncCheckpointIO` plugin."""
+        """Whether the user has asked for background saves, with Lightning's `AsyncCheckpointIO`, and they can work."""
         if self._innermost_io is self.checkpoint_io or not self._running or self._runtime.engine is None:
             return False
         if any(getattr(callback, "save_last", None) == "link" for callback in self._trainer.checkpoint_callbacks):
@@ -403,7 +403,10 @@ class StrategyBase(DDPStrategy):
         return True
 
     def _has_lost_spawned_ranks(self) -> bool:
-        """Lightning runs the exception hooks in their parent, which has only the model as it was before the run."""
+        """Whether this is the parent of spawned ranks that have failed.
+
+        Lightning runs the exception hooks there too, but the parent has only the model as it was before the run.
+        """
         failed = isinstance(sys.exception(), ProcessException | KeyboardInterrupt)
         return failed and _private_lightning.is_spawned(self) and not dist.is_initialized()
 
@@ -445,7 +448,7 @@ class StrategyBase(DDPStrategy):
 
     @override
     def teardown(self) -> None:
-        """After an exception it does not communicate."""
+        """End the run. After an exception, this does not communicate."""
         self._end_run()
         module = self.lightning_module
         if module is not None and not self._interrupted:
@@ -472,7 +475,7 @@ class StrategyBase(DDPStrategy):
         if guard is not None:
             guard.close()
 
-    # What the hooks need to know
+    # Helpers
 
     @property
     def _module(self) -> Any:
@@ -489,7 +492,7 @@ class StrategyBase(DDPStrategy):
 
     @property
     def _interrupted(self) -> bool:
-        """After an exception the other ranks may be anywhere, unless all have since come to a save."""
+        """Whether an exception may have left the ranks at different places. It is False in a save that all reached."""
         trainer = self._trainer
         return trainer is not None and trainer.interrupted and not getattr(trainer.save_checkpoint, "all_came", False)
 
@@ -525,6 +528,6 @@ def _is_world(group: Any) -> bool:
 
 
 def _is_lightnings(plugin: object, name: str) -> bool:
-    """Whether it is Lightning's own class, in either namespace. A subclass may write files in a way of its own."""
+    """Whether the plugin is exactly Lightning's class `name`. A subclass may write files in a way of its own."""
     package = type(plugin).__module__.partition(".")[0]
     return type(plugin).__name__ == name and package in ("lightning", "lightning_fabric", "pytorch_lightning")

@@ -1,4 +1,4 @@
-"""Whether the user's code can see gradients, which decides what `p.grad` must be able to answer."""
+"""Detects whether the user's code can see gradients, which decides what `p.grad` must support."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def gradient_access(module: Any, trainer: Any, settings: Settings) -> GradientAc
 
 
 def find_gradient_reader(module: Any, trainer: Any) -> str | None:
-    """Words for the first place where user code can see gradients, or None."""
+    """Describe, for the log, the first place where user code can see gradients. Return None if there is none."""
     if not module.automatic_optimization:
         return "manual optimization"
     owners = [module] if trainer is None else [module, *trainer.callbacks, trainer.precision_plugin, trainer.strategy]

@@ -1,4 +1,4 @@
-"""`trainer.save_checkpoint`, when not every rank calls it: by mistake, or since an exception stopped only some."""
+"""Keeps `trainer.save_checkpoint` from hanging when only some ranks call it, by mistake or after an exception."""
 
 from __future__ import annotations
 
@@ -25,13 +25,13 @@ WEIGHTS_SUFFIX = ".weights"  # not ".ckpt", so that `ckpt_path="last"` never pic
 
 
 class GuardedSave:
-    """Stands in for one Trainer's `save_checkpoint`, from the start of a run on. Lightning has no hook before a save.
+    """Replaces one Trainer's `save_checkpoint` from the start of a run, since Lightning has no hook before a save.
 
     Attributes:
         in_run: The run has not been torn down. After an exception, a failed save is then noted on that exception.
         has_state: The run has restored whatever it was to resume from.
         is_agreed: The exception is one that all ranks raised together.
-        all_came: During a save after an exception: the ranks have met.
+        all_came: A save after an exception is under way, and all ranks have passed its barrier.
     """
 
     def __init__(self, trainer: Any, barrier: MonitoredBarrier, progress: Progress) -> None:
@@ -110,7 +110,7 @@ class GuardedSave:
         return any(isinstance(each, ShardedOptimizer) and each._shards.is_half_stepped for each in optimizers)
 
     def _save_weights(self, path: str) -> str:
-        """Without any other rank. Return a sentence on what came of it."""
+        """Try to save just the weights, with no collective. Return a sentence that tells the user the outcome."""
         parameters = list(self._trainer.lightning_module.parameters())
         if not self.has_state or self._is_half_stepped():
             return "There were no sound weights to save either."
@@ -126,7 +126,10 @@ class GuardedSave:
         return f"The weights, without the optimizer state, are in {path}."
 
     def _fail(self, error: Exception) -> None:
-        """To raise in Lightning's exception hooks would hide the user's own exception, and skip the teardown."""
+        """Raise the error, or attach it to the exception that the run is handling.
+
+        Raising in Lightning's exception hooks would hide the user's own exception, and skip the teardown.
+        """
         if not self.in_run or (exception := sys.exception()) is None:
             raise error
         logging.getLogger(__name__).error(error)  # Ctrl-C and SIGTERM end without a traceback
@@ -134,7 +137,7 @@ class GuardedSave:
         self._stop_model_checkpoints()
 
     def _stop_model_checkpoints(self) -> None:
-        """They would go on to a collective, point `last.ckpt` at the missing file, and report that it was saved."""
+        """Keep `ModelCheckpoint` from running a collective, pointing `last.ckpt` at no file, and logging a save."""
         for callback in self._trainer.checkpoint_callbacks:
             self._undo.enter_context(_private_lightning.replaced(callback, "save_last", False))
         log = rank_zero.log
@@ -152,7 +155,7 @@ def _is_lost_peer(exception: BaseException | None) -> bool:
 
 
 def _weights_checkpoint(trainer: Any) -> dict[str, Any]:
-    """What `load_from_checkpoint` needs. The hooks of a real save may communicate."""
+    """Build just what `load_from_checkpoint` needs, without the hooks of a real save, which may communicate."""
     module = trainer.lightning_module
     package = sys.modules[trainer.strategy._trainer_package]
     return {

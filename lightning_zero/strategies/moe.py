@@ -1,4 +1,4 @@
-"""`MoEStrategy`, without its base class."""
+"""The arguments and set-up of `MoEStrategy`, for both of Lightning's namespaces."""
 
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -17,6 +17,8 @@ from lightning_zero.strategies.zero import ZeroBase
 
 
 class MoEBase(ZeroBase):
+    """What `MoEStrategy` adds to `ZeroStrategy`: the choice of the expert-parallel size."""
+
     strategy_name: ClassVar[str] = "moe_ep"
     _spreads_experts = True
 
@@ -25,8 +27,8 @@ class MoEBase(ZeroBase):
 
         Args:
             stage: As for `ZeroStrategy`.
-            expert_parallel_size: How many ranks share out the experts. By default it is the largest number within one
-                host that divides both the number of data-parallel ranks and that of the experts.
+            expert_parallel_size: How many ranks divide the experts among them. By default it is the largest number
+                within one host that divides both the number of data-parallel ranks and that of the experts.
             **kwargs: Those of `ZeroStrategy`.
         """
         super().__init__(stage, **kwargs)

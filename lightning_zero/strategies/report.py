@@ -1,4 +1,4 @@
-"""The lines that rank 0 logs at the start of `fit`, and their figures as data."""
+"""The summary of memory and traffic that rank 0 logs at the start of `fit`."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Memory:
 
 
 def memory_of(engine: Engine, accumulation: int) -> Memory:
-    """While the engine has its optimizers. It only reads the layout, so one rank may ask alone."""
+    """Compute the figures while the engine has its optimizers. It does not communicate, so one rank may call it."""
     settings = engine.settings
     plan = engine.plan
     size = engine.comm.size
@@ -48,7 +48,7 @@ def memory_of(engine: Engine, accumulation: int) -> Memory:
 
 
 def describe(engine: Engine, reader: str | None, accumulation: int) -> list[str]:
-    """`reader` names the user code that can see gradients."""
+    """Return the lines to log. `reader` names the user code that can see gradients, if there is any."""
     stage = engine.settings.stage
     size = engine.comm.size
     if size == 1:

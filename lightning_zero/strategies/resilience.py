@@ -1,9 +1,8 @@
-"""What keeps the ranks of one run together through signals and failures.
+"""Keeps the ranks of one run in step through signals and failures.
 
-Signals are noted when they come, and acted on between two batches, by all ranks at once.
-
-A handler runs between any two bytecodes, with collectives in flight, and at another place on each rank. Lightning's
-handlers communicate from there, and Python's own for Ctrl-C raises from there.
+A signal handler runs between any two bytecodes, with collectives in flight, and at a different place on each rank.
+Lightning's handlers communicate from there, and Python's own for Ctrl-C raises from there. During `fit`, ours only
+record the signal, and all ranks act on it together between two batches.
 """
 
 from __future__ import annotations
@@ -26,21 +25,21 @@ from lightning_zero.comm.sync.watchdog import Watchdog
 from lightning_zero.strategies import _private_lightning
 from lightning_zero.strategies.guarded_save import GuardedSave
 
-_MOST_CHARACTERS = 2000  # of an exception's text, as other ranks repeat it
+_MOST_CHARACTERS = 2000  # how much of an exception's text is passed to the other ranks
 
 
 class SignalState(NamedTuple):
-    """What a rank knows between two batches. The ranks all-reduce it, and each takes the maximum of every field."""
+    """A rank's signals and progress between two batches. The ranks all-reduce it to the maximum of each field."""
 
     sigterm: int = 0
     interrupt: int = 0
-    requeues: int = 0  # how often SLURM has asked for one
+    requeues: int = 0  # how many times SLURM has asked to requeue the job
     has_finished: int = 0
     has_more_batches: int = 0
 
 
 class RunGuard:
-    """From the process group's start to the teardown of one `fit`, `validate`, `test` or `predict`."""
+    """Owns the signal handlers, the watchdog and the guarded `save_checkpoint` for the duration of one run."""
 
     def __init__(self, trainer: Any) -> None:
         strategy = trainer.strategy
@@ -76,7 +75,7 @@ class RunGuard:
         self.signals.defer_interrupts()
 
     def report(self, exception: BaseException) -> None:
-        """Tell the other ranks of an exception. If it only follows from theirs, say so under its traceback."""
+        """Tell the other ranks of an exception. If another rank failed first, add that as a note to the exception."""
         if self._watchdog is not None and not self.save.is_agreed:
             own = f"{type(exception).__name__}: {str(exception)[:_MOST_CHARACTERS]}"
             if first := self._watchdog.report(own):
@@ -89,7 +88,7 @@ class RunGuard:
         self.save.is_agreed = True
 
     def _read(self, read: Callable[..., None], path: Any = None, *args: Any, **kwargs: Any) -> None:
-        """Wraps the Trainer's reading of `ckpt_path`, so that hosts without the file get a copy."""
+        """Wrap the Trainer's reading of `ckpt_path`, so that hosts without the file get a copy."""
         trainer = self._trainer
         with trainer.strategy._setup_errors():
             resume = ResumePath(path, trainer.node_rank, trainer.strategy.root_device)
@@ -102,14 +101,14 @@ class RunGuard:
 
 
 class Signals:
-    """For one run of a Trainer.
+    """Records SIGTERM, Ctrl-C and SLURM's requeue signal during one run, and acts on them between batches.
 
     Args:
         terminated: Lightning's `SIGTERMException`.
         on_stop: Called before all ranks raise.
 
     Attributes:
-        in_training: Whether the ranks are sure to meet here again.
+        in_training: Whether the ranks are sure to all-reduce their signals again.
     """
 
     def __init__(self, trainer: Any, terminated: type[BaseException], on_stop: Callable[[], None]) -> None:
@@ -134,7 +133,7 @@ class Signals:
             yield
 
     def defer_interrupts(self) -> None:
-        """Call it after Lightning has noted the handlers that it will put back."""
+        """Defer Ctrl-C to the next batch. Call it after Lightning has saved the handlers that it will restore."""
         is_pythons = signal.getsignal(signal.SIGINT) is signal.default_int_handler
         if is_pythons and self._is_fit and _is_main_thread() and not self._is_spawned:
             signal.signal(signal.SIGINT, self._on_interrupt)
@@ -171,7 +170,7 @@ class Signals:
         return self._has_sigterm or self._has_interrupt or self._requeues_asked > self._requeues_done
 
     def act_at_once(self) -> None:
-        """For ranks that are at different batches, and so cannot wait for the end of an accumulation."""
+        """Act without waiting for gradient accumulation to end, for ranks that are at different batches."""
         self._act_together(is_last=False, at_once=True)
 
     def _before_batch(self) -> None:

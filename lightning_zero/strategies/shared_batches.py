@@ -24,7 +24,7 @@ _SAMPLER_HINT = "Leave the sampler to Lightning, or build yours with `**trainer.
 
 
 class SharedBatches:
-    """For groups of `size` consecutive ranks. With a size of 1, it changes nothing."""
+    """Adapts sampling, seeding and reductions to groups of `size` consecutive ranks. A size of 1 changes nothing."""
 
     def __init__(self, size: int, trainer_package: str) -> None:
         self.size = size
@@ -53,20 +53,23 @@ class SharedBatches:
         return {"num_replicas": mesh.data_size, "rank": mesh.data_rank}
 
     def seed_workers(self, dataloader: object, rank: int) -> None:
-        """After `seed_everything(workers=True)`, Lightning would seed a loader's workers by the global rank."""
+        """Seed a loader's workers by data-parallel rank, where `seed_everything(workers=True)` uses the global one."""
         seeds_workers = self.size > 1 and int(os.environ.get("PL_SEED_WORKERS", 0))
         if seeds_workers and getattr(dataloader, "worker_init_fn", False) is None:
             seed_worker = importlib.import_module(f"{self._fabric}.utilities.seed").pl_worker_init_function
             vars(dataloader)["worker_init_fn"] = partial(seed_worker, rank=rank // self.size)
 
     def count_once(self, tensor: Tensor, reduce_op: Any, rank: int) -> None:
-        """Before a sum over all ranks, zero the term of all but a group's first. Duplicates change no mean or extreme."""
+        """Before a sum over all ranks, zero the tensor on all but the first rank of each group.
+
+        Other reductions need nothing, since duplicates change no mean, minimum or maximum.
+        """
         is_sum = reduce_op.lower() == "sum" if isinstance(reduce_op, str) else reduce_op in (None, dist.ReduceOp.SUM)
         if is_sum and rank % self.size:
             tensor.detach().zero_()  # Lightning reduces in place too
 
     def data_parallel_group(self, device: torch.device) -> dist.ProcessGroup | None:
-        """One rank for each different batch, or None if that is all ranks."""
+        """Return a process group with one rank for each different batch, or None if that is all ranks."""
         if self.size == 1 or not dist.is_initialized():
             return None
         return Mesh.of(self._topology).data.connect(device).group

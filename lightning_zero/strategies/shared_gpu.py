@@ -13,7 +13,7 @@ _NAMESPACES = ("pytorch_lightning", "lightning.pytorch")
 
 
 class _RepeatedDevices:
-    """Comes before `CUDAAccelerator`, which refuses a count above the number of GPUs."""
+    """A mixin that overrides `CUDAAccelerator`'s refusal of more devices than there are GPUs."""
 
     @staticmethod
     def parse_devices(devices: Any) -> list[int]:
@@ -25,7 +25,7 @@ class _RepeatedDevices:
 
 
 def let_trainers_share_gpus(world_size: int) -> None:
-    """From now on, `Trainer(accelerator="cuda", devices=world_size)` deals the GPUs out to the ranks in turn."""
+    """Make later calls of `Trainer(accelerator="cuda", devices=world_size)` assign GPUs to ranks round-robin."""
     if not shares_gpus(world_size):
         return
     for namespace in filter(sys.modules.__contains__, _NAMESPACES):

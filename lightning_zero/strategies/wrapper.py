@@ -1,4 +1,4 @@
-"""`trainer.model` during `fit`."""
+"""The module wrapper that is `trainer.model` during `fit`."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from lightning_zero.core.engine import Engine
 
 
 class ShardedModule(nn.Module):
-    """Stands where DDP's wrapper would: it has `module` and `no_sync`, and sends buffers at the same moments."""
+    """Takes the place of DDP's wrapper: it has `module` and `no_sync`, and broadcasts buffers when DDP would."""
 
     def __init__(self, module: nn.Module, engine: Engine) -> None:
         super().__init__()
@@ -31,8 +31,8 @@ class ShardedModule(nn.Module):
             self._engine.broadcast_buffers()
         with _private_torch.split_compiled_graphs(self):
             output = self.module(*args, **kwargs)
-        # Only after a step that all ranks take, so validation may be uneven. In manual optimization Lightning hides
-        # such steps from DDP, which then leaves the buffers alone.
+        # Broadcast only after a step that all ranks take, so that validation may be uneven. In manual optimization
+        # Lightning hides such steps from DDP, which then leaves the buffers alone.
         automatic = bool(self.module.automatic_optimization)
         self.buffers_due = automatic and self._engine.syncing and torch.is_grad_enabled()
         return output

@@ -1,4 +1,4 @@
-"""`ZeroStrategy`, without its base class."""
+"""The arguments and set-up of `ZeroStrategy`, for both of Lightning's namespaces."""
 
 from datetime import timedelta
 from typing import Any, ClassVar
@@ -30,7 +30,10 @@ _AVERAGING_CALLBACKS = frozenset({"StochasticWeightAveraging", "WeightAveraging"
 
 
 class BarrierAfterEvaluation:
-    """A callback, since the strategy's own hooks come too late: ranks with fewer batches must go on serving the rest."""
+    """Keeps a rank that has run out of evaluation batches serving its shards and experts to the others.
+
+    It is a callback because the strategy's own hooks come too late, after the user's.
+    """
 
     def on_validation_epoch_end(self, trainer: Any, module: Any) -> None:
         trainer.strategy._before_collective("the end of evaluation")
@@ -39,9 +42,11 @@ class BarrierAfterEvaluation:
 
 
 class ZeroBase(StrategyBase):
+    """`ZeroStrategy` without the `DDPStrategy` base that each namespace adds."""
+
     strategy_name: ClassVar[str] = "zero"
     _spreads_experts: ClassVar[bool] = False
-    memory: Memory | None = None  # bytes per rank, beside DDP's, from the start of `fit` on
+    memory: Memory | None = None  # bytes per rank, compared with DDP's; set at the start of `fit`
 
     @explains_unknown_arguments
     def __init__(
@@ -78,26 +83,26 @@ class ZeroBase(StrategyBase):
 
         Args:
             stage: 1 reduces gradients once per optimizer step. 2 reduces and frees them in every backward pass.
-                3 also shards the parameters, and gathers them block by block.
+                3 also shards the parameters, and all-gathers them one unit at a time.
             tensor_parallel_size: How many consecutive ranks split each layer, and share a batch.
             tensor_parallel_plan: How to split them, such as {"blocks.*.up": "colwise"}, if the model doesn't say.
             shard_size: Shard within this many consecutive ranks, such as one host's, and replicate beyond them.
-            compression: "int8" quantizes gradients and weight updates on their way. It changes the result.
-            checkpoint_format: "full" is DDP's file. "sharded" is a directory, in which each rank writes its own pieces.
-            full_gradients: Whether `p.grad` is the whole averaged tensor, or a stand-in that gives its norm and can
-                be clipped. By default it is whole at stage 1 if your code can see it.
+            compression: "int8" quantizes gradients and weight updates for sending. It changes the result.
+            checkpoint_format: "full" is DDP's file. "sharded" is a directory, in which each rank writes its own shards.
+            full_gradients: Whether `p.grad` is the full averaged tensor, or a `ShardedGrad` that gives its norm and
+                can be clipped. By default it is full at stage 1 if your code can see it.
             optimizer_kind: How an unknown optimizer can be sharded. "global" leaves every optimizer unsharded.
-            bucket_size_mb: How many MiB of gradients travel together. The default depends on the backend.
-            reduce_dtype: The dtype in which gradients travel, if not their own. It changes the result.
-            broadcast_buffers: Whether rank 0's buffers go to all ranks before a forward pass, as under DDP.
+            bucket_size_mb: How many MiB of gradients are reduced together. The default depends on the backend.
+            reduce_dtype: The dtype in which gradients are reduced, if not their own. It changes the result.
+            broadcast_buffers: Whether rank 0's buffers are broadcast before a forward pass, as under DDP.
             master_weights: Whether 16-bit parameters are updated through float32 copies in the shards.
             units: At stage 3, the modules that are gathered as one: classes, class names or paths like "blocks.*".
             rank_timeout: How long a forward pass waits for ranks that it needs, and that may never come.
-            gather_after_run: Whether a sharded or split module ends whole, on each rank's CPU. By default it does,
-                unless it was built on the meta device.
-            find_unused_parameters: DDP's; it has no effect, since unused parameters always work.
-            gradient_as_bucket_view: DDP's; it has no effect.
-            static_graph: DDP's; it has no effect.
+            gather_after_run: Whether a sharded or split module is gathered to each rank's CPU after a run. By default
+                it is, unless it was built on the meta device.
+            find_unused_parameters: Accepted as in DDP. It has no effect, since unused parameters always work.
+            gradient_as_bucket_view: Accepted as in DDP. It has no effect.
+            static_graph: Accepted as in DDP. It has no effect.
             accelerator: As for `DDPStrategy`.
             parallel_devices: As for `DDPStrategy`.
             cluster_environment: As for `DDPStrategy`.
@@ -192,7 +197,7 @@ class ZeroBase(StrategyBase):
             self._log(describe(engine, find_gradient_reader(self._module, trainer), trainer.accumulate_grad_batches))
 
     def _float32_weights(self) -> dict[int, Tensor]:
-        """Before the precision plugin rounds them."""
+        """Capture the float32 weights before the precision plugin rounds them, as the initial master weights."""
         assert self.lightning_module is not None
         if self.precision_plugin.precision not in ("bf16-true", "16-true"):
             return {}

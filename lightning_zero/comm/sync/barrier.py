@@ -1,4 +1,4 @@
-"""Finds out whether all ranks have come, since a collective that others never join cannot be taken back."""
+"""A barrier in the store that checks that all ranks have arrived, before a collective that cannot be cancelled."""
 
 from __future__ import annotations
 
@@ -26,7 +26,10 @@ def verdict_key(number: int) -> str:
 
 
 class MonitoredBarrier:
-    """Every rank of the group builds one together. The first that knows how a call ends decides that for all."""
+    """A barrier that raises if a rank is missing. All ranks of the group must construct it together.
+
+    Each call has one *verdict* in the store. The first rank that knows the outcome writes it, and all ranks follow it.
+    """
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device, timeout: timedelta) -> None:
         self._rank = group.rank()
@@ -40,16 +43,17 @@ class MonitoredBarrier:
     def __call__(
         self, call: str, reason: str, way_out: str, patient: bool = False, position: Position | None = None
     ) -> None:
-        """Return once every rank has come, or raise.
+        """Return once every rank has arrived, or raise `RanksAbsentError`.
 
-        Unless it is `patient`, the first rank soon gives up when alone, since `if rank == 0:` is the usual cause.
-        A `position` lets the `Watchdog` of a rank that is past it end the wait.
+        The message names the `call`, the `reason` that it needs every rank, and a `way_out`. Unless it is `patient`,
+        rank 0 gives up after `ALONE_SECONDS` if no other rank has arrived, since `if rank == 0:` is the usual cause.
+        With a `position`, the `Watchdog` of a rank that is already past it can end the wait.
         """
         if not self.has_others:
             return
         store = Store(self.name, self._seconds)
         try:
-            while store.read(verdict_key(self._number)):  # another rank was here alone
+            while store.read(verdict_key(self._number)):  # skip the calls that failed without this rank
                 self._number += 1
             absence = self._attend(store, self._seconds, not patient and self._rank == 0, position)
         except StoreLostError as error:
@@ -58,7 +62,10 @@ class MonitoredBarrier:
             raise RanksAbsentError(f"{call} needs every rank, since {reason}, but {absence}. {way_out}")
 
     def after_failure(self, position: Position, state: Mapping[str, int]) -> str | None:
-        """For ranks that an exception has stopped: None if all soon come, from one place, or else what is amiss."""
+        """Wait briefly for the other ranks after an exception.
+
+        Return None if all arrive with the same `position` and `state`, and otherwise a clause that says what is wrong.
+        """
         if not self.has_others:
             return None
         store = Store(self.name, seconds := min(ALONE_SECONDS, self._seconds))

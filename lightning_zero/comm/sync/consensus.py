@@ -1,8 +1,7 @@
-"""Small exchanges by which ranks reach the same decision. All but `AllReduceMax` block the host: none is for a hot path.
+"""Small collectives by which the ranks reach the same decision, or notice that they have diverged.
 
-Notices when ranks are about to do different things, which would otherwise hang or blend their results.
-
-Meetings of the ranks' hosts that do not wait for their devices.
+`AllReduceMax`, and the `DesyncCheck` that is built on it, need not block the host. The others do, though
+`TimedAllReduce` does not wait for the work that is queued on the device.
 """
 
 from __future__ import annotations
@@ -28,7 +27,7 @@ from lightning_zero.errors import RanksAbsentError, SetupError
 
 
 class AllReduceMax:
-    """The largest of the ranks' integers, position by position. The host waits only if it reads the result."""
+    """An asynchronous all-reduce of the ranks' integers to their elementwise maxima. Only `read` waits for a GPU."""
 
     def __init__(self, values: Sequence[int], device: torch.device, group: dist.ProcessGroup | None = None) -> None:
         host = torch.frombuffer(array("q", values), dtype=torch.int64)
@@ -59,9 +58,8 @@ class AllReduceMax:
 def gather_objects(value: Any, device: torch.device, group: dist.ProcessGroup | None = None) -> list[Any]:
     values = [value] * dist.get_world_size(group)
     if len(values) > 1 and not is_fake_backend():
-        with (
-            torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
-        ):  # it uses the current one
+        # `all_gather_object` uses the current CUDA device.
+        with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
             dist.all_gather_object(values, value, group)
     return values
 
@@ -77,7 +75,7 @@ def on_any_rank(flag: bool, device: torch.device, group: dist.ProcessGroup | Non
 
 
 def fresh_name(device: torch.device, group: dist.ProcessGroup) -> str:
-    """For the ranks' keys in the store, which outlives a restarted job."""
+    """Agree on a random prefix for keys in the store, which may still hold the keys from before a restart."""
     return f"lightning_zero/{AllReduceMax([secrets.randbits(62)], device, group).read()[0]}"
 
 
@@ -95,7 +93,7 @@ def first_failure(message: str | None, device: torch.device, group: dist.Process
 def fail_together(describe: Callable[[Exception], str], device: torch.device | None) -> Iterator[None]:
     """If the block raises on any rank, raise a `SetupError` with `describe(error)` on all of them.
 
-    With None for `device`, the other ranks cannot be asked, and only this rank's error is raised.
+    Pass None for `device` if the ranks cannot communicate. Only this rank's own error is then raised.
     """
     cause: Exception | None = None
     try:
@@ -110,21 +108,22 @@ def fail_together(describe: Callable[[Exception], str], device: torch.device | N
 
 
 def is_fake_backend() -> bool:
-    """Whether the other ranks are only imagined, as in a unit test."""
+    """Whether torch's fake backend simulates the other ranks, as in a unit test."""
     return dist.get_backend() == "fake"
 
 
 class Claim(NamedTuple):
-    """Something that must be the same on every rank."""
+    """A value that must be the same on every rank, and the error message for when it is not."""
 
     value: bytes
     complaint: str
 
 
 class DesyncCheck:
-    """Before each backward pass and each step, every rank announces a few claims in one small all-reduce.
+    """Notices when ranks are about to run different collectives, which would hang or mix up their results.
 
-    Announcements all have one size, so they pair up even when the collectives that follow them would not.
+    Before each backward pass and each step, every rank announces a few claims in one small all-reduce. These all have
+    the same size, so they match even when the collectives that follow them would not.
     """
 
     SIZE = 3
@@ -137,11 +136,11 @@ class DesyncCheck:
 
     @property
     def is_waiting(self) -> bool:
-        """Whether an announcement may still be unanswered. On a GPU the last step's is never read."""
+        """Whether an announcement may still be in flight. On a GPU, that of the last step is never read."""
         return self._is_aborted or (self._pending is not None and not self._pending[0].is_done())
 
     def announce(self, *claims: Claim) -> None:
-        """The first claim tells which collectives follow."""
+        """Verify the previous announcement and start a new one. The first claim identifies the collectives to come."""
         self.verify()
         digests = [zlib.crc32(claim.value) for claim in claims] + [0] * (self.SIZE - len(claims))
         liveness.count(self._group)
@@ -150,12 +149,12 @@ class DesyncCheck:
         self._pending = maximum, claims
 
     def verify_before_blocking(self) -> None:
-        """Waiting for a CPU collective blocks the host, and there would be no later chance. On a GPU there is."""
+        """Verify at once on the CPU, where waiting for a mismatched collective would hang. A GPU can verify later."""
         if not streams.has_streams(self._device):
             self.verify()
 
     def verify(self) -> None:
-        """On a GPU this waits for the work that came before the announcement, not for what was queued since."""
+        """Raise if the ranks' last claims differ. On a GPU this waits only for work queued before the announcement."""
         if self._pending is not None:
             (maximum, claims) = self._pending
             self._pending = None
@@ -164,7 +163,7 @@ class DesyncCheck:
                 if extremes[index] != -extremes[index + self.SIZE]:
                     if index == 0 and streams.has_streams(self._device):
                         self._is_aborted = True
-                        self._group.abort()  # they are queued already, and would hold up the device for ever
+                        self._group.abort()  # mismatched collectives are queued already, and would hang the device
                     raise RuntimeError(claim.complaint)
 
 
@@ -201,7 +200,7 @@ def _completes(work: Any, device: torch.device, limit: timedelta) -> bool:
 
 
 class TimedAllReduce:
-    """Small all-reduces on a group and a stream of their own, so that no queued work stands before them."""
+    """Small all-reduces with a time limit. They have their own group and stream, so no queued work delays them."""
 
     def __init__(self, name: str, device: torch.device, timeout: timedelta) -> None:
         self._name = name
@@ -210,13 +209,17 @@ class TimedAllReduce:
         self._group = dist.new_group(timeout=timeout)
         self._stream = torch.cuda.Stream(device, priority=-1) if streams.has_streams(device) else None
         self._count = 0
-        self.failure: str | None = None  # after one, the ranks no longer agree on which round this is
+        self.failure: str | None = None  # it is final, since the ranks no longer agree on which round this is
         self.largest([0])  # NCCL connects on first use, and that cannot time out
 
     def largest(
         self, values: Sequence[int], limit: timedelta | None = None, explain: Callable[[str], str] = str
     ) -> list[int]:
-        """The largest of the ranks' values. If they don't all come within `limit`, raise `explain(who came)`."""
+        """Return the elementwise maxima of the ranks' values.
+
+        If some rank does not arrive within `limit`, raise `RanksAbsentError`. `explain` makes its message from a clause
+        that says which ranks arrived.
+        """
         if self.failure is not None:
             raise RanksAbsentError(self.failure)
         if self._group.size() == 1:
@@ -237,7 +240,7 @@ class TimedAllReduce:
             return tensor.tolist()
 
     def _note_waiting(self) -> None:
-        """Tell the store that this rank has come, so that a timeout can name the ranks that have not."""
+        """Record in the store that this rank has arrived, so that a timeout can name the ranks that have not."""
         with contextlib.suppress(RuntimeError):
             Store(self._name, BRIEF_SECONDS).append(self._key, f"{self._group.rank()},")
 

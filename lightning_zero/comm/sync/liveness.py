@@ -1,6 +1,7 @@
-"""How far a rank has come, in collectives. One that is ahead of another has passed the place where the other stands.
+"""Tells a slow rank from one that will never arrive, since in the store the two look alike.
 
-For ranks that wait in the store, where a killed rank looks like a slow one.
+`Progress` counts the collectives that a rank has started: a rank that is ahead of a waiting one has skipped the place
+where that one waits. `LivenessProbe` finds out whether a rank's process has ended.
 """
 
 from __future__ import annotations
@@ -20,18 +21,24 @@ _ignored: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
 
 
 def count(group: dist.ProcessGroup | None = None) -> None:
-    """Note a collective that this rank is about to start. NCCL keeps count itself; gloo's includes lone sends."""
+    """Count a collective that this rank is about to start.
+
+    NCCL keeps such a count itself. Gloo's is of no use, since it includes point-to-point sends.
+    """
     if isinstance(group := group or dist.group.WORLD, dist.ProcessGroup):
         _counts[group] = _counts.get(group, 0) + 1
 
 
 def ignore(group: dist.ProcessGroup) -> None:
-    """For a group whose collectives run in the background, and so say nothing of where a rank's program is."""
+    """Leave out a group whose collectives run in the background, and so say nothing of where a rank's program is."""
     _ignored.add(group)
 
 
 class Progress:
-    """Counts from its creation, since an earlier failure may have left the ranks' totals apart. For any thread."""
+    """Counts the collectives that this rank has started on each group. Any thread may use it.
+
+    It counts from its own creation, since an earlier failure may have left the ranks with different totals.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -51,19 +58,19 @@ class Progress:
         }
 
 
-_TAG = 2**31 - 2  # that nobody sends under
+_TAG = 2**31 - 2  # no rank sends under this tag
 _INTERVAL_SECONDS = 1.0
 
 
 class LivenessProbe:
-    """Of the next rank in a ring, so that each has one rank that asks after it. Only gloo can tell."""
+    """Checks whether one other rank is alive, which works only with gloo. Each rank probes the next in a ring."""
 
     def __init__(self, rank: int) -> None:
         self._rank = rank
         self._probed_at = time.monotonic()
 
     def loss(self) -> str | None:
-        """Words for it, if that rank has ended. Call it as often as you like: it looks once a second."""
+        """Return a message if that rank has ended. It probes at most once a second, however often it is called."""
         world = dist.group.WORLD
         if world is None or time.monotonic() < self._probed_at + _INTERVAL_SECONDS:
             return None

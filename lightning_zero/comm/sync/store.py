@@ -1,11 +1,7 @@
-"""Waits that end: for what can only be asked after, such as a key in the store or a collective on a device.
+"""Access to the job's key-value store, and polling, both with time limits.
 
-Notes that ranks leave for each other in the job's store. Unlike a collective, a note cannot pair up wrongly.
-
-A clean store for each start of a job.
-
-torchrun keeps one store through all restarts. A restarted rank that is quicker than its peer reads the dead peer's
-address there, and fails to connect. Hosts count restarts separately, so that count cannot tell the starts apart.
+Ranks leave messages for each other in the store because a key, unlike a collective, cannot be matched with the wrong
+call. `fresh_store` gives each restart of a job its own keys.
 """
 
 from __future__ import annotations
@@ -27,7 +23,7 @@ T = TypeVar("T")
 
 
 class Backoff(NamedTuple):
-    """In seconds. After `spin`, naps grow with the wait, so that they add about a tenth to it."""
+    """How long to sleep between polls, in seconds. After `spin`, each sleep is about a tenth of the wait so far."""
 
     shortest: float
     longest: float
@@ -35,11 +31,11 @@ class Backoff(NamedTuple):
 
 
 STORE = Backoff(0.001, 0.2)
-_DEVICE = Backoff(0.001, 0.001, spin=0.1)  # until the host goes on, the device may be idle
+_DEVICE = Backoff(0.001, 0.001, spin=0.1)  # poll often, since the device may be idle until the host goes on
 
 
 def backoff_loop(backoff: Backoff = STORE) -> Iterator[float]:
-    """The seconds waited so far, with a nap before the next. It never ends: the caller has the limit."""
+    """Yield the seconds waited so far, and sleep in between. It never ends, so the caller must enforce a limit."""
     start = time.monotonic()
     while True:
         yield (waited := time.monotonic() - start)
@@ -47,7 +43,7 @@ def backoff_loop(backoff: Backoff = STORE) -> Iterator[float]:
 
 
 def poll(ask: Callable[[], T], seconds: float, backoff: Backoff = STORE) -> T:
-    """The first answer that is true, or the one that was given once the time was up."""
+    """Call `ask` until it returns something true or the time is up, and return its last answer."""
     for waited in backoff_loop(backoff):
         if (answer := ask()) or waited >= seconds:
             break
@@ -55,26 +51,26 @@ def poll(ask: Callable[[], T], seconds: float, backoff: Backoff = STORE) -> T:
 
 
 def completes_on_device(work: Any, limit: timedelta) -> bool:
-    """A stream that waits cannot time out, and NCCL's `wait(timeout)` would tear the communicator down."""
+    """Poll `work` for up to `limit`. A stream's wait cannot time out, and NCCL's `wait(timeout)` aborts the group."""
     return bool(poll(work.is_completed, limit.total_seconds(), _DEVICE))
 
 
-BRIEF_SECONDS = 2.0  # for a rank that is on its way out
+BRIEF_SECONDS = 2.0  # the limit on a store call by a rank that is failing or exiting
 
 
 class StoreLostError(RuntimeError):
-    """The store has gone with the process that served it, or the link to it is down."""
+    """The process that served the store has ended, or the connection to it is down."""
 
 
 class Store:
-    """The keys under one name. Each call gives up after `seconds`: over a dead link the store's own never do."""
+    """The store's keys under one prefix. Each call gives up after `seconds`, as torch's never do on a dead link."""
 
     def __init__(self, name: str, seconds: float) -> None:
         self._store = dist.PrefixStore(name, _private_torch.default_store())
         self._seconds = seconds
 
     def read(self, key: str) -> str:
-        """The value, or "" if there is none."""
+        """Return the value, or "" if there is none."""
         return self._ask(lambda: self._store.get(key).decode() if self._store.check([key]) else "")
 
     def write(self, key: str, value: str) -> None:
@@ -84,7 +80,7 @@ class Store:
         self._ask(lambda: self._store.append(key, value))  # type: ignore[attr-defined]
 
     def claim(self, key: str, value: str) -> str:
-        """Write unless another rank has, and return what stands."""
+        """Write the value unless the key already has one, and return the value that it ends up with."""
         return self._ask(lambda: self._store.compare_set(key, "", value).decode())
 
     def add(self, key: str, amount: int) -> int:
@@ -117,14 +113,18 @@ def store_outlives_ranks() -> bool:
 
 
 def fresh_store(rank: int, size: int, timeout: timedelta | None) -> dist.Store:
-    """torchrun's store, under a prefix that only the ranks of this start know. Every rank calls it."""
+    """Return torchrun's store under a prefix that is new for this start of the job. Every rank calls it.
+
+    torchrun keeps one store through all restarts. A restarted rank that is quicker than its peer would read the dead
+    peer's address there, and fail to connect. Hosts count restarts separately, so that count cannot be the prefix.
+    """
     timeout = timeout or dist.constants.default_pg_timeout
     store, _, _ = next(dist.rendezvous("env://", rank, size, timeout=timeout))
     return dist.PrefixStore(_hand_out_prefix(store, size, timeout) if rank == 0 else _ask_for_prefix(store), store)
 
 
 def _ask_for_prefix(store: dist.Store) -> str:
-    """The answer comes under a key that is new, so it cannot be an old one."""
+    """Ask rank 0 for the prefix. It answers under a new random key, so the answer cannot be from an earlier start."""
     own_key = _new_key()
     store.append(_GREETINGS, f"{own_key} ")  # type: ignore[attr-defined]
     prefix = store.get(own_key).decode()

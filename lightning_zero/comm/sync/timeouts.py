@@ -8,16 +8,18 @@ from dataclasses import dataclass
 from datetime import timedelta
 
 RANK_TIMEOUT = timedelta(seconds=20)  # the default of the `rank_timeout` argument
-ALONE_SECONDS = 20.0  # for which rank 0 waits at a monitored barrier that no other rank has reached
+ALONE_SECONDS = 20.0  # how long rank 0 waits at a monitored barrier that no other rank has reached
 _TRAINING_FACTOR = 3  # in training, a late rank is more likely to be loading data than to be missing
 
 
 @dataclass(frozen=True)
 class Timeouts:
+    """The time limits that follow from the user's `rank_timeout`."""
+
     rank_timeout: timedelta = RANK_TIMEOUT
 
     def for_forward(self, trains: bool, waits_for_rank_0: bool = False) -> timedelta | None:
-        """The limit for a forward pass that needs other ranks.
+        """Return the limit for a forward pass that needs other ranks.
 
         Args:
             trains: Whether the pass records gradients.

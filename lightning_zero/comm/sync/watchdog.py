@@ -1,4 +1,4 @@
-"""A thread that follows the other ranks' news while this one trains, or is stuck in a collective."""
+"""The watchdog thread, which polls the store for other ranks' failures, even while its rank is in a collective."""
 
 from __future__ import annotations
 
@@ -16,25 +16,27 @@ from lightning_zero.comm.sync.liveness import Progress
 from lightning_zero.comm.sync.store import BRIEF_SECONDS, Store, StoreLostError
 
 POLL_SECONDS = 1.0
-LAST_SECONDS = 10.0  # in which a rank may notice a failure by itself, and clean up
+LAST_SECONDS = 10.0  # the grace period in which a rank may notice a failure by itself, and clean up
 
 _FAILURE_KEY = "failure"
 
 
 class MonitoredRun(Protocol):
+    """What the watchdog needs to know about the run."""
+
     @property
     def is_running(self) -> bool:
-        """False once this rank deals with an exception of its own."""
+        """False once this rank is handling an exception of its own."""
 
     @property
     def needs_all(self) -> bool:
-        """No rank can finish now, so the loss of the store is a failure too."""
+        """True while no rank can have finished, so that losing the store means that a rank has failed."""
 
 
 class Watchdog:
-    """Tells a rank that waits at a roll call when this one is past it, and ends this one if another has failed.
+    """Ends this process if another rank has failed, and fails a `MonitoredBarrier` that this rank has skipped.
 
-    Nothing can interrupt a collective, and NCCL may not notice a lost peer before its timeout: hence the hard exit.
+    Nothing can interrupt a collective, and NCCL may not notice a lost peer before its timeout, hence the hard exit.
     `LIGHTNING_ZERO_WATCHDOG=0` in the environment turns that exit off.
     """
 
@@ -56,7 +58,7 @@ class Watchdog:
         self._thread.join(BRIEF_SECONDS)
 
     def report(self, failure: str) -> str | None:
-        """Make this rank's failure known. Return another's, if that came first and differs."""
+        """Publish this rank's failure. Return another rank's, if that came first and differs."""
         own = f"Rank {self._rank} failed first, with {failure}"
         with contextlib.suppress(RuntimeError):
             if not (first := self._brief.claim(_FAILURE_KEY, own)).endswith(failure):
@@ -80,12 +82,12 @@ class Watchdog:
             os._exit(1)
 
     def _pause(self, seconds: float) -> bool:
-        """Return whether there is still a run to watch over."""
+        """Sleep, and return whether there is still a run to watch."""
         return not self._stopped.wait(seconds) and self._run.is_running
 
     def _answer_barrier(self) -> None:
         if (notice := self._store.read(WAITING_KEY)) != self._answered:
             number, rank, position = json.loads(notice)
-            if self._progress.is_past(position):  # if it came to that call, the verdict stands already
+            if self._progress.is_past(position):  # if this rank did reach that barrier, its verdict is already set
                 self._store.claim(verdict_key(number), f"rank {rank} came, and rank {self._rank} went on without it")
                 self._answered = notice
