@@ -1,4 +1,4 @@
-"""Error feedback: what quantization has left out of a bucket's gradients, which the next reduction makes up for."""
+"""Error feedback for int8 gradients: what quantization drops from one reduction is added to the next."""
 
 from __future__ import annotations
 
@@ -12,10 +12,16 @@ from lightning_zero.core.layout import Bucket, ParamShard
 
 
 class ErrorFeedback:
-    """Each rank has errors of its own. A checkpoint has what they add up to, which suits any number of ranks."""
+    """Tracks the quantization errors of one bucket.
+
+    Each rank has errors of its own. A checkpoint stores their combined effect, which suits any number of ranks.
+    """
 
     def __init__(self, bucket: Bucket, link: QuantizedCollectives, divisor: int | None) -> None:
-        """With a `divisor` the errors span the bucket. Without, they span a chunk, and the hosts' are averaged."""
+        """With a `divisor`, the errors span the whole bucket.
+
+        Without one (hybrid sharding), they span this rank's bucket shard, and are averaged across hosts.
+        """
         assert link.errors is not None
         self._bucket = bucket
         self._link = link
@@ -31,7 +37,7 @@ class ErrorFeedback:
         return cls(bucket, link, divisor if link is collectives else None)
 
     def begin_pass(self, accumulates: bool, accumulating: bool) -> None:
-        """Gradients that were thrown away, as after an overflow, take their errors with them."""
+        """Clear the errors if their gradients were discarded without a step, as after an overflow."""
         if self._awaits_step and not accumulates:
             self.clear()
         self._awaits_step = not accumulating
@@ -46,12 +52,12 @@ class ErrorFeedback:
         self._awaits_step = False
 
     def move_to_cpu(self) -> None:
-        """Once training is over."""
+        """Free the device memory once training is over. The errors can still be saved."""
         self._errors = self._errors.cpu()
         self._link.errors = None
 
     def unsent(self) -> Tensor:
-        """This rank's chunk of what the averaged gradients have lacked so far. Every rank calls it."""
+        """Return this rank's bucket shard of the error in the averaged gradients. Every rank must call it."""
         exact = self._link.exact
         errors = self._errors.to(self._link.device, torch.float32)
         bucket_shard = errors if self._divisor is None else errors.new_empty(self._bucket.shard_numel)

@@ -1,6 +1,6 @@
 """Ties one model to its optimizers, and keeps the two consistent while users change either.
 
-DDP's broadcast of buffers, for a model that has no wrapper.
+The model has no wrapper, so `BufferHook` takes over DDP's broadcast of buffers.
 """
 
 from __future__ import annotations
@@ -33,19 +33,22 @@ from lightning_zero.core.params.sharded import ShardedParameters
 from lightning_zero.core.placement import placement, split_of
 from lightning_zero.core.settings import OptimizerKind, Settings
 
-engines: weakref.WeakKeyDictionary[nn.Module, Engine] = weakref.WeakKeyDictionary()  # those that outlive a Trainer
+# The engines that outlive a Trainer run, or that `shard()` made.
+engines: weakref.WeakKeyDictionary[nn.Module, Engine] = weakref.WeakKeyDictionary()
 
 
 def places_model(module: nn.Module, settings: Settings) -> bool:
-    """Whether the engine itself brings the model to its device, so that it is never whole there."""
+    """Whether the engine itself moves the model to its device, so that the full model is never there."""
     return settings.stage == 3 or (any(map(split_of, module.parameters())) and has_meta_tensors(module))
 
 
 class Engine:
-    """Every rank builds one, and makes the same calls on it.
+    """Owns the gradient buckets, optimizer shards and parameter storage of one model.
+
+    Every rank builds one, and must make the same calls on it.
 
     Attributes:
-        listening: Whether a backward pass is part of training. Others stay on their rank.
+        listening: Whether backward passes are part of training. If not, their gradients are not reduced.
         syncing: False inside `no_sync`.
         after_reduction: Runs at the end of each backward pass in which DDP would reduce.
     """
@@ -59,7 +62,7 @@ class Engine:
         weights: Mapping[str, Any] | None = None,
         gradients_for: GradBucketFactory = FullGradBucket,
     ) -> None:
-        """`gradients_for` makes the buckets whose gradients stay whole."""
+        """`gradients_for` builds the `GradBucket` of each bucket whose dense gradients are not sharded."""
         if settings.stage == 3:
             _private_torch.STAGE_3.check()
         places = places_model(module, settings)
@@ -70,12 +73,12 @@ class Engine:
         self.optimizers: dict[Optimizer, OptimizerKind] = {}
         self.listening = self.syncing = True
         self.after_reduction: Callable[[], None] = lambda: None
-        self.module = weakref.ref(module)  # so that a table of engines by module can forget both
+        self.module = weakref.ref(module)  # weak, or the entry in `engines` would keep its own key alive
         self.has_buffers = settings.broadcast_buffers and bool(replicas.synchronized_buffers(module))
         self._access = GradientAccess(full=True, norms=False)
         self._shards: dict[Optimizer, OptimizerShards] = {}
         self._infos: list[ParamInfo] = []
-        self._dormant: list[ParamInfo] = []  # frozen so far
+        self._dormant: list[ParamInfo] = []  # parameters that have been frozen from the start
         self._addresses: list[int] = []
         self._grouping: list[list[int]] | None = None
         self._watcher = BackwardWatcher(self._begin_backward)
@@ -108,7 +111,7 @@ class Engine:
 
     @contextmanager
     def updating(self) -> Iterator[None]:
-        """The context of an optimizer's step."""
+        """Wrap an optimizer step: catch up with the user's changes, and give the step raw parameter access."""
         self._watcher.settle()
         with self.parameters.updating():
             self.refresh()
@@ -120,14 +123,14 @@ class Engine:
         for info in self._infos:
             if info.planned and id(info.parameter) in originals:
                 full = originals[id(info.parameter)].to(self.comm.device)
-                is_split = full.shape == info.parameter.shape  # if the model was split before the cast
+                is_split = full.shape == info.parameter.shape  # a local slice, if it was split before the cast
                 among = placement(info.parameter)._replicas if is_split else None
                 replicas.broadcast_from_rank_0([full], self.comm, among)
                 for shards in self._shards.values():
                     shards.set_master(info.parameter, full)
 
     def set_optimizers(self, optimizers: Mapping[Optimizer, OptimizerKind], access: GradientAccess) -> None:
-        """Shard these, and let go of any others."""
+        """Shard these optimizers, and detach from any that were set earlier and are not among them."""
         for optimizer in [optimizer for optimizer in self._shards if optimizer not in optimizers]:
             self._shards.pop(optimizer).detach()
         needs_shards = self.comm.size > 1 or self.parameters.is_sharded or self.settings.master_weights
@@ -168,7 +171,7 @@ class Engine:
             replicas.broadcast_from_rank_0(replicas.synchronized_buffers(module).values(), self.comm)
 
     def release_optimizers(self) -> None:
-        """It does not communicate, since it also runs after one rank's exception."""
+        """Drop the optimizers and buckets. This must not communicate: it also runs after one rank's exception."""
         self.parameters.reshard()
         for gradients in self.plan.buckets:
             gradients.drop()
@@ -179,7 +182,7 @@ class Engine:
         self.optimizers = {}
 
     def close(self) -> None:
-        """Leave a plain module behind. At stage 3 every rank calls it."""
+        """Turn the model back into a plain module. At stage 3 every rank must call it."""
         self.release_optimizers()
         self._watcher.close()
         self.parameters.close()
@@ -262,7 +265,7 @@ class Engine:
     # The backward pass
 
     def _begin_backward(self) -> BackwardPass:
-        """The autograd hooks call this at the first gradient of each pass."""
+        """Choose how to handle a backward pass. The autograd hooks call this when the pass begins."""
         if not self.listening:
             return self.parameters.local_backward()
         if not (self.syncing or self.reduces_every_backward):  # stage 1 accumulates on each rank, as DDP does
@@ -289,10 +292,10 @@ class Engine:
 
 
 class BufferHook:
-    """Broadcasts before a training forward pass, when DDP would.
+    """A forward pre-hook that broadcasts rank 0's buffers before a training forward pass, when DDP would.
 
-    Any other forward pass may run on one rank alone, or compiled, and must not communicate. It finds rank 0's buffers
-    in place all the same, since they are also sent when a backward pass ends.
+    Any other forward pass may run on one rank alone, or be compiled, and must not communicate. It still sees rank 0's
+    buffers, since they are also broadcast when a backward pass ends.
     """
 
     def __init__(self, engine: Engine) -> None:
@@ -314,5 +317,5 @@ class BufferHook:
             self._due = True
 
     def __reduce__(self) -> Any:
-        """A copy of the model is a plain one: it gets a hook that hands back its arguments, and needs no import."""
+        """Give a copied or pickled model a no-op hook, which can be loaded without importing this package."""
         return getattr, ({}, "get")

@@ -1,4 +1,4 @@
-"""A bucket's tensors in the form that the collectives take."""
+"""Packs a bucket's tensors into the 1-D segments that the collectives take."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ from lightning_zero.core.layout import LARGE_BYTES, Bucket
 
 
 class FlatBuffer:
-    """Turns one tensor per member into segments, and back.
+    """Turns one tensor per bucket entry into segments, and back.
 
-    A *direct* member travels from where it lies. The others are copied through a staging buffer that has memory only
-    between `pack` and `release`; the views into it are made once, since they would cost more than the copies.
+    A *direct* entry is sent from its own memory. The others are *staged*: copied through a buffer that has memory only
+    between `pack` and `release`. The views into it are made once, since making them costs more than the copies.
     """
 
     def __init__(self, bucket: Bucket, collectives: Collectives, dtype: torch.dtype | None = None) -> None:
@@ -61,7 +61,10 @@ class FlatBuffer:
                 self._segments.append(self._staging[start:offset])
 
     def pack(self, tensors: Sequence[Tensor | None], positions: Iterable[int] | None = None) -> list[Tensor]:
-        """Segments for `tensors`, with zeros for None. If `positions` are given, only those staged ones are copied."""
+        """Return the segments for `tensors`, with zeros for each None.
+
+        If `positions` is given, only those staged entries are copied, and the rest of the buffer is uninitialized.
+        """
         self._staging.untyped_storage().resize_(self._staging.nbytes)
         if positions is None:
             positions = [position for position in self.staged if tensors[position] is not None]
@@ -79,7 +82,7 @@ class FlatBuffer:
         return self._staging.new_zeros(layout.numel) if tensor is None else layout.flatten(tensor.to(self.dtype))
 
     def unpack(self, tensors: Sequence[Tensor], positions: Sequence[int]) -> None:
-        """Copy these staged members back into `tensors`, and release."""
+        """Copy the staged entries at `positions` back into `tensors`, and free the staging buffer."""
         if positions:
             views = [self._views[position] for position in positions]
             _private_torch.foreach_copy_([tensors[position] for position in positions], views)
@@ -92,7 +95,7 @@ class FlatBuffer:
 def gather_full(
     bucket: Bucket, param_shards: Sequence[Tensor | None], dtype: torch.dtype, collectives: Collectives
 ) -> list[Tensor]:
-    """Whole tensors, one per member, from every rank's pieces. They are views of one new buffer."""
+    """All-gather the parameter shards into one full tensor per entry. The results are views of one new buffer."""
     flat = torch.zeros(bucket.size, dtype=dtype, device=collectives.device)
     bucket_shard = flat[bucket.bounds[bucket.rank] :]
     for param_shard, tensor in zip(bucket.param_shards, param_shards, strict=True):

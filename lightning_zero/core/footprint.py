@@ -1,4 +1,4 @@
-"""What a layout costs each rank, in memory and in traffic. Arithmetic only: nothing is allocated or sent."""
+"""Estimates what a bucket layout costs each rank, in memory and in traffic. Nothing is allocated or sent."""
 
 from __future__ import annotations
 
@@ -42,11 +42,12 @@ _STATE_TENSORS: dict[str, Callable[[Mapping[str, Any]], int]] = {
 
 @dataclass(frozen=True)
 class Footprint:
-    """Bytes on the rank that holds most.
+    """The memory and traffic, in bytes, of the rank that holds the most.
 
     Attributes:
-        gradients: With the errors that compression keeps.
-        optimizer_state: With the masters and exact copies. None if an optimizer keeps state of unknown size.
+        gradients: Includes the error feedback of compression.
+        optimizer_state: Includes the masters, and the copies of the weights that compression keeps. None if an
+            optimizer keeps state of unknown size.
         traffic: What a rank sends per optimizer step.
         link_traffic: How much of that goes to other hosts. None unless `shard_size` tells what a host is.
     """
@@ -64,18 +65,18 @@ class Footprint:
 
 @dataclass(frozen=True)
 class ModelState:
-    """What there is to hold.
+    """The sizes of a model's parameters and optimizer state.
 
     Attributes:
-        parameter_bytes: Of this rank's model, with the parameters that are in no bucket.
-        state_tensors: By member key, how many tensors of its size its optimizers keep. None if that is unknown.
+        parameter_bytes: The size of this rank's model before sharding, including parameters that are in no bucket.
+        state_tensors: By entry key, how many tensors of the entry's size its optimizers keep. None if that is unknown.
     """
 
     layout: Sequence[Bucket]
     parameter_bytes: int
     state_tensors: Mapping[int, int] | None
     master_weights: bool = False
-    other_slices_bytes: int = 0  # of split parameters
+    other_slices_bytes: int = 0  # the slices of split parameters that other ranks hold
 
     @property
     def training(self) -> list[Bucket]:
@@ -91,7 +92,7 @@ class ModelState:
 
 @dataclass(frozen=True)
 class Regime:
-    """How the ranks train."""
+    """The training settings that affect the footprint."""
 
     stage: int
     world_size: int
@@ -105,7 +106,7 @@ class Regime:
         return bucket.is_sharded and (not self.full_gradients or bucket.entries[0].replicas is not None)
 
     def copies(self, bucket: Bucket) -> int:
-        """How many hosts have each chunk."""
+        """How many hosts have a copy of each bucket shard."""
         replicas = bucket.entries[0].replicas
         return (replicas.size if replicas else self.world_size) // _shard_group(bucket)
 
@@ -131,7 +132,7 @@ def sharded_footprint(model: ModelState, regime: Regime) -> Footprint:
 
 
 def ddp_footprint(model: ModelState, world_size: int) -> Footprint:
-    """Everything whole, the masters too, and one all-reduce per step."""
+    """The footprint under DDP: every tensor is full, the masters too, and there is one all-reduce per step."""
     entries = [(m, len(m.replicas.groups) if m.replicas else 1) for bucket in model.training for m in bucket.entries]
     gradients = sum(parts * entry.layout.nbytes for entry, parts in entries)
     state = sum(parts * entry.layout.numel * model.state_per_element(entry) for entry, parts in entries)
@@ -140,7 +141,7 @@ def ddp_footprint(model: ModelState, world_size: int) -> Footprint:
 
 
 def parameter_bytes(module: nn.Module) -> tuple[int, int]:
-    """Of this rank's parameters, and of the parts that other ranks have."""
+    """Return the size of this rank's parameters, and what the split ones lack of their full size."""
     own = others = 0
     for parameter in module.parameters():
         split = split_of(parameter)
@@ -150,7 +151,7 @@ def parameter_bytes(module: nn.Module) -> tuple[int, int]:
 
 
 def unit_bytes(layout: Sequence[Bucket]) -> list[int]:
-    """The size of each unit while it is gathered, the largest first."""
+    """The size of each unit while it is unsharded, the largest first."""
     sizes: dict[int, int] = {}
     for bucket in layout:
         if bucket.unit is not None:
@@ -199,14 +200,14 @@ def _full_bytes(bucket: Bucket) -> int:
 
 
 def _shard_bytes(bucket: Bucket) -> np.ndarray:
-    """Per rank, with the padding."""
+    """The size of each rank's bucket shard, including padding."""
     return np.diff(bucket.bounds) * bucket.dtype.itemsize
 
 
 def _gradient_bytes(bucket: Bucket, regime: Regime) -> np.ndarray | int:
     if not regime.shards_gradients(bucket):
         return _full_bytes(bucket)
-    accumulates_full = regime.stage == 1 and regime.accumulation > 1  # the chunk stays allocated meanwhile
+    accumulates_full = regime.stage == 1 and regime.accumulation > 1  # the bucket shard stays allocated too
     return _shard_bytes(bucket) + (_full_bytes(bucket) if accumulates_full else 0)
 
 
@@ -217,7 +218,7 @@ def _error_bytes(bucket: Bucket, regime: Regime) -> np.ndarray | int:
 
 
 def _copy_bytes(bucket: Bucket, model: ModelState, regime: Regime) -> np.ndarray | int:
-    """A quantized update keeps its chunk as it was sent, and exactly, unless the masters are that."""
+    """A quantized update keeps its bucket shard twice: as sent, and exactly. Masters replace the exact copy."""
     if not regime.quantizes_weights(bucket):
         return 0
     copies = 1 if model.master_weights and bucket.dtype in SIXTEEN_BITS else 2
@@ -225,7 +226,7 @@ def _copy_bytes(bucket: Bucket, model: ModelState, regime: Regime) -> np.ndarray
 
 
 def _state_bytes(bucket: Bucket, model: ModelState) -> np.ndarray | int:
-    """State is kept per piece, so the padding has none."""
+    """Optimizer state is kept per parameter shard, so the padding has none."""
     below_offsets = np.cumsum([0, *(m.layout.numel * model.state_per_element(m) for m in bucket.entries)])
     if not bucket.is_sharded:
         return int(below_offsets[-1])
@@ -233,10 +234,10 @@ def _state_bytes(bucket: Bucket, model: ModelState) -> np.ndarray | int:
 
 
 def _traffic(model: ModelState, regime: Regime) -> tuple[int, int | None]:
-    """In all, and between hosts."""
+    """Return the bytes that a rank sends per step: in total, and to other hosts."""
     reduces_every_backward = regime.stage > 1 and any(map(regime.shards_gradients, model.training))
     reductions = regime.accumulation if reduces_every_backward else 1
-    by_size: Counter[int] = Counter()  # of the group
+    by_size: Counter[int] = Counter()  # bytes by the size of the shard group
     for bucket in model.layout:
         reduced = reductions * _reduced_bytes(bucket, regime) if bucket.entries[0].trains else 0
         width = _QUANTIZED_WIDTH if regime.quantizes_weights(bucket) else bucket.dtype.itemsize
@@ -253,7 +254,7 @@ def _reduced_bytes(bucket: Bucket, regime: Regime) -> float:
 
 
 def _crossing_bytes(bucket: Bucket, regime: Regime, reductions: int) -> int:
-    """An all-reduce of a chunk, which for sharded gradients waits for the last micro-batch."""
+    """Hosts all-reduce each bucket shard. Sharded gradients do so only after the last micro-batch."""
     shard_bytes = bucket.size / _shard_group(bucket) * _gradient_width(bucket, regime, regime.quantizes(bucket))
     return _sent(int(2 * shard_bytes), regime.copies(bucket)) * (1 if regime.shards_gradients(bucket) else reductions)
 
@@ -264,10 +265,10 @@ def _gradient_width(bucket: Bucket, regime: Regime, quantized: bool) -> float:
 
 
 def _gathers(bucket: Bucket, regime: Regime) -> int:
-    """Per step: a unit for each forward and backward pass, and other sharded parameters after their update."""
+    """Count the all-gathers per step: one per forward and backward pass for a unit, else one if it is sharded."""
     return 2 * regime.accumulation if bucket.unit is not None else int(bucket.is_sharded)
 
 
 def _sent(buffer_bytes: int, world_size: int) -> int:
-    """To scatter or gather a buffer, a rank sends all but one chunk of it."""
+    """To reduce-scatter or all-gather a buffer, a rank sends all but one shard of it."""
     return buffer_bytes * (world_size - 1) // world_size

@@ -1,7 +1,7 @@
 """Keeps glibc's heap from growing with the number of units.
 
-Small tensors that live until backward settle in the holes that large, short-lived ones leave, so each unit needs new
-memory. The holes stay resident until the heap is trimmed.
+Small tensors that live until the backward pass fragment the space that large, short-lived ones free, so each unit
+needs new memory. The free space stays resident until the heap is trimmed.
 """
 
 from __future__ import annotations
@@ -18,6 +18,8 @@ _GROWTH_BETWEEN_COUNTS = 8 * 2**20
 
 
 class _MallocInfo(ctypes.Structure):
+    """The `struct mallinfo2` of glibc."""
+
     _fields_ = tuple(
         (name, ctypes.c_size_t)
         for name in (
@@ -41,11 +43,15 @@ def libc() -> Any:
 
 
 class HeapTrimmer:
-    """Counting the heap walks all its holes, whose number grows with the model. So it is done only after growth."""
+    """Calls `malloc_trim` when too much freed memory is still resident.
+
+    Measuring the heap walks all its free blocks, whose number grows with the model. So it is measured only after
+    resident memory has grown.
+    """
 
     def __init__(self) -> None:
         self._least_waste = sys.maxsize
-        self._least_resident = 0  # since the last count
+        self._least_resident = 0  # since the heap was last measured
 
     def trim_if_wasteful(self) -> None:
         if not hasattr(libc(), "mallinfo2"):

@@ -1,7 +1,6 @@
-"""Which parameters travel together, and which rank owns what. Arithmetic only: nothing is allocated or sent.
+"""Decides which parameters share a bucket, and which rank owns which elements. Nothing is allocated or sent.
 
-Note [Terms]: a *bucket* is a list of parameters, its *members*, laid end to end in memory order. Its *bounds* cut it
-into one *chunk* per rank. The part of a member that lies in a rank's chunk is that rank's *piece* of it.
+A bucket's entries lie end to end, each in its own memory order. The bucket's *bounds* cut it into bucket shards.
 """
 
 from __future__ import annotations
@@ -22,26 +21,28 @@ from lightning_zero.comm.mesh import Partition, shard_groups
 
 SIXTEEN_BITS = (torch.bfloat16, torch.float16)
 ALIGNMENT = 8  # elements; CUDA's fused kernels vectorize only over aligned pointers
-LARGE_BYTES = 2**18  # from here on, a message of its own costs less than a copy
+LARGE_BYTES = 2**18  # from this size on, sending a tensor separately costs less than copying it
 
 
 class Sharding(IntEnum):
-    """How a parameter's update is shared out. Where two optimizers disagree, the larger value serves both."""
+    """How a parameter's update is divided among ranks. If two optimizers disagree, the larger value suits both."""
 
-    SLICED = 0  # cut anywhere
-    OWNED = 1  # whole, on one rank
-    REPLICATED = 2  # whole, on every rank
-    SPARSE = 3  # whole, on every rank, from sparse gradients
+    SLICED = 0  # cut at any element
+    OWNED = 1  # updated in full by one rank
+    REPLICATED = 2  # updated in full by every rank
+    SPARSE = 3  # updated in full by every rank, from sparse gradients
 
 
 class TensorLayout(NamedTuple):
+    """The shape, strides and dtype of a dense tensor."""
+
     shape: tuple[int, ...]
     stride: tuple[int, ...]
     dtype: torch.dtype
 
     @classmethod
     def of(cls, tensor: Tensor) -> TensorLayout:
-        """A tensor's layout; for one with gaps or overlaps, that of its gradient."""
+        """Return the tensor's layout. One with gaps or overlaps gets a contiguous layout, as its gradient does."""
         stride = tensor.stride() if is_dense(tensor) else torch.empty(tensor.shape, device="meta").stride()
         return cls(tuple(tensor.shape), stride, tensor.dtype)
 
@@ -64,31 +65,33 @@ class TensorLayout(NamedTuple):
 
 
 class BucketEntry(NamedTuple):
-    """A parameter, as the layout sees it. Only members of one family share a bucket."""
+    """A parameter, as the layout sees it. Entries share a bucket only if they differ just in key, shape and strides."""
 
     key: int
     layout: TensorLayout
     sharding: Sharding
     optimizer_ids: tuple[int, ...]  # the optimizers that hold it
     unit: int | None = None  # at stage 3, the unit with which its values are gathered
-    trains: bool = True  # only a unit has members that do not
+    trains: bool = True  # False only for a unit's frozen parameters
     replicas: Partition | None = None  # the ranks that have the same values; None for all
-    divisor: int | None = None  # of their summed gradient; None for the world size
+    divisor: int | None = None  # divides the sum of their gradients; None for the world size
 
 
 class ParamShard(NamedTuple):
-    position: int  # of the member in its bucket
+    """Locates one parameter shard, both in its flattened parameter and in this rank's bucket shard."""
+
+    position: int  # the index of the entry in its bucket
     layout: TensorLayout
-    start: int  # in the member
+    start: int  # in the flattened entry
     stop: int
-    shard_offset: int
+    shard_offset: int  # where it starts in the bucket shard
 
     @property
     def is_full(self) -> bool:
         return self.stop - self.start == self.layout.numel
 
     def of_full(self, tensor: Tensor) -> Tensor:
-        """This piece of a tensor that has the member's shape. A whole member keeps that shape; a part is 1-D."""
+        """Take this shard from a tensor of the entry's shape. It is 1-D, unless it covers the entire entry."""
         flat = self.layout.flatten(tensor)
         return self.layout.view(flat) if self.is_full else flat[self.start : self.stop]
 
@@ -100,6 +103,8 @@ class ParamShard(NamedTuple):
 
 @dataclass(frozen=True)
 class Bucket:
+    """The layout of one bucket. `rank` is this rank's position in the group that shards it."""
+
     entries: tuple[BucketEntry, ...]
     bounds: tuple[int, ...] = field(repr=False)
     rank: int
@@ -117,7 +122,7 @@ class Bucket:
 
     @property
     def arrangement(self) -> tuple[object, ...]:
-        """Equal for buckets whose chunks hold the same elements."""
+        """A value that is equal for two buckets if their bucket shards hold the same elements."""
         return self.bounds, *((entry.key, entry.layout) for entry in self.entries)
 
     @property
@@ -134,7 +139,7 @@ class Bucket:
 
     @property
     def size(self) -> int:
-        """In elements, with the padding at its end."""
+        """The number of elements, including the padding at the end."""
         return self.bounds[-1]
 
     @property
@@ -143,12 +148,12 @@ class Bucket:
 
     @cached_property
     def offsets(self) -> tuple[int, ...]:
-        """Where each member starts, and where the last one ends."""
+        """Where each entry starts, and where the last one ends."""
         return tuple(accumulate((entry.layout.numel for entry in self.entries), initial=0))
 
     @cached_property
     def param_shards(self) -> tuple[ParamShard, ...]:
-        """This rank's."""
+        """The parameter shards that lie in this rank's bucket shard."""
         low, high = self.bounds[self.rank : self.rank + 2]
         param_shards = []
         for position, entry in enumerate(self.entries):
@@ -163,7 +168,7 @@ class Bucket:
 def plan_buckets(
     entries: Sequence[BucketEntry], bucket_bytes: int, rank: int, world_size: int, shard_size: int | None = None
 ) -> list[Bucket]:
-    """Buckets for members that are listed in the order their gradients come, in the order they fill up."""
+    """Group entries, given in the order of their gradients, into buckets, returned in the order they fill up."""
     seats: dict[Partition | None, tuple[int, int]] = {}
     owners: dict[int, int] = {}
     for replicas in dict.fromkeys(entry.replicas for entry in entries):
@@ -190,7 +195,7 @@ def _runs(entries: Iterable[BucketEntry], bucket_bytes: int) -> list[list[Bucket
     filling: dict[Hashable, tuple[list[BucketEntry], int]] = {}
     for entry in entries:
         kind = entry.layout.dtype, *entry[2:]  # all but its key and shape
-        nbytes = entry.layout.nbytes if entry.unit is None else 0  # a unit travels in one piece
+        nbytes = entry.layout.nbytes if entry.unit is None else 0  # the size limit does not apply to a unit
         if nbytes >= bucket_bytes or entry.sharding is Sharding.SPARSE:
             runs.append([entry])  # alone, it needs no packing
             continue
@@ -204,7 +209,7 @@ def _runs(entries: Iterable[BucketEntry], bucket_bytes: int) -> list[list[Bucket
 
 
 def _balance(entries: Iterable[BucketEntry], world_size: int) -> dict[int, int]:
-    """An owner for each member: the largest goes first, to the rank that has least."""
+    """Choose an owner for each entry, by key: the largest goes first, to the rank that has least."""
     loads = [(0, rank) for rank in range(world_size)]
     owners = {}
     for entry in sorted(entries, key=lambda entry: (-entry.layout.nbytes, entry.key)):

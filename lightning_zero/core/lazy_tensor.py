@@ -1,11 +1,8 @@
-"""Where a rank's values lie in a whole tensor.
+"""Reads only the needed regions of a checkpoint's tensors, so that no rank has to load them in full.
 
-Note [Blocks]: a piece is a stretch of memory, of a part or of a whole tensor. By index it is a few boxes of the whole
-tensor. A *block* is one such box, with its values. Checkpoints speak of blocks, which depend on no layout.
-
-Tensors of a sharded checkpoint that have not been read yet.
-
-Tensors that are mapped from a checkpoint file.
+A parameter shard is one stretch of memory, in a local slice or a full tensor. By index it is a few boxes of the full
+tensor, and each box with its values is a `Block`. A `LazyTensor` reads blocks of a sharded checkpoint on demand. The
+functions at the end handle tensors that are memory-mapped from a checkpoint file.
 """
 
 from __future__ import annotations
@@ -30,7 +27,9 @@ Index = tuple[int, ...]
 
 
 class Block(NamedTuple):
-    offsets: Index  # in the whole tensor
+    """A box of a full tensor, with its values."""
+
+    offsets: Index  # in the full tensor
     values: Tensor  # a view
 
     @classmethod
@@ -38,7 +37,7 @@ class Block(NamedTuple):
         return cls((0,) * tensor.ndim, tensor)
 
     def within(self, offsets: Sequence[int], sizes: Sequence[int]) -> Block | None:
-        """What lies in that box of the whole tensor, if anything does."""
+        """Return the intersection with the given box of the full tensor, or None if it is empty."""
         starts = tuple(map(max, self.offsets, offsets))
         stops = tuple(map(min, map(add, self.offsets, self.values.shape), map(add, offsets, sizes)))
         if any(map(ge, starts, stops)):
@@ -47,7 +46,7 @@ class Block(NamedTuple):
         return Block(starts, self.values[tuple(cuts)])
 
     def no_larger_than(self, nbytes: int) -> Iterator[Block]:
-        """Cut across the outermost dimensions in memory, so that a dense block gives dense ones."""
+        """Split into blocks of at most `nbytes`, outermost dimension first, so that dense blocks stay dense."""
         values = self.values
         if values.nbytes <= nbytes or values.numel() == 1:
             yield self
@@ -59,7 +58,7 @@ class Block(NamedTuple):
 
 
 def blocks_of_shard(values: Tensor, param_shard: ParamShard) -> list[Block]:
-    """`values` is a piece as `ParamShard.of_full` gives it."""
+    """Describe a parameter shard as blocks of its parameter. `values` is what `ParamShard.of_full` returns."""
     if param_shard.is_full:
         return [Block.full(values)]
     shape = param_shard.layout.shape
@@ -76,9 +75,9 @@ def blocks_of_shard(values: Tensor, param_shard: ParamShard) -> list[Block]:
 
 
 def in_full_tensor(blocks: Iterable[Block], split: Split | None, once: bool = False) -> list[Block]:
-    """Blocks of this rank's part, as blocks of the whole tensor, without the padding.
+    """Convert blocks of this rank's local slice to blocks of the full tensor, leaving out the padding.
 
-    With `once`, leave out the ranges that an earlier part has too.
+    With `once`, also leave out the ranges that an earlier rank's local slice has too.
     """
     if split is None:
         return list(blocks)
@@ -103,7 +102,7 @@ def _boxes(sizes: Sequence[int], start: int, stop: int) -> Iterator[tuple[tuple[
         yield ()
         return
     row = math.prod(sizes[1:])
-    # the rows that are complete
+    # Rows `first:end` lie entirely inside the range.
     first = -(-start // row)
     end = stop // row
     ends = [(end, start, stop)] if first > end else [(first - 1, start, first * row), (end, end * row, stop)]
@@ -115,7 +114,7 @@ def _boxes(sizes: Sequence[int], start: int, stop: int) -> Iterator[tuple[tuple[
 
 
 def _memory_order(shape: Sequence[int], stride: Sequence[int]) -> list[int]:
-    """Outermost first. The stride of a dimension of size 1 means nothing."""
+    """Return the dimensions, outermost first. Those of size 1 are left out, since their strides mean nothing."""
     return sorted((dim for dim, size in enumerate(shape) if size > 1), key=lambda dim: -stride[dim])
 
 
@@ -123,7 +122,7 @@ def _moved(index: Sequence[int], dim: int, by: int) -> Index:
     return (*index[:dim], index[dim] + by, *index[dim + 1 :])
 
 
-Fill = Callable[[Sequence[Block]], None]  # reads the whole tensor's values into these blocks
+Fill = Callable[[Sequence[Block]], None]  # fills these blocks with the saved tensor's values
 
 _PROPERTIES = "shape dtype device layout ndim nbytes itemsize requires_grad is_cpu is_cuda is_meta is_sparse"
 _METHODS = "size stride dim numel element_size is_floating_point is_complex __len__ __hash__"
@@ -136,10 +135,13 @@ NEEDS_NO_VALUES = frozenset(
 
 
 class LazyTensor(Tensor):
-    """Loading it reads only what this rank keeps. Any other use, such as a hook's, reads it whole and for good."""
+    """A tensor of a sharded checkpoint that has not been read yet.
+
+    Loading it reads only what this rank keeps. Any other use, such as by a hook, reads it in full and keeps the values.
+    """
 
     _fill: Fill
-    _kept_values: Tensor | None  # once there, they are the truth: a hook may have written to them
+    _kept_values: Tensor | None  # once set, these override the file: a hook may have written to them
 
     def __new__(cls, layout: TensorLayout, fill: Fill) -> LazyTensor:
         like = torch.empty(0, dtype=layout.dtype, device="cpu")
@@ -157,12 +159,12 @@ class LazyTensor(Tensor):
         return self.read_into(torch.empty_strided(self.shape, self.stride(), dtype=self.dtype, device="cpu"))
 
     def read_into(self, full: Tensor) -> Tensor:
-        """What was saved, whatever has been written to this tensor since."""
+        """Read the saved values into `full`, ignoring anything that was written to this tensor since."""
         self._fill([Block.full(full)])
         return full
 
     def read_shard(self, param_shard: ParamShard, split: Split | None = None) -> Tensor:
-        """What `param_shard.of_full` would give, of this tensor or of this rank's part of it, in memory of its own."""
+        """Read one parameter shard into new memory. With `split`, it is a shard of this rank's local slice."""
         if self._kept_values is not None:
             return param_shard.of_full(self._kept_values if split is None else split.cut(self._kept_values)).clone()
         flat = torch.zeros(param_shard.stop - param_shard.start, dtype=self.dtype, device="cpu")
@@ -225,7 +227,7 @@ def is_mapped(tensor: Tensor) -> bool:
 
 
 def unmapped(value: Any) -> Any:
-    """For what outlives the load: the file may be overwritten."""
+    """Copy lazy and mapped tensors into memory. Whatever outlives the load needs this: the file may be overwritten."""
     return _private_torch.map_tensors(_in_memory, value)
 
 
@@ -236,7 +238,7 @@ def _in_memory(tensor: Tensor) -> Tensor:
 
 
 def drop_pages(tensor: Tensor) -> None:
-    """Once it has been copied, a mapped tensor should not go on counting as this process's memory."""
+    """Page out a mapped tensor that has been copied, so that it stops counting as this process's memory."""
     if sys.platform == "linux" and type(tensor) is Tensor and is_mapped(tensor):
         storage = tensor.untyped_storage()
         start = storage.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE

@@ -1,10 +1,8 @@
-"""The changes that spread one model over the ranks. They can be suspended and undone.
+"""Applies tensor and expert parallelism to a model in place, in a way that can be suspended and undone.
 
-A split module's `state_dict()` and `load_state_dict()` speak of whole tensors, as under DDP.
-
-Whole tensors that stand in for a module's split parameters for a while.
-
-Notices a loss that is computed from a part as if it were the whole tensor.
+A split model still shows full tensors where users expect DDP's: hooks convert them in `state_dict()` and
+`load_state_dict()`, and `joined` and `gathered_on_use` swap them in temporarily. `check_loss` catches a loss that uses
+a local slice as if it were the full tensor.
 """
 
 from __future__ import annotations
@@ -37,18 +35,22 @@ _ABSENT = object()
 
 
 class _Patch(NamedTuple):
-    module: weakref.ref[nn.Module]  # parameters refer to the splitting, and must not keep their model alive
+    """A module attribute that was replaced, with the value to restore."""
+
+    module: weakref.ref[nn.Module]  # weak: parameters refer to `ModelParallel`, and must not keep the model alive
     name: str
     original: object
 
 
 class ModelParallel:
-    """First it collects what to change, so that a refusal leaves the model as it was. `apply` then changes it.
+    """The splits and attribute patches that spread one model over the ranks.
+
+    They are only recorded until `apply` is called, so that an error in between leaves the model as it was.
 
     Attributes:
         notes: Lines for the start-up report.
         rank_timeout: How long a layer may wait for ranks that may never come.
-        built_sharded: The model was on the meta device, so it has never been whole.
+        built_sharded: The model was on the meta device, so its full weights have never been in memory.
     """
 
     def __init__(self, model: nn.Module, mesh: Mesh, rank_timeout: timedelta = RANK_TIMEOUT) -> None:
@@ -70,7 +72,7 @@ class ModelParallel:
         assert model is not None
         return model
 
-    # Collecting
+    # Recording the changes
 
     def split(
         self,
@@ -81,11 +83,12 @@ class ModelParallel:
         divisor: int,
         has_backward_collectives: bool = False,
     ) -> None:
-        """Leave the team's rank i with the index ranges `parts[i]`.
+        """Record that rank i of `axis` keeps the index ranges `parts[i]` along `dim`.
 
         Args:
             divisor: What the sum of the replicas' gradients is divided by.
-            gates_backward: The team's ranks have different batches, and the layer calls `before_exchange`.
+            has_backward_collectives: The ranks of the axis have different batches, and the layer calls
+                `before_exchange` (`params/sharded.py`) before each of its collectives.
         """
         if type(parameter) is not nn.Parameter:
             raise SetupError(
@@ -99,7 +102,7 @@ class ModelParallel:
         )
 
     def keep_replicated(self, parameter: Tensor, divisor: int) -> None:
-        """Divide the sum of all ranks' gradients by `divisor`, and not by their number."""
+        """Leave the parameter unsplit, but divide its summed gradient by `divisor` in place of the world size."""
         self._place(parameter, Placement(None, 1, None, self.mesh.world_size, _divisor=divisor))
 
     def patch(self, module: nn.Module, name: str, value: object) -> None:
@@ -116,12 +119,15 @@ class ModelParallel:
                 "them alike, or leave them all whole."
             )
 
-    # Changing
+    # Applying and undoing them
 
     @torch.inference_mode(False)
     @torch.no_grad()
     def apply(self, device: torch.device | None) -> None:
-        """Cut rank 0's values, which travel over `device`. Every rank calls it. With None there are no other ranks."""
+        """Slice rank 0's values, and patch the modules. Every rank must call it.
+
+        The values are broadcast on `device`. Pass None if there are no other ranks.
+        """
         if device is not None:
             check_replicas(self.model, self.mesh, device, with_buffers=False, anywhere=True)
         groups: dict[MeshAxis | None, dist.ProcessGroup | None] = {}
@@ -138,14 +144,14 @@ class ModelParallel:
         self._handles = hook_state_dict(self.model)
 
     def _connect(self, axis: MeshAxis | None, device: torch.device) -> dist.ProcessGroup | None:
-        """Return the group of the replicas."""
+        """Create the process groups for `axis`, and return that of this rank's replicas."""
         if axis is None:
             return self.mesh.group
         return MeshAxis(axis.connect(device).partition.across, self.mesh.rank).connect(device).group
 
     @contextmanager
     def suspended(self, module: nn.Module, full_tensors: dict[int, nn.Parameter]) -> Iterator[None]:
-        """Inside, `module` is plain, and has `full_tensors` in place of the parameters with those ids."""
+        """Temporarily undo the patches in `module`, and swap in `full_tensors` for the parameters with those ids."""
         inside = set(module.modules())
         patches = [(target, patch) for patch in self._patches if (target := patch.module()) in inside]
         values = [_exchange(target, patch.name, patch.original) for target, patch in patches if target is not None]
@@ -167,7 +173,7 @@ class ModelParallel:
 
     @torch.inference_mode(False)
     def undo(self) -> None:
-        """Leave a plain model, with the joined parameters on the CPU. Every rank calls it."""
+        """Restore the plain model, with the split parameters all-gathered onto the CPU. Every rank must call it."""
         for parameter, placement in self._placements.values():
             if placement._split is not None:
                 _private_torch.reshape_parameter(parameter, placement._split.join(parameter).cpu())
@@ -235,7 +241,7 @@ def hook_state_dict(model: nn.Module) -> list[RemovableHandle]:
 
 
 class _Hook:
-    """It holds no parameter, so that it also serves a deep copy of the module."""
+    """The base of the state-dict hooks. It holds no parameter, so that it also works on a deep copy of the module."""
 
     def __init__(self, splits: dict[str, Split]) -> None:
         self._splits = splits
@@ -250,10 +256,12 @@ class _Hook:
         return self
 
     def __reduce__(self) -> Any:
-        return type(self), ({},)  # only a whole module can be pickled
+        return type(self), ({},)  # only an unsplit module can be pickled
 
 
 class _GatherHook(_Hook):
+    """Replaces local slices by full tensors in the result of `state_dict()`."""
+
     def __call__(self, module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
         for key, parameter, split in self._parts(module, state, prefix):
             if state[key] is parameter or parameter.is_meta:  # `keep_vars`
@@ -266,6 +274,8 @@ class _GatherHook(_Hook):
 
 
 class _SliceHook(_Hook):
+    """Replaces full tensors by local slices in the input of `load_state_dict()`."""
+
     def __call__(self, module: nn.Module, state: dict[str, Any], prefix: str, *reports: Any) -> None:
         for key, _, split in self._parts(module, state, prefix):
             if (full := state[key]).shape == split.full_shape:
@@ -276,7 +286,7 @@ class _SliceHook(_Hook):
                 reports[-1].append(f"size mismatch for {key}: {tuple(full.shape)} is not {split.full_shape}.")
 
 
-# They treat each index of the first dimension alike, and read nothing.
+# These initializers read no values and treat all rows alike, so they can run one row at a time.
 _FILLS = frozenset(
     [Tensor.normal_, Tensor.uniform_, Tensor.zero_, Tensor.fill_, nn.init.normal_, nn.init.uniform_, nn.init.constant_]
 )
@@ -284,7 +294,10 @@ _FILLS = frozenset(
 
 @contextmanager
 def joined(module: nn.Module) -> Iterator[None]:
-    """Inside, the module is plain. What all ranks write to it goes back to the parts."""
+    """Temporarily give the module its full parameters and its original layers.
+
+    On exit the values are copied back to the local slices, so all ranks must have made the same writes.
+    """
     parts = split_parameters(module)
     if not parts:
         yield
@@ -307,7 +320,7 @@ def joined(module: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def gathered_on_use(module: nn.Module) -> Iterator[None]:
-    """For initializers, which every rank runs alike: a parameter is joined only if one of them touches it."""
+    """Like `joined`, but all-gather a parameter only when it is used. All ranks must run the same initializers."""
     sharded_grads = {id(part): _GatherOnUse(part, split) for part, split in split_parameters(module)}
     with _replaced(module, {key: sharded_grad.full for key, sharded_grad in sharded_grads.items()}):
         yield
@@ -328,6 +341,8 @@ def _refuse_gradient(_: Tensor) -> NoReturn:
 
 
 class _GatherOnUse:
+    """Provides the full form of one split parameter, and all-gathers it when its values are first needed."""
+
     def __init__(self, part: Tensor, split: Split) -> None:
         self._part = part
         self._split = split
@@ -358,7 +373,11 @@ class _GatherOnUse:
 
 
 def check_loss(loss: Tensor, model: nn.Module) -> None:
-    """A split layer's result reaches the loss through a collective, which is a custom autograd function."""
+    """Raise if the loss depends directly on a local slice.
+
+    A split layer's output reaches the loss through a collective, which is a custom autograd function. So the search
+    stops at those, and any split parameter that it still reaches was used directly.
+    """
     pending: list[Any] = [loss.grad_fn]
     seen = set()
     while pending:

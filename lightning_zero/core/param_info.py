@@ -1,4 +1,4 @@
-"""The parameters that ranks keep in step."""
+"""Finds the parameters that ranks keep in sync, and records what the engine knows about each."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ NEVER = sys.maxsize
 
 @dataclass(eq=False)
 class ParamInfo:
-    """One parameter. Its key is its place in the list of slots, which is the same on every rank."""
+    """The engine's record of one parameter. `key` is its index in the engine's list, the same on every rank."""
 
     key: int
     name: str
@@ -25,10 +25,10 @@ class ParamInfo:
     stays_replicated: bool  # something besides the optimizer writes to it, and may do so differently on each rank
     planned: bool = False  # it has needed gradients at some time, so it has a bucket
     arrivals: int = 0  # gradients per backward pass, once one has been observed
-    exchanges: int = NEVER  # those of the model's own layers that come before its gradient
+    exchanges: int = NEVER  # how many exchanges come before its gradient in a backward pass
     unit: int | None = None  # at stage 3, if its values can be sharded
-    sharded_layout: TensorLayout | None = None  # while they are
-    is_empty: bool = False  # it came from the meta device
+    sharded_layout: TensorLayout | None = None  # set while its values are sharded
+    is_empty: bool = False  # it came from the meta device, and has no values yet
 
     @property
     def layout(self) -> TensorLayout:
@@ -57,7 +57,7 @@ def synchronized_parameters(module: nn.Module) -> dict[str, Tensor]:
 
 
 def find_new_params(module: nn.Module, known: list[ParamInfo]) -> list[ParamInfo]:
-    """Slots for the module's parameters that can have a gradient and have no slot yet."""
+    """Create a `ParamInfo` for each parameter that can have a gradient and is not in `known`."""
     seen = {id(info.parameter) for info in known}
     tables = [part for part in module.modules() if isinstance(part, nn.Embedding | nn.EmbeddingBag)]
     sparse = {id(table.weight) for table in tables if table.sparse}
@@ -74,7 +74,7 @@ def find_new_params(module: nn.Module, known: list[ParamInfo]) -> list[ParamInfo
 
 
 def mark_shared_memory(infos: list[ParamInfo]) -> None:
-    """Parameters that are views of the same elements each update them, so neither can be cut."""
+    """Keep parameters replicated if their memory overlaps, since an update of one also changes the other."""
     reach = 0
     reacher = None
     for info in sorted(

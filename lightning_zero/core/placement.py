@@ -1,7 +1,7 @@
-"""Where a parameter lives.
+"""Describes how tensor or expert parallelism has split a parameter.
 
-Note [Parts]: a parameter is *whole*, or one *part* of a whole tensor. Every rank has exactly one part of each, and the
-ranks that have the same part are its *replicas*. All parts have one shape: a short one is filled up with zeros.
+Every rank has exactly one local slice of each split parameter, and the ranks that have the same slice are its replicas.
+All slices of a parameter have one shape: a short one is padded with zeros.
 """
 
 from __future__ import annotations
@@ -18,12 +18,12 @@ from lightning_zero.comm.mesh import MeshAxis, Partition
 
 Ranges = tuple[tuple[int, int], ...]  # (start, stop) pairs
 
-PLACEMENT = "_lightning_zero_placement"  # an attribute of each parameter that has no default placement
+PLACEMENT = "_lightning_zero_placement"  # the attribute that holds a parameter's non-default placement
 
 
 @dataclass(frozen=True)
 class Split:
-    """How a whole tensor is cut. `parts[i]` lists the indices along `dim` that the team's rank i has."""
+    """How a full tensor is sliced. `parts[i]` lists the index ranges along `dim` that rank i of `axis` holds."""
 
     full_shape: tuple[int, ...]
     dim: int
@@ -36,7 +36,10 @@ class Split:
         return (*self.full_shape[: self.dim], length, *self.full_shape[self.dim + 1 :])
 
     def stretches(self, part: int | None = None) -> list[tuple[int, int, int]]:
-        """Of a part, this rank's by default: where each range starts in the whole and in the part, and its length."""
+        """List (start in the full tensor, start in the local slice, length) for each range of a slice.
+
+        `part` is a rank of the axis, and defaults to this rank.
+        """
         stretches = []
         offset = 0
         for start, stop in self.parts[self.axis.rank if part is None else part]:
@@ -45,7 +48,7 @@ class Split:
         return stretches
 
     def cut(self, full: Tensor) -> Tensor:
-        """This rank's part, in memory of its own."""
+        """Copy this rank's local slice of `full` into new memory."""
         part = full.new_zeros(self.local_shape)
         for start, offset, length in self.stretches():
             part.narrow(self.dim, offset, length).copy_(full.narrow(self.dim, start, length))
@@ -53,7 +56,7 @@ class Split:
 
     @torch.no_grad()
     def join(self, part: Tensor) -> Tensor:
-        """The whole tensor, on the team's device. Every rank of the team calls it."""
+        """All-gather the local slices into the full tensor, on the axis's device. All its ranks must call this."""
         own = part.detach().to(self.axis.device).contiguous()
         parts = own.new_empty(self.axis.size, *own.shape)
         full = own.new_empty(self.full_shape)
@@ -67,15 +70,15 @@ class Split:
 
 @dataclass(frozen=True)
 class Placement:
-    """Which part of a whole tensor a rank's parameter is, and which ranks hold the same part.
+    """Which slice of a full tensor a rank's parameter is, and which ranks hold the same slice.
 
     ZeRO shards a parameter's gradient and optimizer state among those replicas; that does not show here.
 
     Attributes:
-        split_dim: The dimension along which the whole tensor is split, or None if the parameter is whole.
-        split_size: The number of parts.
-        replica_group: The ranks that hold this same part; None outside a distributed run.
-        replica_size: How many they are.
+        split_dim: The dimension along which the full tensor is split, or None if the parameter is not split.
+        split_size: The number of slices.
+        replica_group: The ranks that hold this same slice; None outside a distributed run.
+        replica_size: The number of those ranks.
     """
 
     split_dim: int | None
@@ -83,18 +86,18 @@ class Placement:
     replica_group: dist.ProcessGroup | None
     replica_size: int
     _split: Split | None = field(default=None, repr=False)
-    _divisor: int | None = field(default=None, repr=False)  # of the replicas' summed gradient; None for the world size
-    _has_backward_collectives: bool = field(default=False, repr=False)  # see `GatedReduction`
-    _model_parallel: Any = field(default=None, repr=False, compare=False)  # which made it
+    _divisor: int | None = field(default=None, repr=False)  # divides the summed gradient; None for the world size
+    _has_backward_collectives: bool = field(default=False, repr=False)  # see `ExchangeSchedule`
+    _model_parallel: Any = field(default=None, repr=False, compare=False)  # the `ModelParallel` that made it
 
     @property
     def _replicas(self) -> Partition | None:
-        """None for all ranks."""
+        """The groups of ranks that hold the same slice, or None if the parameter is not split."""
         return None if self._split is None else self._split.axis.partition.across
 
 
 def placement(parameter: Tensor) -> Placement:
-    """Where `parameter` lives. Unless `parallelize` or a strategy has split it, it is whole, on every rank."""
+    """Return the placement of `parameter`. It is replicated unless `parallelize` or a strategy has split it."""
     if not isinstance(parameter, Tensor):
         raise TypeError(f"placement() takes a parameter, such as `layer.weight`, not a {type(parameter).__name__}.")
     if PLACEMENT in vars(parameter):

@@ -1,7 +1,4 @@
-"""Makes sure that every rank starts from the same model.
-
-Small numbers by which ranks tell whether they have the same values.
-"""
+"""Keeps replicas identical: checks that ranks built the same model, broadcasts its values, and checksums them."""
 
 from __future__ import annotations
 
@@ -31,7 +28,7 @@ def synchronized_buffers(module: nn.Module) -> dict[str, Tensor]:
 def check_replicas(
     module: nn.Module, mesh: Mesh, device: torch.device, with_buffers: bool = True, anywhere: bool = False
 ) -> None:
-    """Raise on every rank unless all have a model of the same shapes, on `device` unless they may be `anywhere`."""
+    """Raise on every rank unless all models match in shapes and dtypes and, unless `anywhere`, are on `device`."""
     parameters = synchronized_parameters(module)
     tensors = parameters | (synchronized_buffers(module) if with_buffers else {})
     if failure := first_failure(_unready(tensors, {} if anywhere else parameters, device), device, mesh.group):
@@ -61,14 +58,14 @@ def require_same(entries: list[tuple[str, str]], mesh: Mesh, device: torch.devic
 
 def broadcast_from_rank_0(tensors: Iterable[Tensor], comm: CommContext, among: Partition | None = None) -> None:
     collectives = comm.collectives_among(among)
-    # Through `.data`, so that a graph that has saved a buffer stays valid.
+    # Writing through `.data` keeps an autograd graph valid if it has saved one of these tensors.
     if collectives.size > 1 and (data := [tensor.data for tensor in tensors]):
         data = [torch.view_as_real(each) if each.is_complex() else each for each in data]  # old gloo has no complex
         _private_torch.broadcast_coalesced(collectives.group, data, collectives.bucket_bytes)
 
 
 def broadcast_parameters(values: Iterable[tuple[Tensor, Tensor]], comm: CommContext) -> None:
-    """For each (parameter, value), from the first of that parameter's replicas."""
+    """For each (parameter, value) pair, broadcast the value from the first of that parameter's replicas."""
     by_replicas: dict[Partition | None, list[Tensor]] = {}
     for parameter, value in values:
         by_replicas.setdefault(placement(parameter)._replicas, []).append(value)
@@ -106,13 +103,16 @@ DIFFERENT_WRITES = (
 
 
 def digest(value: object) -> int:
-    """32 bits of `repr(value)`. Unlike `hash`, they are the same in every process."""
+    """Return a 32-bit hash of `repr(value)`. Unlike `hash`, it is the same in every process."""
     return zlib.crc32(repr(value).encode())
 
 
 @torch.no_grad()
 def checksum(tensors: Iterable[Tensor]) -> int:
-    """Of the bits, since a sum of floats would miss a small change; and of every third word, for changes of order."""
+    """Checksum the tensors' bits, since a sum of floats would miss a small change.
+
+    A second sum, over every third word, helps to notice values that have changed places.
+    """
     sums = []
     for tensor in tensors:
         words = _as_words(tensor.detach())
@@ -121,7 +121,10 @@ def checksum(tensors: Iterable[Tensor]) -> int:
 
 
 def _as_words(tensor: Tensor) -> Tensor:
-    """Bytes, if their number is no multiple of four. A view of a bucket may start anywhere, and words cannot."""
+    """Reinterpret the tensor as int32, or as bytes if its size is not a multiple of four.
+
+    A view into a bucket may be misaligned for int32, and is then copied first.
+    """
     flat = tensor.resolve_conj().resolve_neg().reshape(-1)
     if flat.stride() != (1,) or flat.data_ptr() % 4 or flat.storage_offset() * flat.itemsize % 4:
         flat = flat.clone(memory_format=torch.contiguous_format)

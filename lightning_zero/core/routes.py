@@ -1,4 +1,4 @@
-"""Which ranks a bucket travels among, and by which collectives."""
+"""Chooses the ranks among which each bucket is reduced and gathered, and the collectives that do it."""
 
 from __future__ import annotations
 
@@ -13,18 +13,18 @@ from lightning_zero.core.settings import Settings
 
 
 class Routes:
-    """Every rank asks in the same order."""
+    """Picks plain, hybrid or quantized collectives for a bucket. All ranks must ask in the same order."""
 
     def __init__(self, settings: Settings, comm: CommContext) -> None:
         self._settings = settings
         self._comm = comm
 
     def within_shard_group(self, bucket: Bucket) -> Collectives:
-        """Exact, among the ranks over which the bucket is cut."""
+        """Return uncompressed collectives among the ranks that shard this bucket."""
         return self._comm.collectives_among(self._comm.mesh.shard_groups(bucket.entries[0].replicas))
 
     def of(self, bucket: Bucket) -> Collectives:
-        """For its gradients. Unless those are sparse, `rank` and `size` are those of the bucket's bounds."""
+        """Return the collectives for the bucket's gradients. Their `rank` and `size` fit its bounds unless sparse."""
         comm = self._comm
         replicas = bucket.entries[0].replicas
         if bucket.sharding is Sharding.SPARSE:
@@ -39,7 +39,10 @@ class Routes:
         return HybridCollectives(within, across, comm.collectives.comm_stream, bounds)
 
     def _compressed(self, exact: Collectives, bucket: Bucket, numel: int) -> Collectives:
-        """Errors are state, and only a sharded bucket has a place for state in a checkpoint."""
+        """Add quantization where it applies.
+
+        Only a sharded bucket gets error feedback, since only it has a place for that state in a checkpoint.
+        """
         if self._settings.compression is None or exact.size == 1 or not can_be_quantized(bucket):
             return exact
         errors = torch.zeros(numel, dtype=ERROR_DTYPE, device=exact.device) if bucket.is_sharded else None

@@ -1,4 +1,4 @@
-"""The choices that users make, checked once."""
+"""The user's sharding options, validated in one place."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ _REDUCE_DTYPES = {name: getattr(torch, name) for name in ("float16", "bfloat16",
 
 @dataclass(frozen=True)
 class Settings:
+    """The options that the strategies and `shard()` share. An invalid one raises `SetupError`."""
+
     stage: int = 2
     _: KW_ONLY
     full_gradients: bool | None = None

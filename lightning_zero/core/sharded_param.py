@@ -1,4 +1,4 @@
-"""What a parameter is while its values are spread over the ranks."""
+"""The class that a parameter takes on while this rank does not hold its full values."""
 
 from __future__ import annotations
 
@@ -13,8 +13,10 @@ from lightning_zero import _private_torch
 
 
 class Provider(Protocol):
+    """The object that can all-gather a sharded parameter's values."""
+
     def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Call a function that needs the values of released parameters."""
+        """Call a function that needs the values of sharded parameters."""
 
 
 providers: weakref.WeakValueDictionary[int, Provider] = weakref.WeakValueDictionary()  # by the id of the parameter
@@ -38,9 +40,9 @@ _NEEDS_NO_VALUES = frozenset(
 
 
 class ShardedParameter(nn.Parameter):
-    """Knows its shape and dtype. Any use of its values gathers them first.
+    """A parameter that answers for its shape and dtype locally. Any use of its values all-gathers them first.
 
-    Its data is one NaN, repeated, so that compiled code that slips past this class cannot compute a plausible result.
+    Its data is one NaN, expanded, so that compiled code that bypasses this class cannot compute a plausible result.
     """
 
     @classmethod

@@ -1,7 +1,4 @@
-"""The gradients of one bucket: how they are averaged, and where the average is kept.
-
-Sharded gradients of which every host has a copy.
-"""
+"""Averages the gradients of one bucket, and keeps the result: in full, sparse, sharded or hybrid-sharded."""
 
 from __future__ import annotations
 
@@ -25,7 +22,7 @@ from lightning_zero.core.layout import Bucket, ParamShard
 
 
 class MovedGradient(NamedTuple):
-    """A sharded gradient on its way to another bucket."""
+    """A sharded gradient that was all-gathered to move to another bucket when the layout changes."""
 
     key: int
     reduced: Tensor
@@ -33,7 +30,10 @@ class MovedGradient(NamedTuple):
 
 
 class GradBucket(ABC):
-    """In each backward pass: `open`, `reduce` (again, if a gradient comes late), wait for the transfer, `close`."""
+    """The gradients of one bucket.
+
+    In each backward pass, call `open`, `reduce` (again for a late gradient), wait for the handle, and call `close`.
+    """
 
     def __init__(
         self, bucket: Bucket, parameters: list[Tensor], collectives: Collectives, comm_dtype: torch.dtype | None
@@ -56,7 +56,7 @@ class GradBucket(ABC):
             self.feedback.begin_pass(any(self.kept()), self.accumulating)
 
     def note_present(self) -> None:
-        """Count the gradients that came after `reduce`."""
+        """Mark the gradients that came after `reduce` as present."""
         self.present = [was or p.grad is not None for was, p in zip(self.present, self.parameters, strict=True)]
 
     @abstractmethod
@@ -68,32 +68,32 @@ class GradBucket(ABC):
         """Put the averages on the parameters, except on those that no rank has `used`."""
 
     def settle(self) -> None:  # noqa: B027
-        """Before a step, finish what a pass under `no_sync` has put off. Every rank calls it."""
+        """Before a step, finish any reduction that a pass under `no_sync` deferred. Every rank must call it."""
 
     def abandon(self) -> None:  # noqa: B027
-        """Forget what was sent in a pass that failed."""
+        """Discard the partial results of a backward pass that failed."""
 
     def gradient_of(self, param_shard: ParamShard) -> Tensor | None:
-        """This rank's piece of whatever `p.grad` is now."""
+        """Return this rank's shard of the current `p.grad`, even if the user has replaced it."""
         gradient = self.parameters[param_shard.position].grad
         return None if gradient is None else param_shard.of_full(gradient.detach().to_dense())
 
     def kept(self) -> list[bool]:
-        """Per member, whether this rank still has its piece of an earlier average."""
+        """Per entry, whether this rank still has its shard of an earlier average. Empty for full gradients."""
         return []
 
     def unshared(self) -> list[Tensor | None]:
-        """Per member, the part of its gradient that may differ between ranks."""
+        """Per entry, the term of its gradient that may differ between ranks."""
         return [parameter.grad for parameter in self.parameters]
 
     def inherit(self, old: GradBucket) -> None:
-        """Take over the history of a bucket that had some of these members."""
+        """Take over the history of a bucket that had some of these entries."""
         self.unreduced |= old.unreduced
         self.reductions = max(self.reductions, old.reductions)
         self.accumulating = old.accumulating
 
     def move_out(self) -> Iterator[MovedGradient]:
-        """Give up the gradients that cannot just stay on their parameters. Every rank calls it."""
+        """Yield the gradients that cannot stay on their parameters in a new layout. Every rank must call it."""
         return iter(())
 
     def move_in(self, position: int, gradient: MovedGradient) -> None:
@@ -101,7 +101,7 @@ class GradBucket(ABC):
         self.parameters[position].grad = full if gradient.local is None else full.add_(gradient.local)
 
     def drop(self) -> None:  # noqa: B027
-        """Leave nothing of ours on the parameters."""
+        """Remove any `ShardedGrad` from the parameters."""
 
     def _take(self) -> list[Tensor | None]:
         gradients = [parameter.grad for parameter in self.parameters]
@@ -119,7 +119,7 @@ class GradBucket(ABC):
 
 
 class _UnshardedGradBucket(GradBucket):
-    """Every rank ends with real, whole averages, as under DDP."""
+    """A bucket that leaves every rank with the full averaged gradients as plain tensors, as under DDP."""
 
     _totals: list[Tensor] | None = None
 
@@ -139,6 +139,8 @@ class _UnshardedGradBucket(GradBucket):
 
 
 class FullGradBucket(_UnshardedGradBucket):
+    """All-reduces dense gradients."""
+
     def __init__(
         self, bucket: Bucket, parameters: list[Tensor], collectives: Collectives, comm_dtype: torch.dtype | None
     ) -> None:
@@ -156,7 +158,7 @@ class FullGradBucket(_UnshardedGradBucket):
         return self.collectives.all_reduce(segments, self._divisor).then(finish)
 
     def _conform(self, position: int, gradient: Tensor | None) -> Tensor:
-        """A tensor that the average can be written into."""
+        """Return the gradient in its entry's layout, or zeros if there is none, to receive the average."""
         layout = self.bucket.entries[position].layout
         if gradient is None:
             return layout.view(torch.zeros(layout.numel, dtype=layout.dtype, device=self.collectives.device))
@@ -164,7 +166,7 @@ class FullGradBucket(_UnshardedGradBucket):
 
 
 class SparseGradBucket(_UnshardedGradBucket):
-    """One embedding table. Ranks exchange their rows, so the host must wait to learn how many there are."""
+    """The sparse gradient of one embedding table. Ranks all-gather its rows, so the host waits for their counts."""
 
     def reduce(self) -> Handle:
         (gradient,) = self._take()
@@ -194,7 +196,7 @@ class SparseGradBucket(_UnshardedGradBucket):
 
 
 class ShardedGradBucket(GradBucket):
-    """Each rank keeps its chunk of the averages, and `p.grad` is a stand-in."""
+    """Reduce-scatters gradients. Each rank keeps its bucket shard of the averages, and `p.grad` is a `ShardedGrad`."""
 
     def __init__(
         self,
@@ -219,11 +221,11 @@ class ShardedGradBucket(GradBucket):
             for position, (name, entry, norm) in enumerate(zip(names, bucket.entries, self._norms, strict=True))
         ]
         self._sharded_grads = [ShardedGrad(shard, self._bucket_shard) for shard in self._shards]
-        self._held = [False] * len(parameters)  # which members have an average from an earlier pass
+        self._held = [False] * len(parameters)  # which entries have an average from an earlier pass
         self._accumulates = False
 
     def _standing(self) -> list[bool]:
-        """Which stand-ins are still in place; setting `p.grad` clears the shard."""
+        """Per entry, whether `p.grad` is still our `ShardedGrad`. Assigning to `p.grad` discards the shard."""
         return [p.grad is sharded_grad for p, sharded_grad in zip(self.parameters, self._sharded_grads, strict=True)]
 
     def open(self) -> None:
@@ -317,7 +319,7 @@ class ShardedGradBucket(GradBucket):
 
     def _write_shard_norms(self, norms: Tensor) -> None:
         if self._param_shards:
-            first = self.bucket.param_shards[0].position  # a chunk's members are neighbours
+            first = self.bucket.param_shards[0].position  # a bucket shard's entries are consecutive
             own = _private_torch.foreach_norm(list(self._param_shards.values()), 2, self._norm_input_dtype)
             norms[first : first + len(own)] = torch.stack(own)
             if self.collectives.copies > 1:
@@ -325,9 +327,9 @@ class ShardedGradBucket(GradBucket):
 
 
 def share_norms(buckets: Sequence[GradBucket], collectives: Collectives) -> None:
-    """Give every rank the norm of each whole gradient, in one small collective, so that asking later needs none.
+    """Give every rank the norm of each full gradient in one small all-reduce, so that later queries are local.
 
-    For a split parameter that is the norm of all its parts together.
+    For a split parameter, that is the norm over all its local slices.
     """
     sharded = [bucket for bucket in buckets if isinstance(bucket, ShardedGradBucket) and bucket._status.has_norms]
     if not sharded:
@@ -343,7 +345,10 @@ def share_norms(buckets: Sequence[GradBucket], collectives: Collectives) -> None
 
 
 class HybridGradBucket(ShardedGradBucket):
-    """Micro-batches add up on each host, and the sum crosses the link once, when DDP would reduce."""
+    """A bucket under hybrid sharding.
+
+    Micro-batches accumulate within each host. The hosts all-reduce their bucket shards only when DDP would reduce.
+    """
 
     collectives: HybridCollectives
     _copies_differ = False

@@ -1,4 +1,4 @@
-"""What all ranks must have in common before a backward pass or a step, as `DesyncCheck` compares it."""
+"""The claims that `DesyncCheck` compares across ranks before a backward pass or a step, with their error messages."""
 
 from collections.abc import Iterable
 

@@ -13,7 +13,7 @@ from lightning_zero import _private_torch
 
 
 class BackwardPass:
-    """One model's part in a backward pass. This base class reduces nothing."""
+    """Receives the events of one backward pass through one model. This base class reduces nothing."""
 
     def mark_ready(self, key: int) -> None:
         """A gradient has been added to this parameter's `grad`."""
@@ -22,7 +22,7 @@ class BackwardPass:
         """A layer is about to wait for other ranks."""
 
     def has_unreduced_buckets(self) -> bool:
-        """Whether other ranks may be waiting for something that this one has not sent."""
+        """Whether other ranks may be waiting for a reduction that this rank has not started."""
         return False
 
     def flush(self) -> None:
@@ -39,7 +39,7 @@ _watchers: weakref.WeakKeyDictionary[BackwardWatcher, None] = weakref.WeakKeyDic
 
 
 def running_passes() -> list[BackwardPass]:
-    """One backward pass may run through several sharded models."""
+    """Return the running pass of each model. One `backward()` may run through several sharded models."""
     return [watcher._pass for watcher in _watchers if watcher._pass is not None and watcher._ending() is not None]
 
 
@@ -51,6 +51,8 @@ def notify_of_exchange(parameter: Tensor) -> None:
 
 
 class BackwardWatcher:
+    """Hooks one model's parameters, and creates a `BackwardPass` with `begin` for each pass that reaches them."""
+
     def __init__(self, begin: Callable[[], BackwardPass]) -> None:
         self._begin = begin
         self._pass: BackwardPass | None = None
@@ -71,7 +73,7 @@ class BackwardWatcher:
         self._watched.add(id(parameter))
         if key in self._hooks:
             self._hooks[key][1].remove()
-        this = weakref.ref(self)  # the collector cannot see a cycle that runs through a node
+        this = weakref.ref(self)  # the garbage collector cannot see a cycle through an autograd node
 
         def hook(*_: object) -> None:
             if (watcher := this()) is not None:
@@ -80,7 +82,7 @@ class BackwardWatcher:
         self._hooks[key] = node, node.register_hook(hook)
 
     def enter(self) -> BackwardPass:
-        """The running pass. Call it from within backward."""
+        """Return the running pass, and begin one if there is none. Call it only from within backward."""
         if self._pass is None or self._ending() is None:
             self.settle()
             self._pass = self._begin()

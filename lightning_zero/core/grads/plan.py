@@ -1,4 +1,4 @@
-"""The current buckets, and the change from one set of them to the next."""
+"""Lays the parameters out in buckets, and carries the gradients over when that layout changes."""
 
 from __future__ import annotations
 
@@ -40,10 +40,12 @@ class GradientAccess(NamedTuple):
 
 
 class BucketPlan:
+    """Holds the current layout, and a `GradBucket` for each of its buckets that trains."""
+
     def __init__(self, settings: Settings, comm: CommContext, gradients_for: GradBucketFactory) -> None:
         collectives = comm.collectives
         self.layout: list[Bucket] = []
-        self.buckets: list[GradBucket] = []  # for those that train
+        self.buckets: list[GradBucket] = []
         self.access = GradientAccess(full=False, norms=False)
         self.bucket_bytes = int(settings.bucket_size_mb * MIB) if settings.bucket_size_mb else collectives.bucket_bytes
         self.routes = Routes(settings, comm)
@@ -51,12 +53,12 @@ class BucketPlan:
         self._settings = settings
         self._collectives = collectives
         self._gradients_for = gradients_for
-        self._order: list[int] = []  # keys, as their gradients are expected
+        self._order: list[int] = []  # parameter keys, in the order in which their gradients are expected
 
     def entries(self, infos: Sequence[ParamInfo], optimizers: Mapping[Optimizer, OptimizerKind]) -> list[BucketEntry]:
-        """Every parameter that has needed a gradient, and at stage 3 the frozen ones too."""
+        """Return an entry for every parameter that has ever needed a gradient, and at stage 3 for frozen ones."""
         new = [info for info in infos if info.parameter.requires_grad and not info.planned]
-        for info in reversed(new):  # until it is observed, backward is taken to undo the order of definition
+        for info in reversed(new):  # until a pass is observed, assume the reverse order of definition
             info.planned = True
             self._order.append(info.key)
         holders: dict[int, dict[int, Sharding]] = {}
@@ -73,7 +75,7 @@ class BucketPlan:
         ]
 
     def learn(self, infos: Sequence[ParamInfo], observations: Mapping[int, Observation]) -> None:
-        """Expect gradients as they came, and those that some rank lacked last, where they stall nothing."""
+        """Order the parameters as their gradients came. Those that some rank lacked go last, to stall no bucket."""
         for key, observation in observations.items():
             infos[key].arrivals = max(observation.arrivals, 1)
             infos[key].exchanges = observation.exchanges
@@ -85,7 +87,7 @@ class BucketPlan:
         return plan_buckets(entries, self.bucket_bytes, mesh.rank, mesh.world_size, mesh.shard_size)
 
     def rebuild(self, entries: Sequence[BucketEntry], infos: Sequence[ParamInfo], access: GradientAccess) -> None:
-        """Lay the members out, keep the buckets that stay the same, and move the other gradients over."""
+        """Lay the entries out again, keep the buckets that stay the same, and move the other gradients over."""
         self.layout = self.lay_out(entries)
         unchanged = access == self.access
         layout = [bucket for bucket in self.layout if bucket.entries[0].trains]
@@ -111,7 +113,7 @@ class BucketPlan:
     def _allocate(self, bucket: Bucket, infos: Sequence[ParamInfo]) -> GradBucket:
         own = [infos[entry.key] for entry in bucket.entries]
         arguments = bucket, [info.parameter for info in own], self.routes.of(bucket), self._settings.comm_dtype
-        is_split = bucket.entries[0].replicas is not None  # as a plain tensor, its gradient would give a wrong norm
+        is_split = bucket.entries[0].replicas is not None  # a plain local gradient would report a wrong norm
         if bucket.sharding is Sharding.SPARSE:
             return SparseGradBucket(*arguments)
         if not bucket.is_sharded or (self.access.full and not is_split):
@@ -123,7 +125,10 @@ class BucketPlan:
 
 
 def _entry(info: ParamInfo, holders: Mapping[int, Sharding], optimizers: Sequence[Optimizer]) -> BucketEntry:
-    """One that trains outside every optimizer stays whole, with its gradient: the user may update it by hand."""
+    """Choose a parameter's sharding.
+
+    One that trains outside every optimizer stays replicated, with its full gradient: the user may update it by hand.
+    """
     is_split = split_of(info.parameter) is not None
     is_loose = is_split or (info.unit is not None and not (info.planned and bool(optimizers)))
     loose = Sharding.SLICED if is_loose else Sharding.REPLICATED

@@ -32,7 +32,7 @@ class Observation(NamedTuple):
 
 
 class Report(NamedTuple):
-    """What a rank saw in a backward pass. The ranks all-reduce it, and each takes the maximum of every number."""
+    """What a rank saw in a backward pass. The ranks combine their reports in an all-reduce of maxima."""
 
     late: Sequence[int]  # by bucket: a gradient came after the bucket had been reduced
     used: Sequence[Sequence[int]]  # by bucket and entry: the parameter got a gradient
@@ -163,7 +163,7 @@ class Reducer(BackwardPass):
     def has_unreduced_buckets(self) -> bool:
         return self.started < len(self.buckets)
 
-    # At its end
+    # At the end of the pass
 
     def flush(self) -> None:
         self._schedule.before_flush(self)
@@ -198,7 +198,7 @@ class Reducer(BackwardPass):
         return Report(list(self._late), [list(gradients.present) for gradients in self.buckets], observations)
 
     def needs_other_reports(self) -> bool:
-        """If every gradient came on time here, the other ranks' reports cannot change this rank's."""
+        """Whether other ranks' reports could change this one. They cannot if no gradient can be late or missing."""
         return self._allows_late or any(
             not present and (parameter.requires_grad or gradients.unreduced)
             for gradients in self.buckets
@@ -229,7 +229,7 @@ class Schedule:
     is_fixed = False
 
     def sort(self, buckets: Sequence[GradBucket]) -> Sequence[GradBucket]:
-        """The order in which to reduce them."""
+        """Return the buckets in the order in which to reduce them."""
         return buckets
 
     def raw_access(self) -> AbstractContextManager[object]:
@@ -246,14 +246,14 @@ class Schedule:
         """One of the model's own layers is about to start a collective."""
 
     def exchanges_before(self, moment: int) -> int:
-        """How many such collectives came before the gradient of this `Observation.moment`."""
+        """How many exchanges came before the gradient with this `Observation.moment`."""
         return 0
 
     def before_flush(self, reducer: Reducer) -> None:
-        """The remaining buckets are about to go."""
+        """The remaining buckets are about to be reduced."""
 
     def agree(self, reducer: Reducer, own: Report) -> Report:
-        """Combine the ranks' reports. To read the result makes the host wait for the device, so that is avoided."""
+        """Combine the ranks' reports. Reading the result blocks the host, so it is read only when needed."""
         maximum = AllReduceMax(own.flatten(), reducer.comm.device, reducer.comm.group)
         reducer.comm.in_flight.drain()
         if reducer.needs_other_reports():
@@ -280,7 +280,7 @@ class ExchangeSchedule(Schedule):
             infos = (reducer.infos[entry.key] for entry in gradients.bucket.entries)
             return max((info.exchanges for info in infos if info.parameter.requires_grad), default=0)
 
-        self._places = list(accumulate(map(place_of, reducer.buckets), max))  # by bucket: the exchanges before it
+        self._places = list(accumulate(map(place_of, reducer.buckets), max))  # by bucket: exchanges before it
         self._moments: list[int] = []  # by exchange: the gradients before it
         reducer.allowed = bisect_right(self._places, 0)
 

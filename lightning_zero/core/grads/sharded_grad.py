@@ -1,4 +1,4 @@
-"""What `p.grad` is while each rank holds only its piece of the gradient."""
+"""The tensor subclass that `p.grad` is while each rank holds only its shard of the gradient."""
 
 from __future__ import annotations
 
@@ -25,19 +25,19 @@ _ACCUMULATING = (
 
 
 class ShardStatus:
-    """What the gradients of one bucket have in common."""
+    """The state that the sharded gradients of one bucket have in common."""
 
     def __init__(self, group: dist.ProcessGroup, has_norms: bool = False, is_split: bool = False) -> None:
         self.group = group
         self.has_norms = has_norms
         self.way_out = _WAY_OUT_FOR_PARTS if is_split else _WAY_OUT
-        self.accumulating = False  # reduced, although DDP would not have been yet
+        self.accumulating = False  # they were reduced under `no_sync`, where DDP would not have reduced them
 
 
 class GradientShard:
-    """This rank's knowledge of one parameter's gradient: the whole is everyone's `param_shard`, plus this rank's `local`.
+    """This rank's state of one gradient, whose full value is all ranks' `param_shard` plus this rank's `local`.
 
-    It never refers to the parameter: the collector cannot see a cycle that runs through `p.grad`.
+    It never refers to the parameter: the garbage collector cannot see a cycle that runs through `p.grad`.
     """
 
     __slots__ = ("clamped", "layout", "local", "name", "norm", "param_shard", "status", "zeroed")
@@ -49,8 +49,8 @@ class GradientShard:
         self.layout = layout
         self.status = status
         self.param_shard = param_shard
-        self.norm = norm  # of the whole
-        self.local: Tensor | None = None  # whole, and not reduced yet
+        self.norm = norm  # of the full gradient
+        self.local: Tensor | None = None  # a full-size gradient that has not been reduced yet
         self.clamped = self.zeroed = False
 
     def refuse(self, what: str, way_out: str | None = None, first: str = "") -> NoReturn:
@@ -70,7 +70,7 @@ class GradientShard:
 
 
 class ShardedGrad(Tensor):
-    """A gradient of full shape that answers its L2 norm, can be scaled, clamped and zeroed, and refuses the rest.
+    """A gradient of full shape that supports its L2 norm, scaling, clamping and zeroing, and raises on the rest.
 
     None of that communicates, except `GradScaler`'s check for overflow, which every rank makes.
     """
@@ -102,7 +102,7 @@ class ShardedGrad(Tensor):
             "scalar, `clamp_` and `zero_`"
         )
 
-    # Returning `self` keeps `p.grad = p.grad.detach()` and `p.grad.data *= 2` from replacing the stand-in.
+    # Returning `self` keeps `p.grad = p.grad.detach()` and `p.grad.data *= 2` from replacing the `ShardedGrad`.
     def detach(self) -> ShardedGrad:
         return self
 
@@ -140,7 +140,7 @@ def _shards(gradients: Sequence[Tensor]) -> list[GradientShard]:
 
 
 def _held(gradients: Sequence[Tensor]) -> list[Tensor]:
-    """The real tensors behind `gradients`; a list may mix stand-ins with whole gradients."""
+    """Return the real tensors behind `gradients`, which may mix `ShardedGrad`s with plain tensors."""
     shards = _shards(gradients)
     return [
         *(gradient for gradient in gradients if not isinstance(gradient, ShardedGrad)),
@@ -222,7 +222,7 @@ def _zero(gradients: Sequence[Tensor]) -> None:
 
 
 def _accumulate(gradient: Tensor, other: Any, alpha: float = 1) -> Any:
-    """Autograd's `p.grad += new`, which is this rank's own until it is reduced."""
+    """Handle autograd's `p.grad += new`. The new gradient stays in `local` until it is reduced."""
     if not (_private_torch.in_backward() and isinstance(gradient, ShardedGrad)) or isinstance(other, ShardedGrad):
         return NotImplemented
     shard = gradient.shard
@@ -244,7 +244,7 @@ def _unscale(gradients: Sequence[Tensor], found_inf: Tensor, inverse_scale: Tens
 
 
 def _in_place(handler: Callable[..., Any]) -> Callable[..., Any]:
-    """The form for one tensor of a handler for lists."""
+    """Adapt a handler for a list of gradients to the in-place operator on a single one."""
 
     def single(gradient: Tensor, *args: Any, rounding_mode: str | None = None, **kwargs: Any) -> Any:
         if rounding_mode or not isinstance(gradient, ShardedGrad):
