@@ -1,7 +1,8 @@
-"""All that touches `torch.distributed.checkpoint`, some of it private. Import it late: that takes a second.
+"""Every use of `torch.distributed.checkpoint` (DCP), including its private names.
 
-Its writer is driven directly, since `dcp.save` communicates while it writes, and does not replace `.metadata` in one
-step. Its reader is not used, since that unpickles whatever the file says.
+Import this module late, since that takes a second. We drive DCP's writer directly, because `dcp.save` communicates
+while it writes, and does not replace `.metadata` atomically. We avoid DCP's reader, which unpickles whatever a file
+says.
 """
 
 from __future__ import annotations
@@ -53,6 +54,8 @@ _ALLOWED: dict[tuple[str, str], Any] = {
 
 
 class _Planner(DefaultSavePlanner):
+    """Hands DCP's writer the values to write, each named by its index in the list."""
+
     def __init__(self, values: Sequence[Tensor | bytes]) -> None:
         self._values = values
 
@@ -63,7 +66,7 @@ class _Planner(DefaultSavePlanner):
 
 def write_file(folder: str, prefix: str, values: Sequence[Tensor | bytes]) -> list[Span]:
     """Write one data file, and return where each value lies."""
-    writer = _FsspecWriter(folder, sync_files=False, per_thread_copy_ahead=0)  # its sync may be of the whole machine
+    writer = _FsspecWriter(folder, sync_files=False, per_thread_copy_ahead=0)  # its sync may flush every file system
     plan = SavePlan([_item(*each) for each in enumerate(values)], _StoragePrefix(prefix))
     results = {int(each.index.fqn): each.storage_data for each in writer.write_data(plan, _Planner(values)).wait()}
     return [_span(results[number]) for number in range(len(values))]
@@ -95,6 +98,8 @@ def dumps(index: Index) -> bytes:
 
 
 class _Unpickler(pickle.Unpickler):
+    """Reads `.metadata`, and refuses every global that is not in `_ALLOWED`."""
+
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) not in _ALLOWED:
             raise SetupError(

@@ -1,4 +1,7 @@
-"""Saves that go on while training does. Their threads use no collective, which could pair up with training's."""
+"""Saves in background threads while training goes on.
+
+The threads use no collectives, since those could be matched with the collectives of training on another rank.
+"""
 
 from __future__ import annotations
 
@@ -20,16 +23,18 @@ LAST_SECONDS = 20.0  # once the run has failed, the least that rank 0 waits for 
 
 
 class _Job(NamedTuple):
+    """One save or removal, and the thread that runs it."""
+
     thread: threading.Thread
     path: str
     is_save: bool
 
 
 class BackgroundSaver:
-    """Runs saves and removals in their order.
+    """Runs saves and removals one after another, in the order in which they were submitted.
 
     Attributes:
-        failure: The first. Removals stop with it, since they count on the save before them.
+        failure: The message of the first failure. Later removals are skipped, since they rely on the save before them.
     """
 
     def __init__(self) -> None:
@@ -54,14 +59,14 @@ class BackgroundSaver:
         self._jobs[-1].thread.start()
 
     def make_room(self, path: str) -> None:
-        """For one more save, to this path."""
+        """Wait until fewer than `MOST_SAVES` saves are pending, and no job is pending for this path."""
         saves = [job for job in self._jobs if job.is_save]
         for job in (*saves[: 1 - MOST_SAVES], *(job for job in self._jobs if job.path == path)):
             job.thread.join()
         self._jobs = [job for job in self._jobs if job.thread.is_alive()]
 
     def finish(self, run_has_failed: bool = False) -> str | None:
-        """Wait for everything, and hand over the failure."""
+        """Wait for all jobs, and return and clear the first failure."""
         self._run_has_failed = run_has_failed
         for job in self._jobs:
             job.thread.join()
@@ -73,7 +78,10 @@ class BackgroundSaver:
     def write_and_commit(
         self, writer: Writer, coordinator: Coordinator | None, stamp: str, size: int, seconds: float
     ) -> None:
-        """A sharded save's work. Every rank posts how it fared, and rank 0 waits `seconds` for that."""
+        """Write this rank's blocks, and report the outcome in the store.
+
+        Rank 0 waits up to `seconds` for all ranks' reports, and then commits.
+        """
         try:
             self._write_and_commit(
                 writer, coordinator, Store(f"lightning_zero/save/{stamp}", LAST_SECONDS), size, seconds
@@ -109,7 +117,7 @@ class BackgroundSaver:
 
 
 def snapshot(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """A copy that training does not change, with its tensors on the CPU."""
+    """Return a deep copy of the checkpoint that training cannot change, with its tensors on the CPU."""
     copies: dict[int, Any] = {}
 
     def note(node: Any, _: Path) -> Any:

@@ -1,10 +1,7 @@
-"""What a sharded checkpoint holds, and where.
+"""The format of a sharded checkpoint, and a helper to walk the nested containers of a checkpoint's dict.
 
-Note [Format]: the directory is one of `torch.distributed.checkpoint`. Its `.metadata` lists the tensors, and where
-each block of them lies in the data files. One more item, the *outline*, is the checkpoint's dict as `torch.save` writes
-it, with `{REFERENCE: key, "stride": ...}` in the place of each listed tensor.
-
-The nested dicts, lists and tuples that a checkpoint is made of.
+The directory's `.metadata` lists the tensors, and where each of their blocks lies in the data files. One more item is
+the outline, as `torch.save` writes it, with `{REFERENCE: key, "stride": ...}` in place of each listed tensor.
 """
 
 from __future__ import annotations
@@ -24,24 +21,32 @@ REFERENCE = "lightning_zero.tensor"
 
 
 class Span(NamedTuple):
+    """A range of bytes in one data file."""
+
     file: str
     start: int
     length: int
 
 
 class SavedBlock(NamedTuple):
+    """Where one block lies in its full tensor, and in the data files."""
+
     offsets: tuple[int, ...]
     sizes: tuple[int, ...]
     span: Span
 
 
 class SavedTensor(NamedTuple):
+    """A full tensor's shape and dtype, and the blocks that it was saved in."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
     blocks: list[SavedBlock]
 
 
 class Index(NamedTuple):
+    """The contents of `.metadata`: where each tensor and the outline are stored."""
+
     tensors: dict[str, SavedTensor]
     outline: Span
 
@@ -50,7 +55,7 @@ class Index(NamedTuple):
         yield from (block.span for tensor in self.tensors.values() for block in tensor.blocks)
 
     def check(self, sizes: dict[str, int]) -> None:
-        """Against the sizes of the directory's files."""
+        """Raise unless the blocks add up to their tensors, and fit in data files of these `sizes`."""
         for span in self.spans():
             if span.file not in sizes:
                 raise SetupError(f"it is incomplete: `{span.file}` is missing. It needs storage that all hosts see.")
@@ -65,7 +70,10 @@ Path = tuple[Any, ...]
 
 
 def rebuilt(node: Any, replace: Callable[[Any, Path], Any], path: Path = ()) -> Any:
-    """With `replace(node, path)` in the place of each node. Containers keep their class and attributes."""
+    """Return the nested containers with `replace(node, path)` in place of each node.
+
+    The input is not changed: containers with a replacement inside are copied, and keep their class and attributes.
+    """
     if (replacement := replace(node, path)) is not node:
         return replacement
     if not (isinstance(node, dict) or type(node) in (list, tuple)):

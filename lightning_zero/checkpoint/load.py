@@ -27,13 +27,13 @@ Checkpoint = Mapping[str, Any]
 
 
 class Loader:
-    """A load is `read`, `load_model`, `load_optimizers` if it resumes training, and `end`.
+    """Loads a checkpoint in steps: `read`, `load_model`, `load_optimizers` if it resumes training, and `end`.
 
     Args:
         shards_model: The model will be sharded or split, so a rank keeps only some of each weight.
 
     Attributes:
-        is_restoring: The run itself is loading, so every rank is. A user's own call may come from one rank alone.
+        is_restoring: The run itself is loading, so all ranks take part. A user's own call may come from one rank alone.
     """
 
     def __init__(self, shards_model: bool) -> None:
@@ -75,7 +75,7 @@ class Loader:
         self, module: nn.Module, checkpoint: Checkpoint, strict: bool, run: RunState, load: Callable[[], None]
     ) -> None:
         """Call `load`. A model on the meta device has no memory yet, so its weights wait for `take_weights`."""
-        # torch copies what fits before it reports what does not, and the optimizers may fail later still.
+        # Keep a backup: torch copies what fits before it reports what does not, and the optimizers may fail later.
         self._backup = [(tensor, tensor.detach().to("cpu", copy=True)) for tensor in _local_tensors(module)]
         way_out = "Build the model that saved it, or set `strict_loading = False` to allow missing keys."
         with self._together("The checkpoint does not fit the model", way_out, run):

@@ -1,4 +1,4 @@
-"""One file from a sharded checkpoint, in one process that may have less memory than the checkpoint is large."""
+"""Merges a sharded checkpoint into one file, in a single process that may have too little memory to hold it."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ _SAFETENSORS_DTYPES = {
 
 
 def merge_checkpoint(source: ShardedCheckpoint, target: StoragePath, weights_only: bool) -> None:
-    """Write DDP's file. `torch.save` needs all tensors at once, so those of a large one wait in a mapped file."""
+    """Write the full format. `torch.save` needs all tensors at once, so a large checkpoint's go in a mapped file."""
     checkpoint = source.load(weights_only, lazy=_LARGE)
     saved = source.index.tensors.values()
     nbytes = sum(_aligned(math.prod(tensor.shape) * tensor.dtype.itemsize) for tensor in saved)
@@ -67,7 +67,7 @@ def merge_checkpoint(source: ShardedCheckpoint, target: StoragePath, weights_onl
 
 
 def merge_weights(source: ShardedCheckpoint, target: StoragePath, weights_only: bool) -> None:
-    """Write `state_dict` as safetensors, one tensor at a time. A tied tensor stands under each of its names."""
+    """Write `state_dict` as safetensors, one tensor at a time. A tied tensor is written under each of its names."""
     weights = source.load(weights_only, lazy=_LARGE)["state_dict"]
     for name, value in weights.items():
         if not isinstance(value, Tensor) or value.is_sparse or value.dtype not in _SAFETENSORS_DTYPES:

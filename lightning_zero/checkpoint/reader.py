@@ -1,4 +1,4 @@
-"""Opens a sharded checkpoint. It needs no other rank."""
+"""Reads a sharded checkpoint, without communicating with other ranks."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from lightning_zero.errors import SetupError
 
 
 class ShardedCheckpoint:
-    """Building one refuses a directory that is incomplete, truncated or of a newer format."""
+    """An open sharded checkpoint. The constructor refuses one that is incomplete, truncated or of a newer format."""
 
     def __init__(self, folder: StoragePath) -> None:
         from lightning_zero.checkpoint import _private_dcp
@@ -29,7 +29,7 @@ class ShardedCheckpoint:
         self.index.check(sizes)
 
     def load(self, weights_only: bool | None = None, lazy: Collection[str] = ()) -> dict[str, Any]:
-        """DDP's checkpoint. The tensors under the keys in `lazy` are read only when they are used."""
+        """Return the checkpoint's dict as DDP has it. Tensors under the keys in `lazy` are read only when used."""
         tensors: dict[tuple[str, bool], torch.Tensor] = {}  # so that tied tensors stay tied
 
         def resolve(node: Any, path: Path) -> Any:

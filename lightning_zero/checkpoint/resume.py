@@ -1,4 +1,4 @@
-"""Resuming on hosts that share no file system: only one of them has the file that rank 0 wrote."""
+"""Resumes on hosts that share no file system, where only one host has the file that rank 0 wrote."""
 
 from __future__ import annotations
 
@@ -18,10 +18,10 @@ CHUNK_BYTES = 64 * 2**20
 
 
 class FoundCheckpoint(NamedTuple):
-    """What one rank makes of `ckpt_path`. Each looks for "last" and "hpc" by itself, and may find nothing."""
+    """What one rank resolves `ckpt_path` to. Each looks for "last" and "hpc" by itself, and may find nothing."""
 
     path: str | None
-    size: int | None  # of a local file
+    size: int | None  # in bytes, or None if the path is not a local file
     host: int
 
 
@@ -77,11 +77,11 @@ def _own_copy(found: list[FoundCheckpoint], source: int, device: torch.device, f
             raise SetupError(f"{path} could not be copied to a host that lacks it. {failure}")
         names = gather_objects(file and file.name, device)
         yield names[receivers[found[rank].host]] if rank in lacking else None
-        first_failure(None, device)  # every rank has opened it
+        first_failure(None, device)  # a barrier, so that every rank has opened the copy before it is deleted
 
 
 class _Errors:
-    """Keeps the first error in its blocks, since a rank that left the transfer would hang the others."""
+    """Suppresses `OSError`s and keeps the first, since a rank that left the broadcast would hang the others."""
 
     first: str | None = None
 
@@ -110,7 +110,10 @@ def _broadcast(file: IO[bytes] | None, size: int, source: int, device: torch.dev
 
 @contextlib.contextmanager
 def _temporary_file(folder: str) -> Iterator[IO[bytes]]:
-    """In the Trainer's folder, where there is room for checkpoints. A reader's mapping outlives the name."""
+    """Open a temporary file, if possible in the Trainer's `folder`, where there is room for checkpoints.
+
+    It is deleted on exit. A reader's memory mapping of it stays valid.
+    """
     descriptor, path = tempfile.mkstemp(".received", ".", folder if os.path.isdir(folder) else None)
     os.close(descriptor)
     try:

@@ -50,14 +50,14 @@ class RunState(NamedTuple):
 
 
 class Saver:
-    """Every rank has one, and makes the same calls on it."""
+    """Saves checkpoints in one format. Every rank has one, and makes the same calls on it."""
 
     def __init__(self, checkpoint_format: CheckpointFormat = "full") -> None:
         if checkpoint_format not in get_args(CheckpointFormat):
             raise SetupError(f'`checkpoint_format` must be "full" or "sharded", not {checkpoint_format!r}.')
         self.format = checkpoint_format
         self._shards: LocalShards | None = None  # from `model_state` until the sharded save that follows it
-        self._background: BackgroundSaver | None = None  # on every rank or on none
+        self._background: BackgroundSaver | None = None  # exists on every rank or on none
 
     @property
     def is_sharded(self) -> bool:
@@ -88,7 +88,7 @@ class Saver:
     # The checkpoint's dict
 
     def model_state(self, module: nn.Module, run: RunState, is_synchronized: bool) -> dict[str, Any]:
-        """Full tensors on rank 0, or for the sharded format placeholders on every rank.
+        """Return the model's state dict: full tensors on rank 0, or for the sharded format placeholders on every rank.
 
         `is_synchronized` promises that replicated parameters are equal on all ranks, so any rank may write them.
         """
@@ -188,7 +188,7 @@ class Saver:
     # Both formats
 
     def remove(self, path: str | Path) -> None:
-        """On rank 0. It waits its turn behind background saves, one of which may be the replacement."""
+        """Remove a checkpoint, on rank 0. It is queued behind background saves, one of which may be its replacement."""
         target = StoragePath(path)
         if self._background is None:
             storage.remove(target)
@@ -209,7 +209,7 @@ class Saver:
             logging.getLogger(__name__).error(failure)
 
     def _background_for(self, path: str | Path, may_defer: bool) -> BackgroundSaver | None:
-        """None if the checkpoint must be complete when the save returns."""
+        """Return the background saver, or None if the checkpoint must be complete when the save returns."""
         is_requeue = Path(path).name.startswith("hpc_ckpt_")  # SLURM ends the job right after this save
         if is_requeue or not may_defer:
             return None
@@ -217,7 +217,7 @@ class Saver:
         return self._background
 
     def _wait_for_earlier_saves(self, background: BackgroundSaver | None, target: StoragePath, run: RunState) -> None:
-        """Wait for those that this save must follow, and raise if one has failed."""
+        """Wait for the background saves that this save must follow, and raise if one has failed."""
         if background is not None:
             background.make_room(target.url)
         if self._background is None or (background is not None and background.failure is None):

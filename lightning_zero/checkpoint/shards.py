@@ -1,4 +1,4 @@
-"""What this rank has of a checkpoint's tensors. Nothing is gathered or copied."""
+"""Finds the blocks of a checkpoint's tensors that this rank writes, without gathering or copying those tensors."""
 
 from __future__ import annotations
 
@@ -31,12 +31,14 @@ _NO_VALUES = (
 
 @dataclass(frozen=True)
 class Description:
+    """Identifies one full tensor of a checkpoint, and gives its layout."""
+
     identity: Hashable  # the same on every rank
     layout: TensorLayout
 
 
 class ShardedPlaceholder(Tensor):
-    """Stands in a checkpoint's dict for a tensor whose blocks several ranks will write."""
+    """The placeholder for a tensor whose blocks several ranks will write. It has a shape and a dtype, but no values."""
 
     description: Description
 
@@ -66,20 +68,20 @@ class ShardedPlaceholder(Tensor):
 
 
 class LocalShards:
-    """For one save. Every rank makes the same calls.
+    """Collects this rank's blocks for one save. Every rank makes the same calls.
 
     Attributes:
-        blocks: Those that this rank is to write, by identity. Of each element, exactly one rank has a block.
+        blocks: The blocks that this rank is to write, by the tensor's identity. Exactly one rank writes each element.
     """
 
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
         self.blocks: dict[Hashable, list[Block]] = {}
-        self._replicated: dict[Hashable, Hashable] = {}  # the identities of whole parameters, by address
+        self._replicated: dict[Hashable, Hashable] = {}  # the identities of replicated parameters, by address
         self._optimizers = 0
 
     def describe(self, tensor: Tensor) -> Description:
-        """Of any tensor in this rank's checkpoint. If no other rank is known to have it, this one writes it."""
+        """Describe any tensor in this rank's checkpoint. If no other rank is known to have it, this rank writes it."""
         if isinstance(tensor, ShardedPlaceholder):
             return tensor.description
         if (identity := self._replicated.get(_address(tensor))) is None:
@@ -89,7 +91,11 @@ class LocalShards:
     # The model
 
     def state_dict(self, module: nn.Module, is_synchronized: bool) -> dict[str, Any]:
-        """If the ranks' whole parameters are known to be equal, they share the writing of those too."""
+        """Return the module's state dict, with placeholders for sharded and split parameters.
+
+        With `is_synchronized`, replicated parameters are equal on all ranks, so the ranks share the writing of those
+        too.
+        """
         owners = sharded_parameters_of(module.parameters())
         state = deferred_state_dict(module, owners)
         names = {id(p): name for name, p in module.named_parameters()}
@@ -158,7 +164,10 @@ class LocalShards:
     @torch.inference_mode(False)
     @torch.no_grad()
     def optimizer_state(self, optimizer: ShardedOptimizer) -> dict[str, Any]:
-        """The ranks exchange which state there is, and its small values, such as step counts."""
+        """Return the optimizer's state dict, with placeholders for the sharded state.
+
+        The ranks all-gather only descriptions of that state, and its small values, such as step counts.
+        """
         shards = optimizer._shards
         self._optimizers = self._optimizers + 1
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
@@ -213,7 +222,7 @@ def _address(tensor: Tensor) -> Hashable:
 
 
 def _writes(bucket: Bucket, mesh: Mesh) -> bool:
-    """With `shard_size`, several ranks hold the same chunk. They take turns."""
+    """Whether this rank writes its bucket shard. Under hybrid sharding, the ranks that hold it alternate by bucket."""
     replicas = bucket.entries[0].replicas
     rank = mesh.rank
     bucket_shards = len(bucket.bounds) - 1
@@ -222,7 +231,7 @@ def _writes(bucket: Bucket, mesh: Mesh) -> bool:
 
 
 def _turns(tensors: list[Tensor]) -> list[float]:
-    """Where each one's middle lies among all their bytes, from 0 to below 1."""
+    """Where each tensor's middle lies among all their bytes, in [0, 1). It spreads the writing evenly over ranks."""
     turns = []
     before = 0
     total = sum(tensor.nbytes for tensor in tensors) + 1

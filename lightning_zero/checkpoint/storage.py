@@ -1,4 +1,4 @@
-"""Paths and URLs, and how what lies there is replaced or removed so that a kill never leaves half of it."""
+"""Replaces and removes files and directories, local or remote, so that a killed process leaves no half checkpoint."""
 
 from __future__ import annotations
 
@@ -46,11 +46,11 @@ class StoragePath:
         return self.files.isdir(self.path)
 
     def listing(self) -> dict[str, int]:
-        """The size of each thing in this directory, by name."""
+        """The size of each entry of this directory, by name."""
         self.files.invalidate_cache()  # other ranks write here
         entries = (entry for entry in self.files.ls(self.path, detail=True) if entry["name"].rstrip("/") != self.path)
         return {
-            # A link's own size says nothing.
+            # For a symbolic link, take the size of its target.
             entry["name"].rstrip("/").rpartition("/")[2]: (
                 os.path.getsize(entry["name"]) if self.is_local and entry.get("islink") else entry["size"]
             )
@@ -58,9 +58,10 @@ class StoragePath:
         }
 
     def beside(self, suffix: str = "part") -> StoragePath:
-        """One hidden name per target, so that a save replaces what a killed one left.
+        """A hidden temporary path next to this one.
 
-        Lightning would take a name with "last" or "ckpt_" in it for a checkpoint.
+        The name is the same each time, so a save replaces what a killed one left. It is a hash, because Lightning would
+        take a name with "last" or "ckpt_" in it for a checkpoint.
         """
         name = self.path.rpartition("/")[2]
         head, _, tail = self.url.rpartition(name)
@@ -84,7 +85,7 @@ def is_link(place: StoragePath) -> bool:
 
 @contextlib.contextmanager
 def replacing(target: StoragePath) -> Iterator[IO[bytes]]:
-    """A file that takes the target's place once it is whole and on the disk."""
+    """Open a temporary file that replaces the target once it is complete and synced to the disk."""
     check_replaceable(target)
     partial = target.beside()
     target.files.makedirs(target.path.rpartition("/")[0] or "/", exist_ok=True)
@@ -101,14 +102,14 @@ def replacing(target: StoragePath) -> Iterator[IO[bytes]]:
 
 
 def save_file(checkpoint: Any, target: StoragePath) -> None:
-    """Unlike Lightning, without building the file in memory first."""
+    """Save to one file. Unlike Lightning, it does not build the file in memory first."""
     with replacing(target) as file, os_errors_unmasked():
         torch.save(checkpoint, file)
 
 
 @contextlib.contextmanager
 def os_errors_unmasked() -> Iterator[None]:
-    """When a write fails, `torch.save` goes on to close its archive, and reports only that this failed too."""
+    """Raise the `OSError` of a failed write, which `torch.save` hides behind its failure to close the archive."""
     try:
         yield
     except RuntimeError as error:
@@ -118,7 +119,10 @@ def os_errors_unmasked() -> Iterator[None]:
 
 
 def move_over(new: StoragePath, target: StoragePath) -> None:
-    """In one step, except where a file and a directory change places on a system that cannot exchange two names."""
+    """Rename `new` to `target`, replacing what is there.
+
+    Locally that is atomic, unless a directory is involved and the system cannot swap two names in one step.
+    """
     swaps = new.is_directory() or (target.is_directory() and not is_link(target))
     if not target.is_local:
         if swaps:
@@ -138,7 +142,7 @@ def move_over(new: StoragePath, target: StoragePath) -> None:
 
 
 def remove(place: StoragePath) -> None:
-    """A checkpoint's name goes first, so that nobody resumes from what is left of it."""
+    """Remove a checkpoint. A local directory is renamed first, so that nobody resumes from a half-deleted one."""
     if place.is_local and place.is_directory() and not is_link(place):
         erase(old := place.beside("old"))
         os.rename(place.path, old.path)
@@ -157,11 +161,11 @@ def erase(place: StoragePath) -> None:
 
 
 def sync(place: StoragePath, path: str) -> None:
-    """So that a power cut cannot keep a new name and lose what it names."""
+    """Flush a local file or directory to the disk, so that a power cut cannot keep a rename and lose the data."""
     if not place.is_local:
         return
     is_directory = os.path.isdir(path)
-    with contextlib.suppress(*([OSError] if is_directory else [])):  # not every system can, for a directory
+    with contextlib.suppress(*([OSError] if is_directory else [])):  # not every system can sync a directory
         descriptor = os.open(path, os.O_RDONLY if is_directory else os.O_RDWR)
         try:
             os.fsync(descriptor)

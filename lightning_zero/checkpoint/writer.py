@@ -1,8 +1,8 @@
-"""One sharded save. Rank 0's dict decides what is saved, as under DDP.
+"""Writes and commits one sharded checkpoint. Rank 0's dict decides what is saved, as under DDP.
 
-Rank 0 makes a `Coordinator`, and tells all ranks its `SavePlan`. Each writes its `Writer` and a report of where that lies. Rank
-0 then commits: a new directory gets its name, or an earlier checkpoint's `.metadata` is replaced. Until that one
-rename, what was there stays whole, since each save's files have names of their own. Nothing here communicates.
+Rank 0 makes a `Coordinator`, whose `SavePlan` goes to all ranks. Each rank's `Writer` writes its blocks, and a report
+of where they lie. Rank 0 then commits: it renames a new directory, or replaces an earlier checkpoint's `.metadata`.
+Until then the earlier checkpoint is intact, since each save's files have names of their own. Nothing here communicates.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from lightning_zero.comm.sync.store import poll
 from lightning_zero.core.layout import is_dense
 from lightning_zero.errors import SetupError
 
-BLOCK_BYTES = 16 * 2**20  # a reader takes whole blocks
+BLOCK_BYTES = 16 * 2**20  # the largest block, since a reader must load a block entirely to use any of it
 FILE_BYTES = 2**30  # torch keeps its copies of a file's GPU tensors until that file is written
 VISIBILITY_SECONDS = 10.0  # a network file system may be slow to show another host's file
 
@@ -34,19 +34,23 @@ _SMALL_BYTES = 2**16  # outside `state_dict`, smaller tensors stay in the outlin
 
 
 class SavePlan(NamedTuple):
+    """What the coordinator tells every rank: where to write, and which tensors."""
+
     folder: str
-    stamp: str  # begins the names of this save's files
-    keys: dict[Hashable, str]  # by identity
+    stamp: str  # a random prefix for the names of this save's files
+    keys: dict[Hashable, str]  # each tensor's key in the checkpoint, by its `Description.identity`
 
 
 class Item(NamedTuple):
+    """One thing to write: a block of a tensor, or the outline's bytes."""
+
     key: str
     offsets: tuple[int, ...]
     values: Tensor | bytes
 
 
 class Coordinator:
-    """Rank 0's side."""
+    """Rank 0's side of a save, which builds the outline and the save plan, and commits or abandons the result."""
 
     def __init__(self, checkpoint: dict[str, Any], param_shards: LocalShards, target: StoragePath) -> None:
         self._target = target
@@ -82,7 +86,7 @@ class Coordinator:
         return {REFERENCE: self._keys[description.identity], "stride": stride}
 
     def commit(self, world_size: int) -> None:
-        """Once every rank has written."""
+        """Write `.metadata`, and make the checkpoint visible. Call it once every rank has written."""
         from lightning_zero.checkpoint import _private_dcp
 
         folder = self._folder
@@ -100,7 +104,10 @@ class Coordinator:
             storage.move_over(folder, target)
 
     def _move_in(self, names: set[str]) -> None:
-        """Network file systems cannot exchange two directories in one step."""
+        """Move the files into the existing directory, `.metadata` last.
+
+        Network file systems cannot swap two directories in one step.
+        """
         for batch in names, [METADATA]:
             for name in batch:
                 os.replace(self._folder.child(name), self._target.child(name))
@@ -121,7 +128,7 @@ class Coordinator:
         return Index(self._tensors, *outlines)
 
     def abandon(self) -> None:
-        """Give the space back, as far as that can be done."""
+        """Delete the files of a failed save, as far as that is possible."""
         folder = self._folder
         with contextlib.suppress(Exception):
             if folder is not self._target or METADATA not in folder.listing():
@@ -132,7 +139,10 @@ class Coordinator:
 
 
 class Writer:
-    """Any rank's side. Unless it `copies`, it reads the live tensors when it writes."""
+    """Writes one rank's blocks.
+
+    With `copies`, it takes a CPU snapshot when it is built. Otherwise it reads the live tensors when it writes.
+    """
 
     def __init__(
         self, plan: SavePlan, param_shards: LocalShards, rank: int, outline: bytes | None, copies: bool
@@ -172,7 +182,7 @@ def check_torch() -> None:
 
 def _keep_only(names: set[str], folder: StoragePath) -> None:
     for name in filter(storage.is_ours, folder.listing().keys() - names - {METADATA}):
-        with contextlib.suppress(OSError):  # the checkpoint is whole, and the next save tries again
+        with contextlib.suppress(OSError):  # the checkpoint is complete, and the next save tries again
             folder.files.rm_file(folder.child(name))
 
 
@@ -201,7 +211,7 @@ def new_stamp() -> str:
 
 
 def _alone(values: Tensor) -> Tensor:
-    """The same memory, as a storage of its own: torch would copy a view of a larger one before it writes."""
+    """View the same memory through a storage of its own, since torch copies a view of a larger one to write it."""
     if not (values.is_cpu and is_dense(values)):
         return values
     start = values.storage_offset() * values.itemsize
@@ -210,7 +220,11 @@ def _alone(values: Tensor) -> Tensor:
 
 
 def _files(items: list[Item]) -> Iterator[list[Item]]:
-    """Blocks with gaps are copied, and the copies kept until their file is written, so a file has few of those."""
+    """Group the items into files.
+
+    torch copies blocks that are not dense, and keeps the copies until their file is written, so a file gets few of
+    those.
+    """
     batch: list[Item] = []
     total = copied = 0
     for item in items:

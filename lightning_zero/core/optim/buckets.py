@@ -1,7 +1,4 @@
-"""The parameters of one bucket, as an optimizer's step sees them.
-
-A step whose result reaches the other ranks as a quantized change.
-"""
+"""One bucket in an optimizer's step: the parameter shards that it updates, and the all-gather of the new weights."""
 
 from __future__ import annotations
 
@@ -29,12 +26,12 @@ from lightning_zero.core.optim.masters import MASTER, WEIGHT_ERROR, weight_error
 
 
 class OptimBucket:
-    """Lends the optimizer this rank's pieces, and then shares them with the other ranks.
+    """Gives the optimizer this rank's parameter shards of one bucket, and all-gathers them after the step.
 
-    The pieces are views of the weights, so whatever a callback writes to those counts; or they are their masters.
+    The shards are either views of the weights, so that whatever a callback writes to those counts, or their masters.
 
     Args:
-        chunk: At stage 3, where this rank's weights lie. There is then nothing to share.
+        bucket_shard: At stage 3, the flat tensor that holds this rank's weights. No all-gather follows the step then.
     """
 
     def __init__(self, gradients: GradBucket, bucket_shard: Tensor | None, wants_masters: bool) -> None:
@@ -44,7 +41,7 @@ class OptimBucket:
         self.gradients: GradBucket | None = gradients
         self.has_masters = wants_masters and self.bucket.dtype in masters.SIXTEEN_BITS
         self.seen_reductions = 0
-        # By piece, how far a compressed run's checkpoint left the weights behind their masters, until they next step.
+        # By parameter shard: master minus weight, as loaded from a compressed run's checkpoint, until its next step.
         self._weight_errors: dict[int, Tensor] = {}
         self.collectives = gradients.collectives
         self.feedback = gradients.feedback
@@ -63,7 +60,7 @@ class OptimBucket:
 
     @property
     def has_copies(self) -> bool:
-        """Whether the pieces have memory of their own."""
+        """Whether the optimizer's parameter shards have memory of their own, rather than viewing the weights."""
         return self.has_masters
 
     @property
@@ -84,7 +81,7 @@ class OptimBucket:
             self._weights = [param_shard.of_bucket_shard(self.bucket_shard) for param_shard in self.bucket.param_shards]
 
     def bind(self) -> None:
-        """Follow the parameters to wherever their data now lies."""
+        """Find the weights again, after the parameters' data may have moved."""
         self._find_weights()
         if not self.has_copies:
             for tensor, weight in zip(self.param_shards, self._weights, strict=True):
@@ -110,7 +107,7 @@ class OptimBucket:
                 masters.reconcile(master, weight, self._weight_errors.get(index))
 
     def extras(self, with_errors: bool) -> list[dict[str, Tensor]]:
-        """Per piece, our state besides the optimizer's. `with_errors` it communicates."""
+        """Return the extras of each parameter shard. With `with_errors` it may communicate, for the gradient errors."""
         self.reconcile()
         extras = [
             {masters.MASTER: param_shard.detach()} if self.has_masters else {} for param_shard in self.param_shards
@@ -124,7 +121,7 @@ class OptimBucket:
         return extras
 
     def restore(self, index: int, extras: dict[str, Tensor]) -> None:
-        """Take those extras of a piece that have a use here."""
+        """Load those extras of a parameter shard that this bucket uses, and ignore the others."""
         if self.has_masters and masters.MASTER in extras:
             master = self.param_shards[index].data.copy_(extras[masters.MASTER])
             self._weight_errors.pop(index, None)
@@ -184,10 +181,11 @@ class OptimBucket:
 
 
 class QuantizedOptimBucket(OptimBucket):
-    """The optimizer steps an exact copy of this rank's chunk, and the weights follow it.
+    """A bucket whose updates are all-gathered as quantized differences.
 
-    The owner sends the difference between the two, and every rank, the owner too, adds what that decodes to. So the
-    replicas stay identical, and whatever rounding leaves out is part of the next difference.
+    The optimizer steps an exact copy of this rank's bucket shard. The rank sends the difference between that copy and
+    the weights, and every rank, the sender too, adds the decoded difference to its weights. So the replicas stay
+    identical, and the rounding error becomes part of the next difference.
     """
 
     @property
@@ -196,7 +194,7 @@ class QuantizedOptimBucket(OptimBucket):
 
     def _new_param_shards(self) -> list[Tensor]:
         bucket = self.bucket
-        # The weights as we left them, which tell where something else has written to them since.
+        # A copy of the weights as we left them, to detect what something else has written to them since.
         self._seen = torch.zeros(bucket.shard_numel, dtype=bucket.dtype, device=self.collectives.device)
         self._seen_shards = [param_shard.of_bucket_shard(self._seen) for param_shard in bucket.param_shards]
         self._see_weights()
@@ -273,7 +271,7 @@ class QuantizedOptimBucket(OptimBucket):
         return self.collectives.all_gather([message.view(-1)], [row * ROW_BYTES for row in rows]).then(apply)
 
     def _change(self, skipped: Tensor | None) -> Tensor:
-        """A weight that the optimizer has not stepped stays as it is."""
+        """The difference to send. It is zero for weights that the optimizer has not stepped."""
         change = weight_error(self._exact, self._seen)
         if self._idle:
             _private_torch.foreach_zero_(

@@ -1,6 +1,6 @@
-"""How finely an optimizer's work can be cut without changing its result.
+"""Finds an optimizer's kind: how finely its work can be sharded without changing the result.
 
-The kinds of known optimizers, by the top-level package and the name of the class that defines `step`.
+`KNOWN_OPTIMIZERS` is keyed by the top-level package and the name of the class that defines `step`.
 """
 
 from __future__ import annotations
@@ -17,7 +17,11 @@ from lightning_zero.core.settings import OptimizerKind
 
 
 def classify(optimizer: Optimizer, stated: OptimizerKind | None) -> OptimizerKind:
-    """The table's word on a known optimizer, and the user's on any other. Without either it stays unsharded."""
+    """Return a known optimizer's kind from the table, and the `stated` kind for any other.
+
+    A stated "global" always wins. With neither, or with a `step` that was replaced on the instance, the optimizer stays
+    unsharded.
+    """
     cls = plain_class(optimizer)
     if stated == "global":
         return stated
@@ -38,7 +42,10 @@ def classify(optimizer: Optimizer, stated: OptimizerKind | None) -> OptimizerKin
 
 
 def _definer_of_step(cls: type[Optimizer]) -> type:
-    """torch puts a wrapped copy of an inherited `step` on a subclass, unless the parent has had an instance."""
+    """Find the class that really defines `step`.
+
+    torch puts a wrapped copy of an inherited `step` on a subclass, unless the parent has had an instance.
+    """
     own = _private_torch.without_step_hooks(cls.step)
     bases = (base for base in reversed(cls.__mro__) if "step" in vars(base))
     return next((base for base in bases if _private_torch.without_step_hooks(vars(base)["step"]) is own), cls)
@@ -80,7 +87,7 @@ KNOWN_OPTIMIZERS: dict[tuple[str, str], str] = {
     ("lightning_zero", "QAdamOptimizer"): "elementwise",
     ("lion_pytorch", "Lion"): "global",  # of three such classes, one takes a mean and one fails on an empty group
     ("prodigyopt", "Prodigy"): "global",
-    ("pytorch_optimizer", "AdaBelief"): "tensorwise",  # this package's `adanorm` and `cautious` see whole tensors
+    ("pytorch_optimizer", "AdaBelief"): "tensorwise",  # this package's `adanorm` and `cautious` see full tensors
     ("pytorch_optimizer", "Adan"): "global",  # clips by the global norm
     ("pytorch_optimizer", "AdEMAMix"): "tensorwise",
     ("pytorch_optimizer", "Lamb"): "global",  # clips by the global norm

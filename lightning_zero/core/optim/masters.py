@@ -16,20 +16,20 @@ from lightning_zero.core.param_info import ParamInfo
 from lightning_zero.core.settings import Settings
 from lightning_zero.errors import SetupError
 
-# of what we add to an optimizer's state dict
+# The key and the format version of the extras in an optimizer's state dict.
 EXTRA_KEY = "lightning_zero"
 EXTRA_VERSION = 1
 
-# Keys of our own in a parameter's state, while that state moves between layouts, and their names under `EXTRA_KEY`.
+# The key of each extra in a state entry that is being moved or gathered, and its name under `EXTRA_KEY` once saved.
 EXTRAS = {f"{EXTRA_KEY}.{name}": name for name in ("master_weights", "weight_errors", "gradient_errors")}
 MASTER, WEIGHT_ERROR, GRADIENT_ERROR = EXTRAS
 
 
 @torch.no_grad()
 def reconcile(master: Tensor, weight: Tensor, error: Tensor | None) -> None:
-    """Parameters are the truth: where something has overwritten one, its master follows.
+    """Copy into the master those elements of the weight that something else has overwritten.
 
-    A weight is untouched if it is its master rounded, or if it lags behind by the `error` that compression left.
+    An element is untouched if it equals its rounded master, or differs from it by the `error` that compression left.
     """
     untouched = master.to(weight.dtype) == weight
     if error is not None:
@@ -39,7 +39,7 @@ def reconcile(master: Tensor, weight: Tensor, error: Tensor | None) -> None:
 
 
 def weight_error(exact: Tensor, weight: Tensor) -> Tensor:
-    """Their difference, in float32 at least. A weight that stays infinite, as in a mask, has none."""
+    """`exact - weight`, in float32 at least. It is zero where both are the same infinity, as in a mask."""
     return (exact.to(torch.promote_types(exact.dtype, torch.float32)) - weight).masked_fill_(exact == weight, 0)
 
 
@@ -50,7 +50,7 @@ def publish(masters: Sequence[Tensor], weights: Sequence[Tensor]) -> None:
 
 
 def check_masters(entries: Sequence[BucketEntry], infos: Sequence[ParamInfo], settings: Settings) -> None:
-    """Masters live in the shards, so a parameter that is updated whole cannot have one."""
+    """Refuse a 16-bit parameter that every rank updates in full, since masters exist only for parameter shards."""
     for entry in entries:
         is_half = entry.trains and entry.optimizer_ids and entry.layout.dtype in SIXTEEN_BITS
         if settings.master_weights and is_half and entry.sharding >= Sharding.REPLICATED:

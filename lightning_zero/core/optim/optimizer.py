@@ -1,6 +1,6 @@
-"""The user's optimizer, sharded in place: the same object, the same class name, real parameters in its groups.
+"""Shards the user's optimizer in place, and converts its state dict from and to DDP's.
 
-Takes a rank's part of a whole optimizer state dict, and refuses one that does not fit.
+The optimizer stays the same object with the same class name, and outside a step its groups list the real parameters.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ _ON_EVERY_RANK = "Call it on every rank, after a barrier if some are slow, and t
 
 
 class ShardedOptimizer(Optimizer):
-    """Comes before the optimizer's own class in a subclass made for it.
+    """A mixin that precedes the optimizer's own class in a subclass made for it.
 
     Lightning calls these methods on a proxy, so they reach the real object through `_shards.optimizer`.
     """
@@ -46,7 +46,7 @@ class ShardedOptimizer(Optimizer):
         if shards.engine is None:
             unshard_optimizer(shards.optimizer)
             return plain_step(shards.optimizer, closure, *args, **kwargs)
-        if closure is not None:  # it must see the real parameters
+        if closure is not None:  # run it first, while the groups still list the real parameters
             with torch.enable_grad():
                 loss = closure()
             args = (lambda: loss, *args)
@@ -54,17 +54,17 @@ class ShardedOptimizer(Optimizer):
             return shards.step(lambda: plain_step(shards.optimizer, *args, **kwargs))
 
     def state_dict(self) -> dict[str, Any]:
-        """The whole state, on the CPU, in torch's layout. Every rank must call it."""
+        """Return the full state, on the CPU, in torch's layout. Every rank must call it."""
         self._shards.comm.barrier("`optimizer.state_dict()`", _ON_EVERY_RANK)
         return gather_optimizer_state(self._shards.optimizer, keep=True)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Keep this rank's part of a whole state. If that fails, nothing has changed."""
+        """Keep this rank's shards of a full state. If that fails, nothing has changed."""
         shards = self._shards
         if shards.engine is not None:
             shards.engine.refresh()
         loading = StateLoader(shards)
-        # As the last hook, so that the user's own see whole tensors, and before torch moves them to the device.
+        # Slice in the last pre-hook: after the user's hooks have seen full tensors, before torch moves them to the GPU.
         hook = shards.optimizer.register_load_state_dict_pre_hook(lambda _, loaded: loading.own_part(loaded))
         with hook, restored_on_error(shards.optimizer):
             self._plain_class.load_state_dict(shards.optimizer, state_dict)
@@ -72,7 +72,7 @@ class ShardedOptimizer(Optimizer):
         loading.restore_extras()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """A copy is a plain optimizer with the whole state."""
+        """A copy is a plain optimizer with the full state, so every rank must make it."""
         shards = self._shards
         shards.comm.barrier("Copying or pickling the optimizer", _ON_EVERY_RANK)
         attributes = dict(
@@ -100,7 +100,7 @@ def shard_optimizer(shards: OptimizerShards) -> None:
 
 
 def unshard_optimizer(optimizer: Optimizer) -> None:
-    """Make an optimizer plain again, with the whole state. Every rank calls it."""
+    """Make an optimizer plain again, with the full state. Every rank calls it."""
     if isinstance(optimizer, ShardedOptimizer):
         shards = optimizer._shards
         shards.comm.barrier("Using the optimizer after its training run", "Do so on every rank, or make a new one.")
@@ -143,6 +143,8 @@ def _without_extras(state: Any) -> tuple[Any, dict[Tensor, dict[str, Tensor]]]:
 
 
 class StateLoader:
+    """Slices a full optimizer state dict down to this rank's shards, and refuses one that does not fit."""
+
     def __init__(self, shards: OptimizerShards) -> None:
         self._shards = shards
         self._entries: list[tuple[Tensor, Entry]] = []
@@ -155,7 +157,7 @@ class StateLoader:
         for key, name in EXTRAS.items():
             for index, value in state_dict.get(EXTRA_KEY, {}).get(name, {}).items():
                 _check_shapes(index, {name: value}, parameters[index])
-                if self._shards.uses_extra(parameters[index], key):  # read now: once they are set, there is no way back
+                if self._shards.uses_extra(parameters[index], key):  # read here: setting them cannot be undone
                     own = self._shards.own_part(parameters[index], {key: value}) or {}
                     self._extras.setdefault(parameters[index], {}).update(own)
         for index in entries.keys() & parameters.keys():
@@ -185,7 +187,10 @@ def parameters_by_index(optimizer: Optimizer, state_dict: Mapping[str, Any]) -> 
 
 @contextmanager
 def restored_on_error(optimizer: Optimizer) -> Iterator[None]:
-    """Around a load. It also refuses another optimizer's state, which torch accepts until the next step."""
+    """A context that undoes a failed load of the optimizer's state.
+
+    It also refuses the state of another type of optimizer, which torch would accept until the next step.
+    """
     state = optimizer.state
     groups = optimizer.param_groups
     try:
@@ -204,7 +209,7 @@ def restored_on_error(optimizer: Optimizer) -> Iterator[None]:
 
 
 def check_version(saved: Mapping[str, Any]) -> None:
-    """Of what we have added to a checkpoint, or to an optimizer's state dict."""
+    """Refuse a checkpoint or an optimizer's state dict if what we added to it has a newer format."""
     if EXTRA_KEY in saved and (version := saved[EXTRA_KEY]["version"]) > EXTRA_VERSION:
         raise SetupError(f"The saved state has format {version} of a newer lightning_zero. Upgrade it.")
 

@@ -1,4 +1,4 @@
-"""One optimizer's state, between the whole form that checkpoints hold and the pieces that ranks hold."""
+"""Converts optimizer state between the full entries of a checkpoint and the entries of each rank's parameter shards."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ Entry = dict[str, Any]  # what `optimizer.state` has for one parameter
 
 
 class ShardedState(defaultdict[Any, Any]):
-    """`optimizer.state`, keyed by the pieces that this rank updates. It won't pass those off as a parameter's."""
+    """An `optimizer.state` that is keyed by this rank's parameter shards, and raises for a sharded parameter as key."""
 
     def __init__(self) -> None:
         super().__init__(dict)
@@ -70,14 +70,14 @@ class _PerElement(NamedTuple):
 
 
 class _Other(NamedTuple):
-    """Any other value, such as a step count, with its tensors on the CPU."""
+    """Describes any other state value, such as a step count, by a copy whose tensors are on the CPU."""
 
     value: Any
     was_on_cpu: bool
 
 
 def cut(entry: Mapping[str, Any], param_shard: ParamShard, split: Split | None = None) -> Entry:
-    """This rank's part of a whole entry, in memory of its own. Cutting twice changes nothing."""
+    """Slice a full entry down to one parameter shard, in memory of its own. Slicing twice changes nothing."""
     own = {}
     for key, value in entry.items():
         if isinstance(value, LazyTensor) and value.shape == (split.full_shape if split else param_shard.layout.shape):
@@ -94,7 +94,10 @@ def cut(entry: Mapping[str, Any], param_shard: ParamShard, split: Split | None =
 
 
 def gather(bucket: Bucket, entries: Sequence[Entry | None], collectives: Collectives) -> Iterator[tuple[int, Entry]]:
-    """Whole entries, by member position, from every rank's entries for its pieces. Tensors may be views."""
+    """All-gather the state of a bucket's parameter shards, and yield each parameter's position and full entry.
+
+    The tensors may be views of a shared buffer.
+    """
     own = {
         param_shard.position: {key: _describe(value, param_shard) for key, value in entry.items()}
         for param_shard, entry in zip(bucket.param_shards, entries, strict=True)
@@ -124,7 +127,7 @@ def gather(bucket: Bucket, entries: Sequence[Entry | None], collectives: Collect
 
 
 def join(entry: Entry, split: Split | None) -> Entry:
-    """The entry of a whole tensor, from those of its parts."""
+    """All-gather the entries of a split parameter's local slices into the entry of the full tensor."""
     if split is None:
         return entry
     return {key: split.join(value) if _has_shape(value, split.local_shape) else value for key, value in entry.items()}
@@ -135,7 +138,7 @@ def copy_to(entry: Entry, device: torch.device | None) -> Entry:
 
 
 def moved_to(entry: Entry, device: torch.device, param_shard: ParamShard) -> Entry:
-    """State from before the model went to its device follows it there, except for counters."""
+    """Move the per-element state to `device`, since it may predate the model's move. Counters stay where they are."""
     return {key: value.to(device) if is_per_element(value, param_shard) else value for key, value in entry.items()}
 
 

@@ -1,4 +1,4 @@
-"""What lives behind a sharded optimizer: its pieces of the parameters, and their state."""
+"""Runs an optimizer's step on this rank's parameter shards, and keeps its state in their layout."""
 
 from __future__ import annotations
 
@@ -44,25 +44,28 @@ class EngineView(Protocol):
 
 
 class OptimizerShards:
-    """Parameters outside the sharded buckets pass through: the optimizer gets them whole, on every rank."""
+    """This rank's parameter shards of one optimizer, and their state.
+
+    Parameters outside the sharded buckets are left alone: the optimizer updates them in full, on every rank.
+    """
 
     def __init__(self, optimizer: Optimizer, kind: str, engine: EngineView) -> None:
         self.optimizer = optimizer
         self.kind = kind
         self.comm = engine.comm
-        self.engine: EngineView | None = engine  # None once training has let go of this optimizer
-        self.is_half_stepped = False  # an exception has cut a step short, so some weights may be new and others old
+        self.engine: EngineView | None = engine  # None after `detach`
+        self.is_half_stepped = False  # stays True if a step raises, when only some weights may be new
         self.buckets: list[OptimBucket] = []
         self._names: dict[int, str] = {}  # of the sharded parameters, by id
         self._own: dict[int, tuple[ParamShard, Tensor]] = {}  # by the id of the parameter
-        self._locations: dict[int, tuple[OptimBucket, int]] = {}  # likewise: where that piece is
-        self._splits: dict[int, Split] = {}  # likewise; they outlast the model's own
+        self._locations: dict[int, tuple[OptimBucket, int]] = {}  # likewise: its shard's bucket, and index there
+        self._splits: dict[int, Split] = {}  # likewise; kept even after the model is no longer split
         self._group_shards: list[list[Tensor]] = []
 
     # The layout
 
     def apply_layout(self, buckets: Sequence[GradBucket], names: Mapping[int, str]) -> None:
-        """Take on a new layout, and move the state to it bucket by bucket. Every rank calls it."""
+        """Switch to a new layout, and move the state to it bucket by bucket. Every rank calls it."""
         leaving = {
             (id(optim_bucket.gradients), id(optim_bucket.bucket_shard)): optim_bucket for optim_bucket in self.buckets
         }
@@ -108,7 +111,7 @@ class OptimizerShards:
             optim_bucket.bind()
 
     def detach(self) -> None:
-        """Stop following the model. The state can still be gathered."""
+        """Drop the references to the engine and to the model's weights. The state can still be gathered."""
         self.engine = None
         for optim_bucket in self.buckets:
             optim_bucket.unbind()
@@ -116,7 +119,7 @@ class OptimizerShards:
     # The state
 
     def adopt_state(self) -> None:
-        """Cut whatever whole state the optimizer has."""
+        """Slice any full state entries that the optimizer has down to this rank's parameter shards."""
         previous = self.optimizer.state
         self.optimizer.state = ShardedState()
         self.optimizer.state.names = self._names
@@ -155,7 +158,7 @@ class OptimizerShards:
             self._store(parameter, entry)
 
     def restore_precision(self, parameter: Tensor, entry: Entry) -> None:
-        """torch casts a loaded entry to its parameter's dtype, and a master's must be float32."""
+        """Give a master its loaded state in float32, since torch has cast that to the parameter's 16-bit dtype."""
         if self.has_master(parameter):
             master = self._own[id(parameter)][1]
             for key, value in entry.items():
@@ -168,9 +171,9 @@ class OptimizerShards:
         return None if id(parameter) in self._names else unmapped(entry)
 
     def own_entries(self) -> Iterator[tuple[Tensor, Bucket, ParamShard, Split | None, Entry]]:
-        """Of each parameter that this rank has a piece of: where that lies, and its state and extras.
+        """Yield each parameter that this rank has a shard of, with where that shard lies, and its state and extras.
 
-        Every rank runs it to its end.
+        It may communicate, so every rank must exhaust the iterator.
         """
         for optim_bucket in self.buckets:
             entries = self._entries(optim_bucket, self.optimizer.state.get, with_errors=True)

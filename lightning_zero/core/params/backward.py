@@ -44,7 +44,7 @@ class UnshardSchedule(Schedule):
         is_unordered = self._manager.has_backward_collectives and not self._order.gathers
         end = NEVER if is_unordered else len(self._order.gathers) + 1
         ordered = sorted(buckets, key=lambda gradients: places.get(gradients.bucket.key, end))
-        self._places = [places.get(gradients.bucket.key, end) for gradients in ordered]  # the all-gathers before each
+        self._places = [places.get(gradients.bucket.key, end) for gradients in ordered]  # how many all-gathers before
         return ordered
 
     @override
@@ -55,7 +55,7 @@ class UnshardSchedule(Schedule):
     def start(self, reducer: Reducer) -> None:
         self._reducer = reducer
         self._frees_early = reducer.comm.collectives.blocks_host and not running_passes()
-        self._last_arrival = [NEVER] * len(reducer.buckets)  # by bucket: the all-gathers before its last gradient
+        self._last_arrival = [NEVER] * len(reducer.buckets)  # by bucket: how many unshards before its last gradient
         self._phase = self._prefetcher.begin_backward(self._key, self._order, self)
 
     @override
@@ -81,7 +81,7 @@ class UnshardSchedule(Schedule):
     def abort(self) -> None:
         self._prefetcher.abandon()
 
-    # What the prefetcher calls
+    # `BucketReductions`, which the prefetcher calls
 
     def reduce_due(self, gathers: int) -> None:
         self._reducer.reduce_first(bisect_right(self._places, gathers))
@@ -89,7 +89,7 @@ class UnshardSchedule(Schedule):
     def allow(self, gathers: int) -> None:
         count = bisect_right(self._places, gathers)
         self._reducer.rewind(count)
-        # A bucket that went early could overtake an expert layer's collective on some ranks only.
+        # A bucket that was reduced early could come before an expert layer's exchange on some ranks only.
         self._reducer.allowed = 0 if self._manager.has_backward_collectives else count
 
     def observed(self) -> tuple[tuple[int, int], ...]:

@@ -19,7 +19,7 @@ class Parameters:
     `ShardedParameters` is the implementation for stage 3.
 
     Attributes:
-        has_backward_collectives: The model's own layers communicate in the backward pass, as spread experts do.
+        has_backward_collectives: The model's own layers communicate in the backward pass, as parallel experts do.
         built_sharded: The model came from the meta device, so no rank has ever held it in full.
     """
 
@@ -55,16 +55,16 @@ class Parameters:
         return nullcontext()
 
     def raw_access(self) -> AbstractContextManager[object]:
-        """A context in which to touch a parameter does not unshard it."""
+        """A context in which accessing a parameter does not unshard it."""
         return nullcontext()
 
     def reduce_schedule(self) -> Schedule:
-        """At the start of a backward pass that reduces gradients: when its buckets are to go."""
+        """Return the schedule for a backward pass that is starting, and that reduces gradients."""
         return ExchangeSchedule() if self.has_backward_collectives else Schedule()
 
     def local_backward(self) -> BackwardPass:
-        """At the start of a backward pass whose gradients stay on this rank."""
+        """Return the state of a backward pass that is starting, and whose gradients stay on this rank."""
         return BackwardPass()
 
     def close(self) -> None:
-        """Leave plain parameters. Every rank calls it."""
+        """Turn sharded parameters back into plain, full ones. Every rank calls it."""

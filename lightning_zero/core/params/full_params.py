@@ -1,4 +1,4 @@
-"""Whole parameters on the user's request."""
+"""Gives full parameters to the user, for `gathered()` blocks and for state dicts."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from lightning_zero.core.replicas import DIFFERENT_WRITES, checksum, digest
 def summon_full_params(owner: ShardedParameters, parameters: Iterable[Tensor]) -> Iterator[None]:
     manager = owner.manager
     units = [unit for unit in manager.units_of(parameters) if not unit.pins]
-    if not units:  # inside another such block, where ranks may go their own ways
+    if not units:  # nested in another such block, which some ranks may do without the others, so no barrier
         yield
         return
     _barrier_on(manager, "`gathered()`", units, patient=False)
@@ -48,7 +48,7 @@ def summon_full_params(owner: ShardedParameters, parameters: Iterable[Tensor]) -
 
 
 def deferred_state_dict(model: nn.Module, owners: Iterable[ShardedParameters]) -> dict[str, Any]:
-    """`model.state_dict()` without communication: it lists sharded and split parameters themselves."""
+    """`model.state_dict()` without communication: sharded and split parameters appear as they are, not gathered."""
     with deferring_gathers(), ExitStack() as deferrals:
         for owner in owners:
             deferrals.enter_context(owner.access.deferring_detach())

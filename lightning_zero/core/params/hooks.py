@@ -1,8 +1,8 @@
-"""Gathers a unit for its forward pass, and makes a phase of each outermost call.
+"""Intercepts the uses of sharded parameters, and unshards their units first.
 
-Uses of released parameters from outside their unit's forward pass.
-
-Keeps autograd from holding whole weights between forward and backward.
+Module hooks (`ModuleCall`) unshard a unit for its forward pass, and make a phase of each outermost call. `ParamAccess`
+handles uses outside the unit's forward pass. Saved-tensor hooks (`SavedWeights`) keep autograd from holding full
+weights between the forward and the backward pass.
 """
 
 from __future__ import annotations
@@ -45,6 +45,11 @@ def hook_modules(model: nn.Module, units: UnitMap, access: ParamAccess) -> list[
 
 
 class ModuleCall:
+    """The forward hooks of one module, which pin the units in `pins` while it runs.
+
+    If the module has other units inside it, `inside` lists all of its units, and an outermost call begins a phase.
+    """
+
     def __init__(self, access: ParamAccess, name: str, pins: list[int], inside: list[int] | None) -> None:
         self._access = access  # so that the model keeps its values alive
         self._name = name
@@ -76,7 +81,7 @@ class ModuleCall:
         if self._pins:
             call.enter_context(saving_weights(manager))
         if autocasts:
-            call.callback(torch.clear_autocast_cache)  # it would collect a cast of every weight
+            call.callback(torch.clear_autocast_cache)  # the cache would otherwise keep a cast of every weight
 
     def leave(self) -> None:
         if self._calls:
@@ -99,6 +104,8 @@ class ModuleCall:
 
 
 class _Hook:
+    """A module hook that `torch.compile` does not trace, and that is disabled in a copy of the model."""
+
     def __init__(self, action: Any) -> None:
         self._action = action
 
@@ -107,10 +114,12 @@ class _Hook:
         self._action()
 
     def __reduce__(self) -> Any:
-        return _Inert, ()  # a copy of the model is a plain one
+        return _Inert, ()  # a copy of the model is not sharded
 
 
 class _Inert:
+    """The hook that does nothing, which replaces a `_Hook` in a copied or pickled model."""
+
     def __call__(self, *_: Any) -> None:
         pass
 
@@ -123,7 +132,7 @@ _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
 class ParamAccess:
-    """Runs the user's operation on whole values; what it writes goes back to the chunks."""
+    """Runs the user's operations on the full values of sharded parameters. Writes go back to the bucket shards."""
 
     def __init__(self, manager: ParamManager) -> None:
         self.manager = manager
@@ -131,7 +140,7 @@ class ParamAccess:
 
     @contextmanager
     def deferring_detach(self) -> Iterator[None]:
-        """Let `state_dict()` list released parameters themselves, to be gathered one unit at a time."""
+        """Let `state_dict()` list sharded parameters as they are, so that they can be gathered one unit at a time."""
         self._defers_detach = True
         try:
             yield
@@ -152,11 +161,12 @@ class ParamAccess:
             if function in _AUTOCAST:
                 args = [self._cast(argument) for argument in args]
             if any(type(each) is ShardedParameter and not self.manager.manages(each) for each in sharded):
-                return function(*args, **kwargs)  # another model's turn
+                return function(*args, **kwargs)  # dispatches again, to unshard another model's parameters
             with _private_torch.without_torch_function():
                 return function(*args, **kwargs)
 
     def _without_gather(self, function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any] | None:
+        """Return the result in a 1-tuple if the operation needs no all-gather, and otherwise None."""
         parameter = args[0]
         location = self.manager.locations[id(args[0])]
         if function is Tensor.detach and self._defers_detach:
@@ -189,7 +199,7 @@ class ParamAccess:
 
 
 def saving_weights(manager: ParamManager) -> Any:
-    """A context in which autograd may record operations on the keeper's parameters."""
+    """A context in which autograd may record operations on the manager's parameters, without keeping them full."""
     if not torch.is_grad_enabled():
         return nullcontext()
     if _private_torch.saved_tensor_hooks_allowed():
@@ -203,7 +213,7 @@ CAST_OF = "_lightning_zero_cast_of"  # marks the cast of a frozen parameter, whi
 
 
 class _SavedWeight(NamedTuple):
-    """How to make a saved view of a parameter, or of its cast, again."""
+    """A saved reference, from which the backward pass rebuilds a view of a parameter or of its cast."""
 
     manager: ParamManager
     parameter: Tensor
@@ -215,7 +225,7 @@ class _SavedWeight(NamedTuple):
 
 
 class SavedWeights(torch.autograd.graph.saved_tensors_hooks):
-    """Saves a recipe in place of each weight, and passes other tensors on to the hooks that were there before."""
+    """Saves a reference in place of each weight, and passes other tensors on to the enclosing saved-tensor hooks."""
 
     def __init__(self, manager: ParamManager) -> None:
         outer_pack, outer_unpack = _private_torch.innermost_saved_tensor_hooks() or (_pack_plain, _unpack_plain)
@@ -229,7 +239,10 @@ class SavedWeights(torch.autograd.graph.saved_tensors_hooks):
 
 @dataclass(frozen=True)
 class _ForCheckpoint:
-    """Non-reentrant checkpointing counts what is saved, so it gets the weights too. It keeps only recomputed ones."""
+    """The pack hook under non-reentrant activation checkpointing, which passes weights on as well.
+
+    Checkpointing counts the saved tensors, so it must see them all. It keeps only those of the recomputation.
+    """
 
     manager: ParamManager
     pack: Callable[[Tensor], Any]
@@ -275,7 +288,7 @@ def _locate_cast(manager: ParamManager, tensor: Tensor) -> tuple[Tensor, int] | 
 
 
 def _pack_plain(tensor: Tensor) -> tuple[Tensor, int]:
-    return tensor.detach(), _private_torch.version(tensor)  # under hooks, autograd leaves the version check to them
+    return tensor.detach(), _private_torch.version(tensor)  # autograd skips its own version check under hooks
 
 
 def _unpack_plain(saved: tuple[Tensor, int]) -> Tensor:

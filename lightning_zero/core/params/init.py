@@ -1,4 +1,4 @@
-"""Gives values to a model that was built on the meta device, without ever holding it whole."""
+"""Gives values to a model that was built on the meta device, without ever holding it in full."""
 
 from __future__ import annotations
 
@@ -44,9 +44,9 @@ def has_meta_tensors(model: nn.Module) -> bool:
 
 
 def leave_meta_device(model: nn.Module, infos: Sequence[ParamInfo], device: torch.device) -> set[int]:
-    """Make each meta tensor a real one that is marked as unset, in place, so that ties survive. Return their ids.
+    """Replace each meta tensor by a real one that is marked as unset, and return their ids.
 
-    Those that will be sharded get no memory.
+    The swap is in place, so tied weights stay tied. Parameters that will be sharded get no memory.
     """
     to_shard = {id(info.parameter): info for info in infos if info.unit is not None}
     unset = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers()) if tensor.is_meta}
@@ -60,7 +60,7 @@ def leave_meta_device(model: nn.Module, infos: Sequence[ParamInfo], device: torc
         if isinstance(tensor, nn.Parameter):
             real = nn.Parameter(real, tensor.requires_grad)
         vars(real).update(vars(tensor))
-        vars(real).pop("_is_hf_initialized", None)  # transformers believes that it has done so on the meta device
+        vars(real).pop("_is_hf_initialized", None)  # or else transformers would skip its initialization
         torch.utils.swap_tensors(tensor, real)
     return set(unset)
 
@@ -73,7 +73,7 @@ def initialize(
     parameters: Parameters,
     weights: Mapping[str, Any] | None,
 ) -> None:
-    """Load `weights`, and run the initializers of what they lack. Every rank draws rank 0's random numbers."""
+    """Load `weights`, and initialize the tensors that they lack. Every rank draws rank 0's random numbers."""
     if is_fake_backend():
         return
     names = model.state_dict(keep_vars=True)
@@ -90,13 +90,13 @@ def initialize(
 
 
 def _initialize(module: nn.Module, missing: set[int], inherited: Callable[[nn.Module], None] | None) -> None:
-    """Children first, as constructors do, so that a parent has the last word."""
-    inherited = getattr(module, "_init_weights", None) or inherited  # a Hugging Face model's rule for its parts
+    """Initialize children first, as constructors do, so that a parent can overwrite their values."""
+    inherited = getattr(module, "_init_weights", None) or inherited  # Hugging Face applies it to submodules too
     tensors = [*module.parameters(), *module.buffers()]
     own = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
     for child in module.children():
         _initialize(child, missing, inherited)
-    for adapter, layer in getattr(module, "lora_B", {}).items():  # peft's, which must start at zero
+    for adapter, layer in getattr(module, "lora_B", {}).items():  # peft's B matrices must start at zero
         if id(layer.weight) in missing:
             with gathered_on_use(module):
                 module.reset_lora_parameters(adapter, True)  # type: ignore[operator]
@@ -120,7 +120,10 @@ def _preserved(tensors: list[Tensor]) -> Iterator[None]:
 
 @contextmanager
 def _random_numbers_of_rank_0(comm: CommContext) -> Iterator[None]:
-    """A rank that was seeded differently gets its own generators back, so that its dropout still differs."""
+    """A context in which every rank's generators start from rank 0's state.
+
+    A rank that was seeded differently gets its own state back afterwards, so that its dropout still differs.
+    """
     device = comm.device
     generators = [torch.default_generator]
     if device.type == "cuda":

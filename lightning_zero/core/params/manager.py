@@ -1,4 +1,4 @@
-"""Holds a model's sharded parameters, and has them whole when they are needed."""
+"""Tracks a model's sharded parameters, and unshards and reshards their units on demand."""
 
 from __future__ import annotations
 
@@ -17,23 +17,28 @@ from lightning_zero.core.params.prefetch import BarrierResult, ExecutionOrder, F
 from lightning_zero.core.params.unit import BucketShard, BufferPool, Unit, UnshardedBucket
 from lightning_zero.core.routes import Routes
 
-_MOST_VISITS = 100_000  # forward passes may never be followed by a backward one
+_MOST_VISITS = 100_000  # a bound, since forward passes may never be followed by a backward pass
 
 
 class ParamLocation(NamedTuple):
+    """Where a sharded parameter is stored."""
+
     unit: Unit
-    bucket_shard: int  # in the unit
-    position: int  # in the chunk
+    bucket_shard: int  # the index in `unit.bucket_shards`
+    position: int  # the index among that bucket's entries
 
 
 class ParamManager:
-    """A gathered unit stays until another is needed, or longer while it is pinned or someone holds a view of it.
+    """Decides when a model's units are unsharded and resharded.
+
+    A unit stays unsharded until another one is needed, or longer while it is pinned or someone holds a view of it.
 
     Attributes:
-        has_backward_collectives: Some layers exchange data between ranks that have different batches.
-        visits: The units that forward passes have entered and left since the last reduction.
-        step_name: The Lightning step that is running. It forms a phase if it uses units outside any module's.
-        enter_backward: Starts the running backward pass's phase.
+        has_backward_collectives: Some layers run exchanges between ranks that have different batches.
+        visits: The numbers of the units that forward passes have entered and left since the last reduction.
+        step_name: The Lightning step that is running. If it uses a unit outside any phase, it begins a phase of its
+            own.
+        enter_backward: Begins the phase of the running backward pass.
     """
 
     def __init__(
@@ -54,13 +59,13 @@ class ParamManager:
         self.routes = routes
         self.has_backward_collectives = has_backward_collectives
         self.visits: list[int] = []
-        self.records_visits = False  # even without gradients, as in reentrant checkpointing
+        self.records_visits = False  # if set, visits count even without gradients, as in reentrant checkpointing
         self.step_name: str | None = None
         self.enter_backward = enter_backward
         self._live: list[Unit] = []
         self._storages: dict[int, tuple[UnshardedBucket, int]] = {}
 
-    # Where things are
+    # Finding parameters
 
     def manages(self, parameter: Tensor) -> bool:
         return id(parameter) in self.locations
@@ -81,6 +86,7 @@ class ParamManager:
         return all(unit.pins for unit in units if unit.bucket_shards)
 
     def locate(self, tensor: Tensor) -> tuple[Tensor, int] | None:
+        """If the tensor is a sharded parameter or views its full copy, return it and the offset within it."""
         if self.manages(tensor):
             return tensor, 0
         if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.is_nested:
@@ -97,12 +103,12 @@ class ParamManager:
                 return parameter.data
         return self.unshard(location.unit)[location.bucket_shard].views[location.position]
 
-    # Gathering and releasing
+    # Unsharding and resharding
 
     def unshard(self, unit: Unit) -> list[UnshardedBucket]:
         if unit.copies is None:
             if _private_torch.in_backward():
-                self.enter_backward()  # which may lay the units out anew
+                self.enter_backward()  # this may change the layout of the units' buckets
             elif self.prefetcher.phase is None and self.step_name is not None:
                 guess = ExecutionOrder(tuple(each.number for each in self.units[unit.number :] if each.bucket_shards))
                 self.begin_phase((self.step_name, unit.number), guess, f"A use of {unit.name}", self.prefetcher.limit)
@@ -112,7 +118,10 @@ class ParamManager:
         return unit.copies
 
     def before_exchange(self, parameter: Tensor) -> None:
-        """Other ranks may be waiting in a gather that this one skips, or asking for one. See Note [Exchanges]."""
+        """Serve other ranks' all-gathers before this rank blocks in a layer's own collective.
+
+        They may be waiting in one that this rank would skip, or asking for one. See Note [Exchanges] in `prefetch.py`.
+        """
         for unit in self.units_of([parameter]):
             self.unshard(unit)
         if self.prefetcher.phase is not None and not self.prefetcher.phase.has_order:
@@ -133,7 +142,7 @@ class ParamManager:
                 self._storages[_private_torch.storage_id(storage)] = copy, segment
 
     def reshard(self) -> None:
-        """Bring the chunks up to date, and drop the copies that nobody uses."""
+        """Copy any writes back to the bucket shards, and free the full copies that nobody uses."""
         for unit in list(self._live):
             copies = unit.copies or []
             if unit.reshard():
@@ -154,7 +163,7 @@ class ParamManager:
                 pins.callback(unit.unpin)
             yield
 
-    # Phases and meetings
+    # Phases and barriers
 
     def begin_phase(self, key: object, guess: ExecutionOrder, what: str, limit: timedelta | None) -> None:
         self.reshard()
@@ -171,7 +180,7 @@ class ParamManager:
 
     @contextmanager
     def in_step(self, name: str) -> Iterator[None]:
-        # a rank may have waited long for its batch
+        # A rank may have waited long for its batch, so the step's first round gets the longer time limit.
         self.step_name = name
         self.prefetcher.patient_once = True
         try:
@@ -183,7 +192,10 @@ class ParamManager:
 
     @contextmanager
     def updating_shards(self, what: str) -> Iterator[None]:
-        """Around a change to every rank's chunks. Copies that are in use show it afterwards, as DDP's views would."""
+        """A context in which every rank changes its bucket shards.
+
+        Full copies that are still in use show the new values afterwards, as views of a parameter would under DDP.
+        """
         for unit in self._live:
             unit.follow_assignments()
         self.reshard()

@@ -1,16 +1,14 @@
-"""The order in which units are expected to be needed.
+"""Orders the all-gathers of units, so that each rank gets those that it needs, though ranks may need different ones.
 
-Note [Scripts]: a *phase* is one forward or backward pass. All ranks follow one *script* through it, whatever each of
-them needs, so their collectives always pair up. A script changes only by what all ranks know, so it stays common.
+All ranks follow one execution order through a phase, so their collectives always match. The order changes only by what
+all ranks know, so it stays the same on all. A rank that skips a unit still joins its all-gather. A rank that needs a
+unit that the order lacks runs the order to its end, and then requests the unit in a round. Ranks that wait in a round
+join the all-gathers that others request. While all follow the order, a phase costs two rounds, however many units it
+has.
 
-Gets each rank the units that it needs, though ranks may need different ones. See Note [Scripts].
-
-A rank that skips a unit still joins its gather. One that needs a unit that the script does not have runs the script to
-its end, and then asks for it in a *round*, where every rank states one wish. Ranks that wait in a round serve the
-others' gathers. While ranks follow their script, a phase costs two rounds, however many units it has.
-
-Note [Exchanges]: a rank that waits in a layer's own collective serves nobody. A model with such layers thus follows
-a script only once all ranks have agreed on it. Until then it asks for each unit, and meets before each exchange.
+Note [Exchanges]: a rank that waits in a layer's own collective cannot join anyone's all-gather. So a model with such
+layers follows an execution order only once all ranks have agreed on it. Until then it requests each unit in a round,
+and runs a barrier before each exchange.
 """
 
 from __future__ import annotations
@@ -28,19 +26,21 @@ _REMEMBERED = 64
 
 
 class ExecutionOrder(NamedTuple):
+    """The all-gathers of one phase, and the places between them at which gradient buckets are complete."""
+
     gathers: tuple[int, ...]  # unit numbers
-    due: tuple[tuple[int, int], ...] = ()  # (gathers that come before a bucket is complete, its first key), in order
+    due: tuple[tuple[int, int], ...] = ()  # sorted pairs of (all-gathers before a bucket is complete, its key)
 
 
 class ForwardRecord(NamedTuple):
-    """What forward passes have left for backward."""
+    """What the forward passes did, from which the backward pass's execution order is guessed."""
 
     visits: Sequence[int]  # a unit's number where it was entered, and again where it was left
-    gathered: Sequence[int]  # the units that are whole still
+    gathered: Sequence[int]  # the units that are still unsharded
 
 
 class ExecutionOrderCache:
-    """Starts from a guess, and takes what really happened once all ranks have done that twice in a row."""
+    """Remembers a phase's execution order once all ranks have observed the same one twice in a row."""
 
     def __init__(self) -> None:
         self._entries: OrderedDict[Hashable, tuple[ExecutionOrder | None, ExecutionOrder | None]] = OrderedDict()
@@ -59,7 +59,7 @@ class ExecutionOrderCache:
 
 
 def guess_backward(forward: ForwardRecord, buckets: Mapping[int, Sequence[int]]) -> ExecutionOrder:
-    """Forward in reverse."""
+    """Guess that the backward pass visits the units in the reverse of the forward order."""
     gathers: list[int] = []
     complete: dict[int, int] = {}
     for unit in reversed(forward.visits):
@@ -71,20 +71,20 @@ def guess_backward(forward: ForwardRecord, buckets: Mapping[int, Sequence[int]])
 
 
 # Each rank encodes what it needs next as an integer: one of these, plus a digest or the number of a unit. An all-reduce
-# takes the maximum, and all ranks serve that request. So an all-gather goes before a barrier.
+# takes the maximum, and all ranks serve that request. So an all-gather takes priority over a barrier.
 _BEGIN = 0
 _BARRIER = 1 << 32
 _UNSHARD = 2 << 32
 
 
 class BucketReductions(Protocol):
-    """A backward pass's reductions, which have their places between the gathers."""
+    """The reductions of a backward pass, which run at fixed places between the all-gathers."""
 
     def reduce_due(self, gathers: int) -> None:
-        """Send every bucket that should be complete after this many gathers."""
+        """Reduce every bucket that should be complete after this many all-gathers."""
 
     def allow(self, gathers: int) -> None:
-        """Those may go as soon as they are complete. Any later ones count as unsent."""
+        """Let the buckets due by then be reduced as soon as they are complete. Later ones count as not reduced."""
 
     def observed(self) -> tuple[tuple[int, int], ...]: ...
 
@@ -103,11 +103,18 @@ class RoundResult(NamedTuple):
 
 
 class BarrierResult(NamedTuple):
-    unanimous: bool  # on the value that the ranks brought
+    """What the ranks learn of the values that each passed to a barrier."""
+
+    unanimous: bool  # all ranks passed the same value
     largest: int
 
 
 class Phase:
+    """This rank's progress through the execution order of one forward or backward pass.
+
+    `order` is None if the ranks did not all begin the same phase. Each unit is then requested in a round.
+    """
+
     def __init__(
         self, key: Hashable, order: ExecutionOrder | None, units: Sequence[Unit], reductions: BucketReductions | None
     ) -> None:
@@ -125,7 +132,7 @@ class Phase:
         return bool(self._gathers)
 
     def take(self, unit: Unit) -> list[UnshardedBucket] | None:
-        """Run the script up to this unit's next gather, or to its end if it has none."""
+        """Follow the order up to this unit's next all-gather. If there is none, run to the end and return None."""
         while self._next < len(self._gathers):
             wanted = self._gathers[self._next] == unit.number
             copies = self._step()
@@ -142,7 +149,10 @@ class Phase:
             self.reductions.reduce_due(len(self._gathers) + 1)
 
     def resume_at(self, unit: Unit) -> bool:
-        """All ranks want this unit, as when `generate` starts on the next token: follow the script from there."""
+        """Go back to this unit's place in the order, and return whether it has one.
+
+        It is called when all ranks request the same unit, as when `generate` starts on the next token.
+        """
         places = [place for place, number in enumerate(self._gathers) if number == unit.number]
         if places:
             self._next = places[0 if self.reductions is None else -1]
@@ -171,9 +181,11 @@ class Phase:
 
 
 class Prefetcher:
-    """Attributes:
-    patient_once: The next round may wait as long as any collective, since the ranks are known to be on their way.
-    has_loaded: This rank has copied values into its chunks since the ranks last agreed on a wish.
+    """Runs the phases and the rounds of one model.
+
+    Attributes:
+        patient_once: The next round may wait as long as any collective, since all ranks are known to be coming.
+        has_loaded: This rank has loaded values into its bucket shards since the ranks last all made the same request.
     """
 
     def __init__(self, units: Sequence[Unit], timed_all_reduce: TimedAllReduce, limit: timedelta) -> None:
@@ -185,7 +197,7 @@ class Prefetcher:
         self._units = units
 
     def begin(self, key: Hashable, guess: ExecutionOrder, what: str, limit: timedelta | None) -> None:
-        """Start a phase. Unless all ranks start the same one, it has no script."""
+        """Begin a phase. Unless all ranks begin the same one, it has no execution order."""
         request = _BEGIN + digest(key)
         while (result := self._round(request, 0, what, limit)).granted >= _UNSHARD:
             pass
@@ -193,7 +205,7 @@ class Prefetcher:
         self.phase = Phase(key, order, self._units, None)
 
     def begin_backward(self, key: Hashable, order: ExecutionOrder, reductions: BucketReductions) -> Phase:
-        """Start a phase right after a meeting."""
+        """Begin a backward phase without a round. The ranks must have just agreed on it in a barrier."""
         self.phase = Phase(key, order, self._units, reductions)
         self.phase.prefetch(0)
         reductions.allow(0 if order.gathers else 1)
@@ -230,11 +242,12 @@ class Prefetcher:
         return copies
 
     def barrier(self, what: str, value: int = 0, limit: timedelta | None = None) -> BarrierResult:
+        """End the current phase, and then wait for all ranks."""
         self.end()
         return self.wait_for_all(what, value, limit)
 
     def wait_for_all(self, what: str, value: int = 0, limit: timedelta | None = None) -> BarrierResult:
-        """Wait until all ranks are here, and serve their gathers meanwhile."""
+        """Wait until all ranks are here, and meanwhile join the all-gathers that they request."""
         request = _BARRIER + digest(what)
         while True:
             result = self._round(request, value, what[0].upper() + what[1:], limit)

@@ -1,6 +1,7 @@
-"""Stage 3, as the engine sees it.
+"""Stage 3's implementation of `Parameters`.
 
-Moves parameters into chunks, between chunks, and back out, one unit at a time. Every rank makes the same calls.
+It also moves values into bucket shards, between layouts, and back into plain parameters. That happens one unit at a
+time, and every rank makes the same calls.
 """
 
 from __future__ import annotations
@@ -34,7 +35,7 @@ from lightning_zero.core.sharded_param import providers
 
 
 def assign_units(model: nn.Module, infos: Sequence[ParamInfo], settings: Settings) -> UnitMap:
-    """Give a unit to each parameter that can be sharded. Quantized and other special ones stay whole."""
+    """Give a unit to each parameter that can be sharded. Quantized and other special ones stay replicated."""
     units = find_units(model, settings.units)
     for info in infos:
         if type(info.parameter) is nn.Parameter and info.finest_sharding is Sharding.SLICED:
@@ -111,7 +112,7 @@ class ShardedParameters(Parameters):
 
     @override
     def close(self) -> None:
-        """The parameters end on the CPU, since the device may not have room for them all."""
+        """Leave the full parameters on the CPU, since the device may not have room for them all."""
         self.barrier("the end of the run")
         _relayout(self, [], self._infos, torch.device("cpu"))
         for handle in self._handles:
@@ -124,7 +125,7 @@ class ShardedParameters(Parameters):
     # For checkpoints
 
     def bucket_shards(self) -> list[BucketShard]:
-        """All that this rank holds of the parameters."""
+        """This rank's bucket shards, of all units."""
         return [shard for unit in self.manager.units for shard in unit.bucket_shards]
 
     # For expert parallelism, where ranks must agree on a layer before they unshard it
@@ -138,7 +139,7 @@ class ShardedParameters(Parameters):
         self.manager.end_phase()
 
     def all_reduce_max(self, what: str, value: int = 0, limit: timedelta | None = None) -> int:
-        """The largest of the ranks' values. While it waits, this rank joins the all-gathers that others ask for."""
+        """Return the largest of the ranks' values, and meanwhile join the all-gathers that other ranks request."""
         return self.manager.prefetcher.wait_for_all(what, value, limit).largest
 
 
@@ -149,7 +150,7 @@ def sharded_parameters_of(parameters: Iterable[Tensor]) -> list[ShardedParameter
 
 
 def before_exchange(parameter: Tensor) -> None:
-    """An expert layer calls this before each of its collectives, so that ours keep one order around them."""
+    """An expert layer calls this before each exchange, so that all ranks order our collectives alike around it."""
     notify_of_exchange(parameter)
     for owner in sharded_parameters_of([parameter]):
         owner.manager.before_exchange(parameter)
@@ -159,7 +160,7 @@ def before_exchange(parameter: Tensor) -> None:
 def _relayout(
     owner: ShardedParameters, layout: Sequence[Bucket], infos: Sequence[ParamInfo], plain_on: torch.device
 ) -> None:
-    """Keep the buckets of `layout` that belong to a unit. Parameters that leave become plain, on `plain_on`."""
+    """Move each unit's values into its buckets in `layout`. Parameters in none become plain, on `plain_on`."""
     manager = owner.manager
     wanted: dict[int | None, list[Bucket]] = {}
     for bucket in sorted(layout, key=lambda bucket: bucket.key):
@@ -212,7 +213,7 @@ def _move(
 
 
 def _take_in(manager: ParamManager, infos: Sequence[ParamInfo]) -> dict[int, Tensor | float]:
-    """Rank 0's values of parameters that are still plain; NaN for those that have none yet."""
+    """Return rank 0's values of parameters that are about to be sharded, or NaN for those that have none yet."""
     real = {info.key: info.parameter.data.to(manager.comm.device) for info in infos if not info.is_empty}
     replicas.broadcast_parameters(((s.parameter, real[s.key]) for s in infos if s.key in real), manager.comm)
     for info in infos:

@@ -1,7 +1,4 @@
-"""A rank's chunk of a bucket's parameters, and the whole copies that are gathered from all ranks' chunks.
-
-One unit's parameters: released, gathered, or attached to their whole values.
-"""
+"""The memory of one unit: this rank's bucket shards, and the full copies that are all-gathered from them."""
 
 from __future__ import annotations
 
@@ -25,7 +22,7 @@ from lightning_zero.errors import SetupError
 
 
 class BucketShard:
-    """The only lasting copy of these values."""
+    """This rank's shard of one bucket of parameters, which is the only lasting copy of those values."""
 
     def __init__(self, bucket: Bucket, parameters: list[Tensor], collectives: Collectives) -> None:
         self.bucket = bucket
@@ -35,7 +32,7 @@ class BucketShard:
         self._param_shards = {param_shard.position: param_shard for param_shard in bucket.param_shards}
         large = [entry.layout.nbytes >= LARGE_BYTES for entry in bucket.entries]
         cuts = [i for i in range(1, len(large)) if large[i] or large[i - 1]] if collectives.takes_segments else []
-        self.first_entries = [0, *cuts, len(large)]  # of each segment
+        self.first_entries = [0, *cuts, len(large)]  # each segment's first entry, and then the number of entries
         self.spans = list(pairwise([*(bucket.offsets[first] for first in (0, *cuts)), bucket.size]))
 
     def contains(self, start: int, stop: int) -> bool:
@@ -54,7 +51,10 @@ class BucketShard:
 
 
 class BufferPool:
-    """Memory for whole copies. On the CPU two buffers are kept, since fresh pages cost more than the gather itself."""
+    """Allocates the memory for full copies.
+
+    On the CPU it keeps two buffers for reuse, since faulting in fresh pages costs more than the all-gather itself.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -74,10 +74,10 @@ class BufferPool:
 
 
 class UnshardedBucket:
-    """Gathered values, in memory that is never freed by force.
+    """The full copy of one bucket, in memory that is never freed by force.
 
-    Whoever holds a view keeps it alive, so nothing can read freed memory; `is_borrowed` tells that someone does.
-    A segment that lies wholly in this rank's chunk is not copied at all.
+    Whoever holds a view keeps the memory alive, so nothing can read freed memory. `is_borrowed` tells whether anyone
+    does. A segment that lies entirely in this rank's bucket shard is a view of that shard, not a copy.
     """
 
     def __init__(self, bucket_shard: BucketShard, pool: BufferPool) -> None:
@@ -85,8 +85,8 @@ class UnshardedBucket:
         self.views: list[Tensor] = []
         self.storages: list[torch.UntypedStorage] = []
         self._segments: list[Tensor] = []
-        self._copied: list[Tensor] = []  # this rank's parts of the segments,
-        self._originals: list[Tensor] = []  # and the same in its chunk
+        self._copied: list[Tensor] = []  # where the copied segments overlap this rank's bucket shard
+        self._originals: list[Tensor] = []  # the same ranges, in the bucket shard itself
         sizes = [0 if bucket_shard.contains(*span) else span[1] - span[0] for span in bucket_shard.spans]
         self.memory = pool.take(sum(sizes) * bucket_shard.flat.itemsize)
         buffers = bucket_shard.flat.new_empty(0).set_(self.memory, 0, (sum(sizes),), (1,)).split(sizes)
@@ -105,7 +105,7 @@ class UnshardedBucket:
         elif (shared_start := max(start, low)) < (shared_stop := min(stop, high)):
             self._copied.append(segment[shared_start - start : shared_stop - start])
             self._originals.append(flat[shared_start - low : shared_stop - low])
-        # A storage object of their own lets us count the views, apart from what the collectives hold.
+        # The views get a storage object of their own, so that its use count leaves out what the collectives hold.
         byte = segment.storage_offset() * segment.itemsize
         storage = segment.untyped_storage()[byte : byte + segment.nbytes]
         lent = flat.new_empty(0).set_(storage)
@@ -127,13 +127,13 @@ class UnshardedBucket:
         return [_private_torch.storage_users(storage) for storage in self.storages] != self._own_users
 
     def is_borrowed_at(self, position: int, attached: Sequence[bool]) -> bool:
-        """Whether a member's segment has views besides those of the members that are `attached` to it."""
+        """Whether an entry's segment has views other than the parameters that `attached` says point at it."""
         segment = bisect_right(self.bucket_shard.first_entries, position) - 1
         ours = sum(attached[slice(*self.bucket_shard.first_entries[segment : segment + 2])])
         return _private_torch.storage_users(self.storages[segment]) > self._own_users[segment] + ours
 
     def entry_at(self, segment: int, offset: int) -> int:
-        """The position of the member that has this element of a segment."""
+        """The position of the entry that contains the element at `offset` in a segment."""
         offsets = self.bucket_shard.bucket.offsets
         return bisect_right(offsets, offsets[self.bucket_shard.first_entries[segment]] + offset) - 1
 
@@ -144,7 +144,7 @@ def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
 
 
 class UnshardHandle(NamedTuple):
-    """A gather in flight."""
+    """The all-gathers of one unit, while they are in flight."""
 
     copies: list[UnshardedBucket]
     handles: list[Handle]
@@ -156,7 +156,11 @@ class UnshardHandle(NamedTuple):
 
 
 class Unit:
-    """While `copies` exist they are the truth. The parameters point at them while the unit is *pinned*."""
+    """One unit's parameters, which are sharded, unsharded, or unsharded and pinned.
+
+    While the full `copies` exist, they hold the current values, and writes to them are copied back to the bucket
+    shards.
+    """
 
     def __init__(self, number: int, name: str, pool: BufferPool) -> None:
         self.number = number
@@ -169,7 +173,7 @@ class Unit:
         self._placeholders: dict[int, Tensor] = {}
 
     def hold(self, bucket_shards: list[BucketShard]) -> None:
-        """From now on these chunks have the values."""
+        """Make these bucket shards the unit's storage, and turn their parameters into `ShardedParameter`s."""
         self.bucket_shards = bucket_shards
         self.copies = None
         self._exposed = False
@@ -183,13 +187,17 @@ class Unit:
     @torch.inference_mode(False)
     @torch.no_grad()
     def unshard(self) -> UnshardHandle:
-        """Start a gather. Every rank must."""
+        """Start the unit's all-gathers. Every rank must call it."""
         self.write_back()
         copies = [UnshardedBucket(bucket_shard, self._pool) for bucket_shard in self.bucket_shards]
         with record_function("lightning_zero::gather"):
             return UnshardHandle(copies, [copy.gather() for copy in copies])
 
     def pin(self, guard_frozen: bool = False) -> None:
+        """Point the parameters at their full copies. Pins nest.
+
+        With `guard_frozen`, frozen parameters stay `ShardedParameter`s, so that `ParamAccess` sees their casts.
+        """
         assert self.copies is not None
         self.pins = self.pins + 1
         self._exposed = True
@@ -219,7 +227,7 @@ class Unit:
                 copy.write_back()
 
     def reshard(self) -> bool:
-        """Drop the copies unless they are in use, and return whether they are gone."""
+        """Free the full copies unless they are in use, and return whether they are gone."""
         self.write_back()
         if self.pins or any(copy.is_borrowed() for copy in self.copies or ()):
             return False
@@ -230,7 +238,7 @@ class Unit:
         return True
 
     def follow_assignments(self) -> None:
-        """After `p.data = ...`, the values are no longer where we would look for them."""
+        """Copy what the user has assigned with `p.data = ...` into the full copies, and point `p` at those again."""
         with _private_torch.without_torch_function():
             for copy in self.copies if self.pins and self.copies else ():
                 pairs = zip(copy.bucket_shard.parameters, copy.views, strict=True)

@@ -1,7 +1,6 @@
-"""Which parameters are gathered together.
+"""Chooses the modules that become units, like FSDP's auto-wrap policy.
 
-Note [Units]: a *unit* is a module whose parameters are gathered for its forward pass and released after it. Unit 0, the
-*rest*, has the parameters outside all others and those that several share.
+Unit 0 is the root unit. It has the parameters outside all other units, and those that several units share.
 """
 
 from __future__ import annotations
@@ -22,8 +21,10 @@ _LARGE_LEAF_BYTES = 2**20
 
 
 class UnitMap(NamedTuple):
-    names: list[str]  # of the units' modules; the rest's is empty
-    of_parameter: dict[int, int]  # by id
+    """A model's units, and the unit that each parameter belongs to."""
+
+    names: list[str]  # each unit's module name, which is empty for the root unit
+    of_parameter: dict[int, int]  # from the id of a parameter to the number of its unit
 
 
 def find_units(model: nn.Module, choice: UnitChoice | None = None) -> UnitMap:
@@ -61,7 +62,7 @@ def _blocks(module: nn.Module, total: int, no_split: set[str]) -> Iterator[nn.Mo
 
 
 def _is_block(module: nn.Module, total: int) -> bool:
-    """As opposed to a stage: a large share of the model that is itself a sequence of layers or blocks."""
+    """Whether it is one block, rather than a large share of the model that is itself a sequence of layers or blocks."""
     size = _numel(module)
     if not size or isinstance(module, nn.ModuleList):
         return False
@@ -80,7 +81,7 @@ def _numel(module: nn.Module) -> int:
 
 
 def _no_split_names(model: nn.Module) -> set[str]:
-    """The blocks that a Hugging Face model names itself."""
+    """The class names that a Hugging Face model declares as its blocks."""
     return {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
 
 
