@@ -1,6 +1,7 @@
-"""Model averaging in the background, while each rank trains at its own pace.
+"""Bagua's "async" algorithm: the weights are averaged in the background while each rank trains at its own pace.
 
-How ranks that run at their own pace come to decisions, without waiting for each other.
+Ranks may be at different batches, so they cannot use a collective to decide when to average. They vote in the job's
+key-value store instead (`Roster`).
 """
 
 from __future__ import annotations
@@ -23,23 +24,24 @@ from lightning_zero.comm.sync.liveness import LivenessProbe
 from lightning_zero.comm.sync.store import Backoff, poll
 from lightning_zero.errors import RanksAbsentError, SetupError
 
-_PACE = Backoff(0.0002, 0.02)  # ranks may meet in every step
+_PACE = Backoff(0.0002, 0.02)  # polls are frequent, since there may be a barrier in every step
 
-# What a rank signs
-# it trains, and wants an average or doesn't
-DUE = "d"
-TRAINING = "t"
-# it waits for the others, before a collective or after its last batch
-WAITING = "w"
-FINISHED = "f"
-SIGNALLED = "s"
+# The letters with which a rank votes in a round.
+DUE = "d"  # it is training, and wants an average
+TRAINING = "t"  # it is training, and wants no average yet
+WAITING = "w"  # it waits for the others before a collective
+FINISHED = "f"  # it waits for the others after its last batch
+SIGNALLED = "s"  # it has received a signal that all ranks should act on
 
-SILENT_SECONDS = 1.0  # the longest between rounds, so that signals and failures get around
-GRACE_SECONDS = 3.0  # for which a rank trains on after another has left, so that a fault common to all is its own
-LEAVING_SECONDS = 10.0  # that a leaving rank gives the others to finish an all-reduce with it
+SILENT_SECONDS = 1.0  # a rank votes at least this often, so that signals and failures reach all ranks
+# A rank keeps training for this long after another has left. If the fault is common to all, it then raises it itself.
+GRACE_SECONDS = 3.0
+LEAVING_SECONDS = 10.0  # how long a leaving rank waits for an all-reduce that is in flight
 
 
 class AsyncModelAverage(Algorithm):
+    """The settings of the "async" algorithm, which `AsyncReplica` carries out."""
+
     def __init__(self, peer_selection_mode: str = "all", sync_interval_ms: float = 500, warmup_steps: int = 0) -> None:
         self.peer_selection_mode = check_choice("peer_selection_mode", peer_selection_mode, ("all",))
         self.warmup_steps = check_count("warmup_steps", warmup_steps, least=0)
@@ -53,17 +55,18 @@ class AsyncModelAverage(Algorithm):
 
 
 class AsyncReplica(Replica):
-    """Between steps it moves a *round* on as far as it can without waiting; there is no thread.
+    """A replica that averages its weights with the others' without waiting for them. It uses no thread.
 
-    A rank signs the roster when the interval has passed. When all have signed, each starts an all-reduce of a copy of
-    its weights, and when that is done it adds the copy's change to them.
+    Ranks decide what to do in *rounds* of voting, which `advance` polls between steps. A rank votes for an average once
+    the interval has passed. When all have voted, each starts an all-reduce of a copy of its weights. When that has
+    finished, the rank adds the copy's change to its weights.
 
-    A rank that comes to a blocking collective signs every round as waiting, until all ranks do so in the same round.
-    So it serves those that still train, and nothing is in flight when the collective starts.
+    Before a blocking collective, a rank votes `WAITING` in every round until all ranks do so in the same one. It thus
+    keeps joining the averages of ranks that still train, and nothing is in flight when the collective starts.
 
     Attributes:
-        has_signal: Whether this rank has a signal that all should act on.
-        on_signal: Called on all ranks after a round in which one had.
+        has_signal: Returns whether this rank has received a signal that all ranks should act on.
+        on_signal: Called on all ranks after a round in which some rank had such a signal.
     """
 
     algorithm: AsyncModelAverage
@@ -85,7 +88,7 @@ class AsyncReplica(Replica):
 
     @outside_autograd()
     def advance(self) -> None:
-        """Between batches. The micro-batches of a step see the same weights."""
+        """Make what progress needs no waiting. It does nothing within a step, whose batches need equal weights."""
         if self._begun or not self._has_arrived():
             return
         self._finish_average()
@@ -133,10 +136,10 @@ class AsyncReplica(Replica):
         for weights in self._weights:
             weights.take_back()
 
-    # Coming together
+    # Synchronizing the ranks
 
     def barrier(self) -> None:
-        """It may be called between forward and backward, so it leaves the weights as they are."""
+        """Wait for all ranks. It may be called between forward and backward, so it does not change the weights."""
         self._serve_until_all_sign(WAITING)
 
     def finish(self) -> None:
@@ -178,7 +181,7 @@ class AsyncReplica(Replica):
         return letters
 
     def _has_drifted(self) -> bool:
-        """A rank may have had no batch at all."""
+        """Ask all ranks, since this one may have had no batch while others trained."""
         self.barrier()
         return self._on_any_rank(self._drifted)
 
@@ -195,7 +198,7 @@ class AsyncReplica(Replica):
 
     @outside_autograd()
     def _leave(self, reason: str) -> None:
-        """Do this rank's part of an all-reduce that the others may have started, and keep them from another."""
+        """Join an all-reduce that the others may have started, and keep them from starting another."""
         self._roster.give_reason(reason)
         if self._roster.has_signed:
             self._roster.sign(LEAVING)  # it counts only if the round is still open
@@ -207,14 +210,14 @@ class AsyncReplica(Replica):
             self._finish_average()
 
 
-LEAVING = "!"
+LEAVING = "!"  # the vote of a rank that has stopped with an exception
 
 
 class Roster:
-    """A sheet per round, in the store, that each rank signs with one letter.
+    """Rounds of voting in the key-value store. Each round has a key, to which each rank appends (*signs*) one letter.
 
-    All ranks read the letters in the same order, so the first `size` of them are a decision that they share. Unlike a
-    collective, a signature holds no GPU and leaves nothing behind if the others never come.
+    All ranks read the letters in the same order, so they all take the first `size` as the decision. Unlike a
+    collective, a vote does not occupy the GPU, and leaves nothing in flight if the other ranks never come.
     """
 
     def __init__(self, comm: CommContext) -> None:
@@ -225,29 +228,32 @@ class Roster:
         self.has_signed = False  # in this round
 
     def sign(self, letter: str) -> None:
-        # With the rank, since a store in a file takes another rank's equal entry for this one.
+        # The entry includes the rank, since a `FileStore` would mistake another rank's equal entry for this one.
         entry = f"{letter}{self._rank} " * (self._size if is_fake_backend() else 1)
         self._store.append(str(self._round), entry)  # type: ignore[attr-defined]
         self.has_signed = True
 
     def decision(self) -> str:
-        """After signing: the letters once all have signed, which ends the round, or once a rank has left. Else ""."""
+        """Return the round's letters once all ranks have signed or one has left, and "" until then.
+
+        Call it only after signing. If all have signed and none has left, the next round begins.
+        """
         entries = self._store.get(str(self._round)).decode().split()
         letters = "".join(entry[0] for entry in entries[: self._size])
         if LEAVING in letters:
             return letters
         if len(letters) < self._size:
             return ""
-        if self._rank == 0 and self._round:  # all have read the last sheet
+        if self._rank == 0 and self._round:  # all ranks have read the previous round
             self._store.delete_key(str(self._round - 1))
         self._round = self._round + 1
         self.has_signed = False
         return letters
 
     def give_reason(self, reason: str) -> None:
-        """Before signing as leaving."""
+        """Record why this rank leaves. Call it before signing `LEAVING`, so that the others find the reason."""
         self._store.compare_set("reason", "", reason)
 
     def reason(self) -> str:
-        """Why the first rank to leave has left."""
+        """Return the reason of the first rank that left."""
         return self._store.get("reason").decode()

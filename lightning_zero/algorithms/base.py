@@ -1,4 +1,4 @@
-"""What an algorithm decides: what travels in a step, and how one bucket of it does."""
+"""The `Algorithm` interface, which decides what is sent in each step and how one bucket of it is exchanged."""
 
 from __future__ import annotations
 
@@ -15,38 +15,40 @@ Payload = Literal["gradients", "weights", "updated_weights"]
 
 
 class Algorithm:
-    """The base of every algorithm. As it stands it averages gradients exactly. Ranks must get the same answers from it.
+    """The base class of every algorithm. By default it averages gradients exactly.
+
+    Its methods must make the same decisions on every rank.
 
     Attributes:
         hierarchical: Whether each host first averages exactly. `exchange` then runs between hosts, on a slice.
         drifts: Set it if `exchange` leaves ranks with different gradients. Replicas are then averaged before
-            validation, checkpoints and the end of `fit`, as they are after any step in which gradients did not travel.
+            validation, checkpoints and the end of `fit`, as they are after any step that sent no gradients.
     """
 
     hierarchical: bool = False
     drifts: bool = False
-    _alignment = 1  # of each tensor in a bucket
+    _alignment = 1  # each tensor in a bucket starts at a multiple of this many elements
 
     def prepare(self, optimizers: Sequence[Optimizer], peers: Peers) -> None:
-        """Called before training, and when the optimizers are replaced. Raise if they, or the peers, won't do."""
+        """Called before training, and when the optimizers are replaced. Raise if they or the peers are unsuitable."""
 
     def what_travels(self, step: int) -> Payload | None:
-        """In this optimizer step, counted from 0.
+        """Return what is sent in this optimizer step, which is counted from 0.
 
-        "gradients" travel during backward. "weights" travel during forward and backward, and the optimizer updates the
-        result. "updated_weights" travel after the update. With None, each rank steps alone.
+        "gradients" are sent during backward. "weights" are sent during forward and backward, and the optimizer updates
+        the result. "updated_weights" are sent after the update. With None, each rank steps alone.
         """
         return "gradients"
 
     def new_state(self, values: Tensor) -> dict[str, Any]:
-        """For a bucket of weights, given its values whenever the replicas have been made equal."""
+        """Return a fresh `state` for a bucket of weights. It is called whenever the replicas have been made equal."""
         return {}
 
     def exchange(self, values: Tensor, peers: Peers, step: int, state: dict[str, Any]) -> Pending | None:
         """Replace one bucket's real, 1-D `values` in place. Return something to `wait()` for, or None if it is done.
 
-        `state` is the bucket's own, and is in no checkpoint. It starts anew when buckets are laid out again, and for
-        weights when the replicas are averaged. Whatever in it has a `wait()` is waited for before that.
+        `state` belongs to the bucket, and is not saved in checkpoints. It is reset when the buckets are laid out again,
+        and for weights also when the replicas are averaged. Any value in it that has a `wait()` is waited for first.
         """
         return peers.average(values)
 

@@ -1,8 +1,7 @@
-"""The algorithms that give every rank the same gradients, so that replicas stay identical.
+"""Bagua's algorithms by name, and what each costs a rank.
 
-The algorithms in which ranks step on their own gradients, and mix their weights.
-
-The algorithms by Bagua's names, and what each costs a rank.
+`GradientAllReduce`, `ByteGrad` and `QAdam` give every rank the same gradients, so replicas stay identical. In the
+decentralized algorithms, ranks step on their own gradients and mix their weights.
 """
 
 from __future__ import annotations
@@ -24,12 +23,16 @@ from lightning_zero.errors import SetupError
 
 
 class GradientAllReduce(Algorithm):
+    """All-reduces the gradients exactly, as DDP does."""
+
     def __init__(self, hierarchical: bool = False, average: bool = True) -> None:
         self.hierarchical = check_flag("hierarchical", hierarchical)
         self.average = check_flag("average", average)
 
 
 class ByteGrad(GradientAllReduce):
+    """All-reduces the gradients in int8."""
+
     _alignment = BLOCK  # a tensor that shared a scale with a larger one would be rounded to zeros
 
     def __init__(self, hierarchical: bool = True, average: bool = True) -> None:
@@ -40,10 +43,11 @@ class ByteGrad(GradientAllReduce):
 
 
 class QAdam(Algorithm):
-    """Exact in the optimizer's warm-up. After it, Bagua averages the momenta `beta * m + (1 - beta) * gradient`.
+    """All-reduces the gradients exactly during the warm-up of `QAdamOptimizer`, and in int8 after it.
 
-    All ranks have the same `m`, so only the gradient needs to travel. That way `m` is never rounded, and gradients are
-    unscaled and clipped before they join it.
+    After the warm-up, Bagua averages the momenta `beta * m + (1 - beta) * gradient`. All ranks have the same `m`, so it
+    is enough to send the gradient. That way `m` is never rounded, and gradients are unscaled and clipped before they
+    are added to it.
     """
 
     _alignment = BLOCK
@@ -65,6 +69,8 @@ class QAdam(Algorithm):
 
 
 class Decentralized(Algorithm):
+    """Averages the weights over all peers, or with one partner that changes in each exchange ("shift_one")."""
+
     def __init__(
         self, hierarchical: bool = True, peer_selection_mode: str = "all", communication_interval: int = 1
     ) -> None:
@@ -93,11 +99,12 @@ class Decentralized(Algorithm):
 
 
 class LowPrecisionDecentralized(Algorithm):
-    """Peers form a ring, and tell their two neighbours in int8 how their weights have changed.
+    """Peers form a ring, and send the change of their weights to their two neighbours in int8.
 
-    A rank's *published* weights are the sum of all that it has told them. In each exchange it moves by a third of its
-    *pull*: the neighbours' published weights, less twice its own. The weights themselves are never rounded, so what one
-    message leaves out joins the next. A message is needed only in the next exchange, and has until then to arrive.
+    A rank's *published* weights are what its neighbours can reconstruct from its messages. In each exchange, it moves
+    by a third of its *pull*: the sum of the neighbours' published weights, less twice its own. The weights themselves
+    are never rounded, so one message's rounding error is sent with the next. A message is not needed until the next
+    exchange, and has until then to arrive.
     """
 
     _alignment = BLOCK
@@ -140,7 +147,10 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
 
 
 def build_algorithm(algorithm: object, arguments: Mapping[str, Any], others: Sequence[str] = ()) -> Algorithm:
-    """From a name or a subclass with its arguments, or from an instance. `others` are the caller's own arguments."""
+    """Return the algorithm for a name or a subclass with its `arguments`, or for an instance.
+
+    `others` names the caller's own arguments, which the error for an unknown argument lists too.
+    """
     if isinstance(algorithm, Algorithm):
         if arguments:
             raise SetupError(f"The algorithm is built already. Pass {', '.join(arguments)} to its own constructor.")
@@ -166,11 +176,11 @@ def name_of(cls: type[Algorithm]) -> str:
 
 
 class Cost(NamedTuple):
-    """Bytes per rank.
+    """What an algorithm costs one rank, in bytes.
 
     Attributes:
-        extra_memory: The most that it holds for weights in transit, beyond parameters, gradients and optimizer state.
-        traffic: What it sends per optimizer step, after any warm-up. For "async", per average instead.
+        extra_memory: The peak memory for weights in flight, beyond parameters, gradients and optimizer state.
+        traffic: What it sends per optimizer step, after any warm-up. For "async", it is per average instead.
     """
 
     extra_memory: int
@@ -178,9 +188,9 @@ class Cost(NamedTuple):
 
 
 def cost_of(algorithm: Algorithm, numel: int, itemsize: int, world_size: int) -> Cost:
-    """For one of `ALGORITHMS` and `numel` trained elements, with every rank as a host of its own.
+    """Estimate the cost of one of `ALGORITHMS` for `numel` trained elements, as if each rank had its own host.
 
-    It leaves out that int8 starts a new block for each tensor.
+    It ignores the padding with which int8 starts a new block for each tensor.
     """
     if world_size == 1:
         return Cost(0, 0)

@@ -1,4 +1,4 @@
-"""The ranks among which an algorithm runs, and the way from a bucket to them."""
+"""The ranks among which an algorithm runs, and how a bucket is handed to them."""
 
 from __future__ import annotations
 
@@ -16,16 +16,19 @@ from lightning_zero.comm.streams import CommStream, Handle
 
 
 class Pending(Protocol):
-    """A `torch.distributed` work, or what `Peers` returns."""
+    """Anything that can be waited for, such as a `torch.distributed` work or a handle that `Peers` returns."""
 
     def wait(self) -> object: ...
 
 
 class Peers:
-    """All ranks; for a hierarchical algorithm on several hosts, those that have this rank's place on theirs.
+    """The ranks among which an algorithm runs.
+
+    They are all ranks, unless the algorithm is hierarchical and runs on several hosts. Then they are the ranks that
+    have the same local rank as this one.
 
     Attributes:
-        rank: This rank's number among them.
+        rank: This rank's index among them.
         size: How many they are.
         group: Their process group, for `torch.distributed`'s collectives.
     """
@@ -38,11 +41,11 @@ class Peers:
         self._quantized = QuantizedCollectives(collectives, comm_stream=comm_stream)
 
     def average(self, values: Tensor, int8: bool = False) -> Handle:
-        """In place, with the same result on every peer. With `int8`, values travel as a byte each."""
+        """Average `values` in place, with the same result on every peer. With `int8`, each is sent as one byte."""
         return (self._quantized if int8 else self._exact).all_reduce([values], self.size)
 
     def swap(self, values: Tensor, partners: Sequence[int]) -> tuple[Tensor, Handle]:
-        """Send `values` to other peers, which must name this one in turn. Theirs arrive stacked, by rank."""
+        """Send `values` to `partners`, each of which must name this peer too. Theirs arrive stacked by rank."""
         chosen = sorted(set(partners))
         if not all(0 <= partner < self.size and partner != self.rank for partner in chosen):
             raise ValueError(f"Peer {self.rank} of {self.size} cannot swap with {chosen}.")
@@ -51,10 +54,13 @@ class Peers:
 
 
 class Network:
-    """Hands buckets to an algorithm: whole, or averaged within the host and cut into a slice for each of its ranks.
+    """Hands buckets to an algorithm, either directly or hierarchically.
+
+    In the hierarchical case, a bucket is reduce-scattered within the host, each rank exchanges its slice with the other
+    hosts, and the results are all-gathered within the host.
 
     Args:
-        host_size: The ranks per host, or None to ignore hosts. One host has no slow link, so it is ignored too.
+        host_size: The ranks per host, or None to ignore hosts. A single host has no slow link, so it is ignored too.
         alignment: Slices start at multiples of it.
     """
 
@@ -75,7 +81,7 @@ class Network:
         return self._host is None
 
     def own_slice(self, flat: Tensor) -> Tensor:
-        """The part of a bucket that this rank exchanges, in real numbers."""
+        """Return the slice of a bucket that this rank exchanges, with complex values viewed as real ones."""
         values = as_real(flat)
         if self._host is None:
             return values

@@ -26,7 +26,7 @@ class QAdamOptimizer(Optimizer):
     Args:
         params: Parameters, or groups of them.
         lr: The learning rate.
-        warmup_steps: For how many steps the variance is estimated, and gradients travel uncompressed.
+        warmup_steps: For how many steps the variance is estimated, and gradients are sent uncompressed.
         betas: The decay rates of the momentum and of the variance.
         eps: Added to the root of the variance.
         weight_decay: An L2 penalty, added to the gradient as in `torch.optim.Adam`.
@@ -47,7 +47,7 @@ class QAdamOptimizer(Optimizer):
 
     @property
     def warmup_steps(self) -> int:
-        """The default for groups, as in Bagua."""
+        """The default warm-up length of the parameter groups. Bagua's optimizer has this attribute too."""
         return self.defaults["warmup_steps"]
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -61,7 +61,7 @@ class QAdamOptimizer(Optimizer):
             group.setdefault("warmup_steps", self.warmup_steps)
 
     def _is_warm(self) -> bool:
-        """Whether a parameter has ended its warm-up."""
+        """Return whether any parameter has finished its warm-up."""
         return any(
             self.state.get(parameter, {}).get("step", 0) >= group["warmup_steps"]
             for group in self.param_groups
@@ -80,7 +80,7 @@ class QAdamOptimizer(Optimizer):
         return loss
 
     def _count_step(self, group: dict[str, Any]) -> list[tuple[int, list[Tensor]]]:
-        """Batches of the parameters that have gradients, by the number of the step that they now take."""
+        """Advance the step count of each parameter that has a gradient, and return them in batches by that count."""
         parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
         if any(parameter.grad.is_sparse for parameter in parameters):
             raise RuntimeError("QAdamOptimizer does not take sparse gradients. Build embeddings with `sparse=False`.")
@@ -90,7 +90,7 @@ class QAdamOptimizer(Optimizer):
             if not state:
                 state.update(step=0, exp_avg=torch.zeros_like(parameter), exp_avg_sq=torch.zeros_like(parameter))
             step = state["step"] = int(state["step"]) + 1
-            # A GPU wants few kernels. A CPU wants each tensor to stay in its cache.
+            # Batching saves kernel launches on a GPU. On a CPU, one tensor at a time stays in the cache.
             kind = id(parameter) if parameter.is_cpu else (step, parameter.device, parameter.dtype)
             batches.setdefault(kind, (step, []))[1].append(parameter)
         return list(batches.values())

@@ -1,6 +1,6 @@
-"""A bucket's gradients or weights as the one flat tensor that an algorithm exchanges.
+"""One rank's model under an algorithm: when its buckets are sent, and when the replicas are made equal again.
 
-One rank's model under an algorithm: when its buckets travel, and when the replicas are made equal again.
+An algorithm sees each bucket's gradients or weights as one flat tensor. The classes before `Replica` provide it.
 """
 
 from __future__ import annotations
@@ -30,7 +30,10 @@ from lightning_zero.errors import SetupError
 
 
 class FlatCopy:
-    """Each member starts at a multiple of `alignment`, with zeros between. It has memory from `read` to `release`."""
+    """A flat copy of a bucket's tensors, each starting at a multiple of `alignment`, with zeros in between.
+
+    It holds memory only from `read` until `release`.
+    """
 
     def __init__(self, gradients: GradBucket, alignment: int) -> None:
         layouts = [entry.layout for entry in gradients.bucket.entries]
@@ -57,7 +60,7 @@ class FlatCopy:
 
 
 class ExchangedGradBucket(FullGradBucket):
-    """Gradients for which `exchange(flat, state)` takes the place of the all-reduce."""
+    """A bucket of gradients for which `exchange(flat, state)` replaces the all-reduce."""
 
     def __init__(
         self, arguments: Sequence[Any], exchange: Callable[[Tensor, dict[str, Any]], Handle], alignment: int
@@ -78,14 +81,16 @@ class ExchangedGradBucket(FullGradBucket):
 
 
 class BucketWeights:
-    """Either `read`, change the copy and `write`; or `lend`, change the copy while training goes on, and `take_back`.
+    """A bucket's weights, with a flat copy that an algorithm can change.
 
-    Parameters are written through `.data`, so that a graph that has saved them stays valid.
+    To replace the weights, call `read`, change the copy, and call `write`. To keep training while the copy changes,
+    call `lend` and later `take_back`. Parameters are written through `.data`, so that a graph that has saved them stays
+    valid.
     """
 
     def __init__(self, gradients: GradBucket, alignment: int) -> None:
         self.optimizer_ids = gradients.bucket.entries[0].optimizer_ids
-        self.state: dict[str, Any] = {}  # the algorithm's
+        self.state: dict[str, Any] = {}  # passed to `Algorithm.exchange`
         self._gradients = gradients
         self._alignment = alignment
         self._when_lent: Tensor | None = None
@@ -104,13 +109,13 @@ class BucketWeights:
         self._copy.write(self._data())
 
     def lend(self) -> Tensor:
-        """The copy, with any change that has not been taken back yet."""
+        """Return a copy of the weights, which includes any earlier change that has not been taken back yet."""
         earlier = None if self._when_lent is None else self._copy.flat - self._when_lent
         self._when_lent = self.read().clone()
         return self._copy.flat if earlier is None else self._copy.flat.add_(earlier)
 
     def take_back(self) -> None:
-        """Add the copy's change to the weights, which so keep what has happened to them meanwhile."""
+        """Add the copy's change to the weights, so that they keep the updates that they got since `lend`."""
         if self._when_lent is not None:
             self._copy.flat.sub_(self._when_lent)
             _private_torch.foreach("add_")(self._data(), self._copy.views)
@@ -119,17 +124,19 @@ class BucketWeights:
 
 @contextmanager
 def outside_autograd() -> Iterator[None]:
-    """Buffers that were made in inference mode could not serve the training that follows."""
+    """Turn off gradients and also inference mode, whose tensors could not be used in later training."""
     with torch.inference_mode(False), torch.no_grad():
         yield
 
 
 class Replica:
-    """A step is `begin_step`, backward passes, `before_update` for each optimizer, and `end_step`.
+    """Runs an algorithm on this rank's model.
+
+    In each step, the caller runs `begin_step`, the backward passes, `before_update` for each optimizer, and `end_step`.
 
     Attributes:
         step: The number of steps that have ended.
-        stepped: Whether an optimizer has come to its update in this step, even if a loss scaler then skipped it.
+        stepped: Whether an optimizer has reached its update in this step, even if a loss scaler then skipped it.
     """
 
     def __init__(
@@ -160,7 +167,7 @@ class Replica:
 
     @property
     def payload(self) -> Payload | None:
-        """What travels in this step."""
+        """What is sent in this step."""
         if self.engine.comm.size == 1:
             return None
         payload = self.algorithm.what_travels(self.step)
@@ -217,12 +224,12 @@ class Replica:
     # One step
 
     def start_at(self, step: int) -> None:
-        """Ranks whose own code skips steps may have counted differently."""
+        """Start at the largest `step` of any rank, since ranks whose code skips steps may have counted differently."""
         (self.step,) = AllReduceMax([step], self.engine.comm.device, self.engine.comm.group).read()
 
     @outside_autograd()
     def begin_step(self) -> None:
-        """Before each batch. Later ones of a step change nothing."""
+        """Call it before each batch. Only the first batch of a step starts an exchange of weights."""
         if self.is_alone or self.algorithm.drifts:
             self.follow()
         self._note_drift()
@@ -232,14 +239,14 @@ class Replica:
 
     @outside_autograd()
     def before_update(self, optimizer: Optimizer) -> None:
-        """Its gradients are complete, so its weights can take their mix."""
+        """Apply the exchanged weights to this optimizer's parameters, whose gradients are complete."""
         self.stepped = True
         if self._mixing and optimizer in self.engine.optimizers:
             number = list(self.engine.optimizers).index(optimizer)
             self._take_mix([weights for weights in self._mixing if number in weights.optimizer_ids])
 
     def any_stepped(self) -> bool:
-        """For loops in which the user's code decides, maybe on one rank's data, whether a batch ends a step."""
+        """Return whether this batch ends a step, in loops where the user's code may decide that on one rank's data."""
         return self._on_any_rank(self.stepped) if self.is_alone and self.keeps_step else self.stepped
 
     @outside_autograd()
@@ -263,14 +270,14 @@ class Replica:
     def _note_drift(self) -> None:
         self._drifted |= self.is_alone or self.algorithm.drifts
 
-    # Coming together
+    # Synchronizing the ranks
 
     def barrier(self) -> None:
-        """Before a collective that is not ours. Ranks that keep step have nothing to do."""
+        """Call it before a collective of the user or of Lightning. Ranks that are in lockstep need do nothing."""
 
     @outside_autograd()
     def _settle(self) -> None:
-        """Leave nothing in flight."""
+        """Wait for everything that is in flight."""
         self._take_mix(list(self._mixing))
         for weights in self._weights:
             for pending in weights.state.values():
@@ -279,7 +286,10 @@ class Replica:
 
     @outside_autograd()
     def average(self, again: bool = False) -> bool:
-        """Make the replicas equal, if they have drifted since the last time (or `again`, if they ever have)."""
+        """Average the replicas if they have drifted since the last average, and return whether it did.
+
+        With `again`, average them if they have ever drifted.
+        """
         if not (self._has_drifted() or (again and self._ever_drifted)):
             return False
         if self._arrange() != self._arrangement:  # a parameter was unfrozen within the last step
@@ -296,7 +306,10 @@ class Replica:
 
     @outside_autograd()
     def average_state(self, optimizer: Optimizer) -> None:
-        """So that a run goes on as it would from its checkpoint. Only torch's optimizers are known to allow it."""
+        """Average the optimizer's moments, so that the run continues as it would from its checkpoint.
+
+        It skips optimizers other than torch's, whose state is not known to allow that.
+        """
         if not self._ever_drifted or state_tensors_of(optimizer) is None:
             return
         comm = self.engine.comm
@@ -322,16 +335,19 @@ class Replica:
         return on_any_rank(flag, self.engine.comm.device, self.engine.comm.group)
 
     def abandon(self, exception: BaseException) -> None:
-        """Only this rank may have raised, so it must not wait for the others."""
+        """Clean up after an exception. It must not wait for the other ranks, which may not have raised."""
         if self._drifted:
             self._retire_comm()
 
     def _retire_comm(self) -> None:
-        """What we have in flight would pair up with the next holder's. With a transfer in its window, it gets none."""
+        """Keep the communication context from being reused, since our collectives would pair up with the next model's.
+
+        A context is never reused while its in-flight queue has a handle, so an empty one is added.
+        """
         self.engine.comm.in_flight.add(Handle([], [], self.engine.comm.device), heavy=False)
 
 
 def _is_moment(name: str, value: object, parameter: Tensor) -> bool:
-    """A scalar parameter's counters have its shape too."""
+    """Counters are excluded by name, since for a scalar parameter they have the parameter's shape too."""
     is_dense = isinstance(value, Tensor) and not value.is_sparse and value.shape == parameter.shape
     return is_dense and name not in ("step", "mu_product", "eta", "mu")

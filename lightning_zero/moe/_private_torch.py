@@ -17,12 +17,15 @@ MOE_LAYER.needs("torch.nn:Module._apply")
 
 
 def in_reentrant_checkpoint() -> bool:
-    """Its first pass runs in an autograd function, which unlike `no_grad` also turns forward-mode gradients off."""
+    """Return whether this is the first forward pass of a reentrant activation checkpoint.
+
+    That pass runs inside an autograd function, which unlike `no_grad` also turns forward-mode gradients off.
+    """
     return not (_is_forward_grad_enabled() or torch.is_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 class KeepsBufferDtypes(nn.Module):
-    """`.to(dtype)` casts its parameters, and leaves its buffers' precision alone."""
+    """A module whose `.to(dtype)` casts its parameters, but not its own buffers."""
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         before = dict(self.named_buffers(recurse=False))

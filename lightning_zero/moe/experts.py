@@ -1,11 +1,7 @@
-"""Turns tokens into rows that are sorted by expert, and the experts' results back into tokens.
+"""The feed-forward networks of `MoE`, and the token permutation and grouped linear layer that they run on.
 
-Note [Pairs]: a token that chose k experts makes k (token, expert) *pairs*, and each pair is one *row* of an expert's
-input. A pair whose index is `num_experts` has no expert: it is padding, or was dropped.
-
-The feed-forward networks of `MoE`.
-
-One linear layer for each stretch of rows.
+A token that chose k experts becomes k *rows*, one in the input of each. An index of `num_experts` means that the row
+has no expert, because it is padding or was dropped.
 """
 
 from __future__ import annotations
@@ -19,10 +15,12 @@ from torch.nn import functional as F
 
 
 class TokenPermutation:
-    """Nothing here makes the host wait for the device, or adds floats in an order that can vary.
+    """Sorts tokens into rows by expert, and combines the experts' results into tokens again.
+
+    It never makes the host wait for the device, and never adds floats in an order that can vary.
 
     Attributes:
-        bounds: Expert e has the rows from `bounds[e]` to `bounds[e + 1]`. Those without an expert come last.
+        bounds: Expert e has the rows from `bounds[e]` to `bounds[e + 1]`. Rows without an expert come last.
     """
 
     def __init__(self, index: Tensor, num_experts: int) -> None:
@@ -32,7 +30,7 @@ class TokenPermutation:
 
     @property
     def row_numbers(self) -> Tensor:
-        """Of each pair, in the shape of the index."""
+        """The row that each choice of an expert becomes, in the shape of the index."""
         numbers = torch.arange(len(self._order), device=self._order.device)
         return torch.empty_like(numbers).scatter_(0, self._order, numbers).view(self._shape)
 
@@ -41,7 +39,7 @@ class TokenPermutation:
         return rows.index_put_((self.row_numbers,), hidden.unsqueeze(1))
 
     def combine(self, rows: Tensor, weights: Tensor) -> Tensor:
-        """Each token's weighted sum. The rows without an expert may be left off."""
+        """Return the weighted sum of each token's rows. `rows` may omit those without an expert."""
         create = rows.new_empty if len(rows) == len(self._order) else rows.new_zeros
         unsorted = create(len(self._order), rows.shape[1]).index_copy_(0, self._order[: len(rows)], rows)
         return (unsorted.unflatten(0, self._shape) * weights.unsqueeze(-1)).sum(1).to(rows.dtype)
@@ -51,7 +49,10 @@ Activation = Callable[[Tensor], Tensor]
 
 
 class Experts(nn.Module):
-    """Keeps the contract in Note [Experts]. If gated, each `up_proj` has the gate's rows first."""
+    """The routed experts, with their weights stacked as `parallel/expert/find.py` requires.
+
+    If they are gated, the first half of each expert's `up_proj` is the gate.
+    """
 
     def __init__(
         self, hidden_size: int, size: int, num_experts: int, gated: bool, activation: Activation, **factory: Any
@@ -65,13 +66,13 @@ class Experts(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """Each expert starts as an `nn.Linear` would."""
+        """Initialize each expert as an `nn.Linear` would be."""
         for weight in (self.up_proj, self.down_proj):
             bound = weight.shape[-1] ** -0.5
             nn.init.uniform_(weight, -bound, bound)
 
     def forward(self, hidden: Tensor, index: Tensor, weights: Tensor) -> Tensor:
-        # The last expert also takes the pairs that have none, with no weight: leaving them out would stall a GPU.
+        # Rows without an expert go to the last one, with weight 0. Removing them would make the host wait for the GPU.
         pairs = TokenPermutation(index.clamp(max=self.num_experts - 1), self.num_experts)
         ends = pairs.bounds[1:].int()
         inner = _activate(grouped_linear(pairs.rows(hidden), self.up_proj, ends), self.gated, self.activation)
@@ -83,7 +84,7 @@ class Experts(nn.Module):
 
 
 class SharedExperts(nn.Module):
-    """The sum of several experts that see every token is one wider network."""
+    """The experts that see every token. Their sum is computed as one wider network."""
 
     def __init__(self, hidden_size: int, size: int, gated: bool, activation: Activation, **factory: Any) -> None:
         super().__init__()
@@ -108,9 +109,12 @@ _ALIGNMENT = 16  # bytes
 _TOO_MANY_GROUPS = 1024  # for CUDA's kernel
 
 
-@torch.compiler.disable  # the compiler knows the kernel in bfloat16 only
+@torch.compiler.disable  # the compiler supports `grouped_mm` only in bfloat16
 def grouped_linear(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
-    """`weight[e]`, of shape (out, in), serves the rows up to `ends[e]`. One that has no rows gets a zero gradient."""
+    """Apply `weight[e]`, of shape (out, in), to the rows from `ends[e - 1]` to `ends[e]`.
+
+    An expert that has no rows gets a zero gradient.
+    """
     if (dtype := autocast_dtype(rows)) is not None:  # the kernel ignores autocast
         rows = rows.to(dtype)
         weight = weight.to(dtype)
@@ -121,7 +125,7 @@ def grouped_linear(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
 
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
-    """What autocast would cast this input of a matrix product to."""
+    """Return the dtype to which autocast would cast this input of a matrix product, or None if it would not."""
     device = tensor.device.type
     casts = tensor.dtype != torch.float64 and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if casts else None

@@ -1,7 +1,4 @@
-"""A mixture-of-experts layer.
-
-Watching and evening out the load on a model's `MoE` layers.
-"""
+"""The `MoE` layer, and the functions that monitor and balance the load on a model's `MoE` layers."""
 
 from __future__ import annotations
 
@@ -40,10 +37,10 @@ class MoE(nn.Module):
             where the router would get no gradient.
         capacity_factor: In training an expert takes at most this multiple of an even share of a call's tokens.
             With None, no token is dropped.
-        min_capacity: It always takes this many.
-        aux_loss_weight: Of the load-balancing loss; see `collect_losses`.
-        z_loss_weight: Of the loss that keeps the logits small.
-        bias_update_rate: The step of loss-free balancing; see `update_biases`.
+        min_capacity: The least capacity of an expert, however few tokens a call has.
+        aux_loss_weight: The weight of the load-balancing loss; see `collect_losses`.
+        z_loss_weight: The weight of the loss that keeps the router's logits small.
+        bias_update_rate: The step size of loss-free balancing; see `update_biases`.
         device: As for `nn.Linear`.
         dtype: As for `nn.Linear`.
     """
@@ -99,7 +96,7 @@ class MoE(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
-        if "_ledger" in state:  # its name in release 0.1
+        if "_ledger" in state:  # pickles from release 0.1 use this name
             state["_stats"] = state.pop("_ledger")
         super().__setstate__(state)
 
@@ -110,18 +107,18 @@ class MoE(nn.Module):
 
     @property
     def dropped(self) -> Tensor | None:
-        """How many of those choices found their expert full."""
+        """How many of the choices in `load` were dropped because their expert was at capacity."""
         return self._stats.latest and self._stats.latest.dropped
 
     def forward(self, hidden: Tensor, mask: Tensor | None = None) -> Tensor:
-        """Map (..., hidden_size) to the same shape. Where `mask`, of shape (...), is zero, so is the output."""
+        """Map (..., hidden_size) to the same shape. The output is zero wherever `mask`, of shape (...), is zero."""
         self._check_shapes(hidden, mask)
         tokens = hidden.reshape(-1, self.hidden_size)
         is_padding = None if mask is None else mask.reshape(-1, 1) == 0
         if is_padding is not None:
-            tokens = tokens.masked_fill(is_padding, 0)  # it may hold NaN
+            tokens = tokens.masked_fill(is_padding, 0)  # padding may hold NaN
         index, weights = self._route(self.router(tokens, is_padding))
-        tokens = tokens.to(autocast_dtype(tokens) or tokens.dtype)  # before they travel
+        tokens = tokens.to(autocast_dtype(tokens) or tokens.dtype)  # cast before the all-to-all, to send fewer bytes
         output = self.experts(tokens, index, weights)
         if self.shared is not None:
             shared = self.shared(tokens)
@@ -175,7 +172,7 @@ def _is_activation(value: object) -> bool:
 
 @contextmanager
 def collect_losses(model: nn.Module) -> Iterator[list[Tensor]]:
-    """Gives a list, to which each call of an `MoE` layer in the block adds its weighted auxiliary and z losses.
+    """Yield a list, to which each call of an `MoE` layer in the block adds its weighted auxiliary and z losses.
 
     Add `sum(losses)` to your own loss.
     """
@@ -208,10 +205,10 @@ def update_biases(model: nn.Module, group: dist.ProcessGroup | None = None) -> N
 
 
 def routing_metrics(model: nn.Module) -> dict[str, Tensor]:
-    """Scalars for `log_dict`, from each `MoE` layer's latest call on this rank. They stay on the device.
+    """Return scalars for `log_dict`, from each `MoE` layer's latest call on this rank. They stay on the device.
 
-    For a layer `x`: `x/max_load` and `x/min_load`, as multiples of an even load; `x/dropped`, the share of the choices
-    that found their expert full; and the unweighted `x/aux_loss` and `x/z_loss`.
+    For a layer `x`, `x/max_load` and `x/min_load` are multiples of an even load, and `x/dropped` is the fraction of
+    choices whose expert was at capacity. `x/aux_loss` and `x/z_loss` are the unweighted losses.
     """
     metrics: dict[str, Tensor] = {}
     for name, layer in _layers_of(model, "routing_metrics").items():

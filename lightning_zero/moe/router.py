@@ -1,4 +1,4 @@
-"""Chooses each token's experts."""
+"""The router, which chooses each token's experts, and the capacity limit on its choices."""
 
 from __future__ import annotations
 
@@ -18,7 +18,9 @@ _TINY = 1e-20  # sigmoid scores can all be zero
 
 
 class Choice(NamedTuple):
-    experts: Tensor  # their indices, (tokens, top_k); see Note [Pairs]
+    """The router's output for one batch of tokens, with its unweighted losses."""
+
+    experts: Tensor  # indices of shape (tokens, top_k), with `num_experts` for padding
     weights: Tensor
     load: Tensor  # how many tokens chose each expert
     aux_loss: Tensor
@@ -26,7 +28,10 @@ class Choice(NamedTuple):
 
 
 class Router(KeepsBufferDtypes):
-    """It computes in float32 at least. Its `selection_bias` stays in float32, since 16 bits would lose each update."""
+    """Scores the experts for each token in at least float32, and chooses the best `top_k`.
+
+    Its `selection_bias` stays in float32, since 16 bits would round each update away.
+    """
 
     selection_bias: Tensor | None
 
@@ -77,19 +82,19 @@ class Router(KeepsBufferDtypes):
 
 
 def count_by_expert(index: Tensor, num_experts: int) -> Tensor:
-    """`bincount` would make the host wait for the device."""
+    """Count the choices of each expert. `bincount` would do so too, but makes the host wait for the device."""
     pairs = index.flatten()
     return pairs.new_zeros(num_experts + 1).index_add_(0, pairs, torch.ones_like(pairs))[:-1]
 
 
 def capacity_for(load: Tensor, factor: float, least: int) -> Tensor:
-    """`factor` times an even load, rounded up. In integers, since 1.1 * 10 would round up to 12."""
+    """Return `factor` times an even load, rounded up. It uses integers, since float error could round up too far."""
     numerator, denominator = (Fraction(factor).limit_denominator(1000) / len(load)).as_integer_ratio()
     return ((load.sum() * numerator + denominator - 1) // denominator).clamp(min=least)
 
 
 def within_capacity(index: Tensor, num_experts: int, capacity: Tensor) -> Tensor:
-    """Drop the pairs that find their expert full. First choices go before second ones, and then earlier tokens."""
+    """Drop the choices that exceed their expert's capacity. First choices have priority, and then earlier tokens."""
     queues = TokenPermutation(index.T, num_experts)
     places = queues.row_numbers.T - queues.bounds[index]
     return index.masked_fill(places >= capacity, num_experts)
@@ -100,7 +105,7 @@ def _shares(scores: Tensor) -> Tensor:
 
 
 def _token_mean(values: Tensor, is_padding: Tensor | None) -> Tensor:
-    """Zero if there are no tokens."""
+    """Return the mean over the tokens that are not padding, or zero if there are none."""
     if is_padding is None:
         return values.sum(0) / max(len(values), 1)
     return values.masked_fill(is_padding, 0).sum(0) / (~is_padding).sum().clamp(min=1)

@@ -1,4 +1,4 @@
-"""What one `MoE` layer keeps of its calls, for the losses, the bias and the logs."""
+"""The router statistics that one `MoE` layer keeps for its losses, its bias updates and the logs."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ def is_training_pass() -> bool:
 
 
 class Statistics(NamedTuple):
+    """What the router did in one call. The losses are detached and unweighted."""
+
     load: Tensor
     dropped: Tensor
     aux_loss: Tensor
@@ -28,7 +30,7 @@ class Statistics(NamedTuple):
 
 
 class RouterStats:
-    """A recomputation leaves no entry, and a copy of the layer starts with none.
+    """Records a layer's calls, except recomputations by activation checkpointing. A copy of it starts empty.
 
     Attributes:
         collectors: The lists of the open `collect_losses` blocks.
@@ -37,9 +39,9 @@ class RouterStats:
     def __init__(self) -> None:
         self.latest: Statistics | None = None
         self.collectors: list[list[Tensor]] = []
-        self._counts: Tensor | None = None  # no buffer, which DDP would overwrite with rank 0's
+        self._counts: Tensor | None = None  # not a buffer, since DDP would overwrite that with rank 0's
         self._counted_calls = self._checkpointed_calls = 0
-        self._loss_gradients: dict[int, Tensor] = {}  # by call
+        self._loss_gradients: dict[int, Tensor] = {}  # by the number of the checkpointed call
 
     def __reduce__(self) -> Any:
         return RouterStats, ()
@@ -70,10 +72,10 @@ class RouterStats:
 
     @torch.compiler.disable
     def hand_in(self, loss: Tensor, weights: Tensor, training: bool) -> Tensor:
-        """Give the loss to the collectors, and return the routing weights to go on with.
+        """Append the loss to the collectors, and return the routing weights that the layer must use from here on.
 
-        The first pass of a reentrant checkpoint has no graph. Collectors then get a leaf, and the recomputed loss gets
-        whatever gradient reached that leaf, loss scale and accumulation factor included.
+        The first pass of a reentrant checkpoint has no graph, so the collectors get a leaf. The recomputed loss later
+        gets the gradient that reached that leaf, including the loss scale and the accumulation factor.
         """
         if in_backward():
             return _WithLoss.apply(weights, loss, self._loss_gradients)
@@ -93,7 +95,10 @@ class RouterStats:
 
 
 class _WithLoss(torch.autograd.Function):
-    """Backward meets a layer's calls last to first, so the latest gradient that is left is this call's."""
+    """Passes the routing weights through, and in backward gives the recomputed loss its saved gradient.
+
+    Backward visits a layer's calls from last to first, so the latest remaining gradient belongs to this call.
+    """
 
     @staticmethod
     def forward(ctx: Any, weights: Tensor, loss: Tensor, gradients: dict[int, Tensor]) -> Tensor:

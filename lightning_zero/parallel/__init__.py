@@ -21,7 +21,7 @@ from lightning_zero.parallel.tensor.parallelize import split_layers
 def plan_model_parallel(
     model: nn.Module, mesh: Mesh, tensor_plan: Mapping[str, str] | None, rank_timeout: timedelta = RANK_TIMEOUT
 ) -> ModelParallel:
-    """It neither changes the model nor communicates."""
+    """Collect the splits that the mesh calls for, without changing the model or communicating."""
     model_parallel = ModelParallel(model, mesh, rank_timeout)
     if mesh.topology.expert_parallel_size > 1:
         split_experts(model_parallel)

@@ -1,7 +1,4 @@
-"""Shares a model's experts out among the ranks.
-
-The forward pass of experts that are spread over a team: each row travels to its expert, and the result back.
-"""
+"""Splits a model's experts over the expert axis, and sends each row to its expert and the result back."""
 
 from __future__ import annotations
 
@@ -27,7 +24,10 @@ from lightning_zero.parallel.expert.schedule import Call, Exchange, ExpertSchedu
 
 
 def default_expert_parallel_size(model: nn.Module, data_size: int, per_host: int) -> int:
-    """The largest that works, and keeps each team on one host. `per_host` counts data-parallel ranks."""
+    """Return the largest valid size that keeps each expert group on one host.
+
+    `per_host` is the number of data-parallel ranks on a host.
+    """
     return max(size for size in sizes_that_work(model, data_size) if max(per_host, 1) % size == 0)
 
 
@@ -40,7 +40,7 @@ def check_expert_parallel_size(model: nn.Module, size: int, data_size: int) -> N
 
 
 def split_experts(model_parallel: ModelParallel) -> None:
-    """Each rank of a team gets a run of consecutive experts. It does not communicate."""
+    """Assign a range of consecutive experts to each rank of the expert axis. It does not communicate."""
     model = model_parallel.model
     mesh = model_parallel.mesh
     check_expert_parallel_size(model, mesh.topology.expert_parallel_size, mesh.data_size)
@@ -62,7 +62,7 @@ def _split(model_parallel: ModelParallel, experts: nn.Module) -> None:
     own = count // axis.size
     parts = [[(rank * own, (rank + 1) * own)] for rank in range(axis.size)]
     for parameter in experts.parameters():
-        # The exchange has added up the team's batches already, so the mean is over all ranks and not over replicas.
+        # An expert's gradient already sums its group's batches, so divide by all ranks and not by its replicas.
         model_parallel.split(
             parameter, 0, parts, axis, divisor=model_parallel.mesh.world_size, has_backward_collectives=True
         )
@@ -75,14 +75,14 @@ def _counts(model: nn.Module) -> str:
     return " or ".join(map(str, sorted({expert_count(experts) for experts in find_experts(model).values()})))
 
 
-_DTYPES = (None, torch.float32, torch.bfloat16, torch.float16, torch.float64)  # calls name them by position
-_NEEDS_GRADIENT, _NEGATIVE, _COUNTS = range(3)  # where a call's numbers have these
+_DTYPES = (None, torch.float32, torch.bfloat16, torch.float16, torch.float64)  # a `Call` has indices into this
+_NEEDS_GRADIENT, _NEGATIVE, _COUNTS = range(3)  # positions in the `numbers` that a rank sends with its call
 
 
 class Dispatch:
-    """Takes the place of an experts module's `forward`. See Note [Experts].
+    """Replaces the `forward` of an experts module (see `find.py`), and runs the original between two all-to-alls.
 
-    The module's own `forward` then sees each row that came as a token that chose one local expert, with weight 1.
+    The original sees each row that arrives as a token that chose one local expert, with weight 1.
     """
 
     def __init__(self, name: str, experts: nn.Module, schedule: ExpertSchedule) -> None:
@@ -116,7 +116,7 @@ class Dispatch:
         needs_gradient, negative = numbers[:, :_COUNTS].amax(0).tolist()
         if negative:
             raise IndexError(f"`{self.name}` got a negative index. For no expert, pass {self._count}.")
-        traffic = numbers[:, _COUNTS : _COUNTS + self._count].unflatten(1, (axis.size, -1)).sum(2)  # from, to
+        traffic = numbers[:, _COUNTS : _COUNTS + self._count].unflatten(1, (axis.size, -1)).sum(2)  # [from, to]
         route = _Route(self, traffic[axis.rank].tolist(), traffic[:, axis.rank].tolist())
         if needs_gradient and not rows.requires_grad:  # the others will send gradients back
             rows = rows.detach().requires_grad_()
@@ -126,7 +126,7 @@ class Dispatch:
         return _AllToAll.apply(self._run(arrived, self._local_index(exchange, len(arrived))), route.back())
 
     def _local_index(self, exchange: Exchange, rows: int) -> Tensor:
-        """Rows come rank by rank, and each rank's are sorted by expert."""
+        """Return the local expert of each arriving row. Rows arrive by rank, and each rank's are sorted by expert."""
         axis = self.schedule.axis
         own = self._count // self.schedule.axis.size
         counts = exchange.table.device_numbers.narrow(1, _COUNTS + axis.rank * own, own)
@@ -137,7 +137,7 @@ class Dispatch:
     def _run(self, rows: Tensor, index: Tensor) -> Tensor:
         if len(rows):
             return self._forward(rows, index.unsqueeze(1), rows.new_ones(len(rows), 1))
-        # Without rows, experts may raise, or leave the graph and so skip the backward exchange.
+        # Run a dummy row. With none, the experts may raise, or drop out of the graph and skip the backward exchange.
         return self._run(torch.cat([rows, rows.new_ones(1, rows.shape[1])]), index.new_zeros(1))[:0]
 
     def _call_with(self, hidden: Tensor) -> Call:
@@ -168,8 +168,10 @@ class Dispatch:
 
 
 class _Route(NamedTuple):
+    """How many rows one all-to-all sends to each rank, and receives from each."""
+
     layer: Dispatch
-    sent: list[int]  # rows, by rank
+    sent: list[int]  # row counts, by rank
     received: list[int]
     is_return: bool = False
 
@@ -178,6 +180,8 @@ class _Route(NamedTuple):
 
 
 class _AllToAll(torch.autograd.Function):
+    """An all-to-all of rows, whose backward pass sends their gradients the opposite way."""
+
     @staticmethod
     def forward(ctx: Any, rows: Tensor, route: _Route) -> Tensor:
         ctx.route = route
@@ -189,7 +193,8 @@ class _AllToAll(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         layer = ctx.route.layer
         before_exchange(next(layer.experts.parameters()))
-        if ctx.route.is_return and not streams.has_streams(gradient.device):  # it would make the host wait
+        # The check is skipped on a GPU, where it would make the host wait for the device.
+        if ctx.route.is_return and not streams.has_streams(gradient.device):
             layer.schedule.check(layer.schedule.call(Pass.BACKWARD, layer.number))
         return _AllToAll.apply(gradient, ctx.route.back()), None
 

@@ -1,8 +1,8 @@
-"""Which modules hold experts.
+"""Finds the modules whose experts can be split over ranks.
 
-Note [Experts]: such a module has an integer `num_experts`, and all its parameters are stacked by expert along their
-first dimension. It is called as `experts(hidden, index, weights)`, with shapes (tokens, width), (tokens, k) and
-(tokens, k), and returns for each token the sum of its k experts' outputs times their weights.
+Such a module has an integer `num_experts`, and all its parameters are stacked by expert along their first dimension. It
+is called as `experts(hidden, index, weights)`, with shapes (tokens, width), (tokens, k) and (tokens, k). For each
+token, it returns the sum of its k experts' outputs times their weights.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ def find_experts(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def near_misses(model: nn.Module) -> list[str]:
-    """Why each kind of module that looks like experts has to stay whole."""
+    """Return, for each class of module that looks like experts but cannot be split, the reason why."""
     reasons: dict[type, str] = {}
     for name, module in _candidates(model):
         if breach := _breach(module):
@@ -40,7 +40,7 @@ def near_misses(model: nn.Module) -> list[str]:
 
 
 def expert_count(experts: nn.Module) -> int:
-    """Over all ranks."""
+    """Return the module's number of experts on all ranks together, even after it has been split."""
     return full_shape_of(next(experts.parameters()))[0]
 
 
@@ -50,7 +50,10 @@ def sizes_that_work(model: nn.Module, data_size: int) -> list[int]:
 
 
 def _candidates(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """A router has no stack of matrices, and the block around the experts has none of its own."""
+    """Yield the modules that look like experts.
+
+    That excludes a router, which has no stack of matrices, and the block around the experts, which has none of its own.
+    """
     for name, module in model.named_modules():
         stacks = any(parameter.ndim >= 3 for parameter in module.parameters(recurse=False))
         is_list = isinstance(module, nn.ModuleList | nn.ModuleDict) and next(module.parameters(), None) is not None

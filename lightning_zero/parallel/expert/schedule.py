@@ -1,9 +1,8 @@
-"""Before rows travel, the ranks of a team tell each other which layer they are in and how many rows they have.
+"""Decides which layer the ranks of an expert group run next.
 
-Which layer the ranks of a team run next.
-
-Note [Turns]: in training they must all be in the same layer. Without gradients they need not be: a rank that is in
-another layer, or has run out of batches, first *serves* the others' call with no rows of its own.
+Before each exchange, they tell each other which layer they are in and how many rows they have. In training they must
+all be in the same layer. Without gradients they need not be: a rank that is in another layer, or has run out of
+batches, first serves the others' call.
 """
 
 from __future__ import annotations
@@ -26,10 +25,12 @@ from lightning_zero.comm.sync.timeouts import Timeouts
 from lightning_zero.core.params.sharded import ShardedParameters, before_exchange, sharded_parameters_of
 from lightning_zero.errors import RanksAbsentError
 
-_LEAST_WIDTH = 256  # so that tables have one size, and pair up even between different models
+_LEAST_WIDTH = 256  # tables are padded to this, so that the all-reduces of different models match in size
 
 
 class Pass(IntEnum):
+    """The kind of pass that a rank is in when it makes a call."""
+
     NONE = 0  # this rank has no more to do, and will serve the others
     SKIPPED = 1  # its training step went through no experts
     INFERENCE = 2
@@ -39,7 +40,7 @@ class Pass(IntEnum):
 
 
 class Call(NamedTuple):
-    """Ranks with equal calls can share one exchange."""
+    """What a rank is about to run, encoded as integers. Ranks with equal calls can share one exchange."""
 
     kind: int = Pass.NONE
     model: int = 0
@@ -51,7 +52,7 @@ class Call(NamedTuple):
 
 
 class CallTable(NamedTuple):
-    """Each rank's call, and its `numbers`, on the host and on the device."""
+    """Every rank's call and its `numbers` (flags and row counts). `device_numbers` has the same on the device."""
 
     calls: list[Call]
     numbers: Tensor
@@ -61,7 +62,10 @@ class CallTable(NamedTuple):
 def all_gather_calls(
     axis: MeshAxis, call: Call, numbers: Tensor | None, width: int, limit: timedelta | None
 ) -> CallTable:
-    """It is the one place where a layer's host waits for its device. `numbers` has up to `width` entries."""
+    """Gather every rank's call and its `numbers`, of which there are at most `width`.
+
+    This is the only point in a layer at which the host waits for the device.
+    """
     fields = len(call)
     table = torch.zeros(axis.size, fields + max(width, _LEAST_WIDTH), dtype=torch.int32, device=axis.device)
     own = torch.tensor(call, dtype=torch.int32, device="cpu", pin_memory=table.is_cuda)
@@ -96,16 +100,20 @@ _DOING = {
     Pass.BACKWARD: "is in the backward pass of {}",
 }
 
-_models_split: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # by world
+_models_split: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # a count per world group
 
 
 class Exchange(NamedTuple):
+    """The call that the ranks have agreed to run next."""
+
     call: Call
     callers: list[bool]  # by rank; the others serve
     table: CallTable
 
 
 class Layer(Protocol):
+    """What the schedule needs of a layer. `Dispatch` implements it."""
+
     name: str
     experts: nn.Module
 
@@ -113,10 +121,10 @@ class Layer(Protocol):
 
 
 class ExpertSchedule:
-    """One for each split model.
+    """Keeps the ranks of an expert group in the same exchange. Each split model has one.
 
     Attributes:
-        patient_once: The ranks are known to be on their way, so the next wait may be as long as any collective's.
+        patient_once: The other ranks are known to be coming, so the next wait has the process group's own timeout.
     """
 
     def __init__(self, axis: MeshAxis, timeouts: Timeouts) -> None:
@@ -131,7 +139,7 @@ class ExpertSchedule:
         vars(self).update(state, _model=state["_model"] | 1 << 30)  # a deep copy is another model
 
     def add(self, layer: Layer, width: int) -> int:
-        """Number a layer, whose calls bring `width` integers."""
+        """Register a layer whose calls come with `width` integers, and return its number, counted from 1."""
         self._layers[len(self._layers) + 1] = layer
         self._width = max(self._width, width)
         return len(self._layers)
@@ -140,7 +148,7 @@ class ExpertSchedule:
         return Call(kind, self._model, layer)
 
     def take(self, call: Call, numbers: Tensor) -> Exchange:
-        """Serve the other ranks until this call's turn has come."""
+        """Serve the other ranks until this call is chosen, and return its exchange."""
         parameter = next(self._layers[call.layer].experts.parameters())
         sharded = self._sharded_parameters()
         if sharded is not None and call.kind == Pass.INFERENCE and not sharded.ranks_are_in_one_pass:
@@ -153,11 +161,11 @@ class ExpertSchedule:
         return exchange
 
     def check(self, call: Call) -> None:
-        """Raise on every rank unless all bring this call."""
+        """Raise on every rank unless all make this same call."""
         self._next(call, None, may_serve=False)
 
     def serve_until_all_finish(self) -> None:
-        """Serve the other ranks until all are here."""
+        """Serve the other ranks until all of them have called this too."""
         if (sharded := self._sharded_parameters()) is not None:
             sharded.end_pass()
             self._take_sharded(sharded, self.call(Pass.NONE), None)
@@ -167,17 +175,20 @@ class ExpertSchedule:
 
     @contextmanager
     def in_step(self, trains: bool) -> Iterator[None]:
-        """Around a step for which ranks may have waited long for their batches. Stage 3 has met by itself."""
+        """Wrap a step, whose first exchange may wait long because other ranks are still loading their batches.
+
+        Stage 3 needs no such allowance, since it has already synchronized the ranks.
+        """
         self.patient_once = self._sharded_parameters() is None
         try:
             yield
-            if trains and self.patient_once:  # others may be waiting patiently
+            if trains and self.patient_once:  # no experts ran here, and others may be waiting with the long timeout
                 self.check(self.call(Pass.SKIPPED))
         finally:
             self.patient_once = False
 
     def _take_sharded(self, sharded: ShardedParameters, call: Call, numbers: Tensor | None) -> Exchange | None:
-        """At stage 3 all ranks first agree on a layer and gather it, where they can serve other gathers meanwhile."""
+        """At stage 3, all ranks first agree on a layer and unshard it. While they wait, they join other all-gathers."""
         limit = self._timeouts.for_forward(trains=False) if call.layer else None
         while chosen := sharded.all_reduce_max(_EXPERT_PASS, call.layer, limit):
             layer = self._layers[chosen]
@@ -193,11 +204,11 @@ class ExpertSchedule:
 
     def _next(self, call: Call, numbers: Tensor | None, may_serve: bool) -> Exchange:
         table = all_gather_calls(self.axis, call, numbers, self._width, self._limit_for(call))
-        # The rank that is furthest through the model goes first, so that all meet again at its start.
+        # The rank that is furthest through the model goes first, so that all are together again at its start.
         chosen = max([each for each in table.calls if each.kind == Pass.INFERENCE] or table.calls)
         for rank, other in enumerate(table.calls):
             serves = may_serve and chosen.kind == Pass.INFERENCE and _can_serve(other, chosen)
-            if other not in (chosen, Call()) and not serves:  # the ranks of a mock backend say nothing
+            if other not in (chosen, Call()) and not serves:  # a mock backend leaves other ranks' calls empty
                 raise RuntimeError(self._out_of_step({table.calls.index(chosen): chosen, rank: other}))
         return Exchange(chosen, [other == chosen for other in table.calls], table)
 
@@ -235,7 +246,7 @@ def _can_serve(own: Call, other: Call) -> bool:
 
 
 def _number_model() -> int:
-    """The same on every rank, since all split their models in one order."""
+    """Return a new model's number. It is the same on every rank, since all split their models in the same order."""
     if not (dist.is_available() and dist.is_initialized()):
         return 1
     number = _models_split[dist.group.WORLD] = _models_split.get(dist.group.WORLD, 0) + 1

@@ -15,12 +15,16 @@ from lightning_zero.comm.sync.consensus import is_fake_backend, same_everywhere
 from lightning_zero.core.placement import Split
 from lightning_zero.errors import SetupError
 
-_KERNEL_NOISE = 0.02  # as a share of the largest value: some GPU kernels add in no fixed order
+_KERNEL_NOISE = 0.02  # as a fraction of the largest value: some GPU kernels add in no fixed order
 _OPAQUE_NODES = ("Checkpoint", "Compiled")  # they do not show which of their inputs an output depends on
 
 
 class FirstCalls:
-    """`replicated_parameters` has the names of those that no plan mentions, by id. With None, nothing is checked."""
+    """Runs the expensive checks only on each layer's first call.
+
+    `replicated_parameters` maps the id of each parameter that no plan mentions to its name. With None, these checks are
+    skipped.
+    """
 
     def __init__(self, axis: MeshAxis, replicated_parameters: Mapping[int, str] | None) -> None:
         self._axis = axis
@@ -50,7 +54,10 @@ class FirstCalls:
             self._check_gradients(name, x)
 
     def _check_gradients(self, name: str, x: Tensor) -> None:
-        """A whole tensor that is used inside a region gets only this rank's term of its gradient."""
+        """Refuse a replicated tensor that enters a region other than by a colwise layer.
+
+        It would get only this rank's term of its gradient.
+        """
         assert self._replicated_parameters is not None
         pending: list[Any] = [x.grad_fn]
         seen = set()
@@ -67,7 +74,7 @@ class FirstCalls:
                 pending += (child for child, _ in node.next_functions)
             elif id(leaf) in self._replicated_parameters:
                 parameters.append(self._replicated_parameters[id(leaf)])
-            elif not _private_torch.in_backward():  # where a checkpoint's inputs are leaves, split or not
+            elif not _private_torch.in_backward():  # in a recomputation, even split inputs are leaves
                 has_activation |= not isinstance(leaf, torch.nn.Parameter)
         if parameters or has_activation:
             raise SetupError(_partial_gradient(name, None if has_activation else parameters[0]))

@@ -1,6 +1,6 @@
-"""Peers meet before each step or outermost forward pass, to compare batches and to share random numbers.
+"""Checks that peers have the same batch, and gives them the same random state.
 
-Numbers by which peers compare their batches.
+This happens before each step or outermost forward pass. Batches are compared by checksums of their shapes and values.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ _PLAN_HINT = (
 
 
 class InputSync:
-    """`sampler_hint` tells how to give peers the same batch."""
+    """Synchronizes the peers of one model. `sampler_hint` is the advice in the error for different batches."""
 
     def __init__(self, mesh: Mesh, sampler_hint: str) -> None:
         self._mesh = mesh
@@ -55,7 +55,7 @@ class InputSync:
         return self._mesh.tensor.rank
 
     def begin_epoch(self, epoch: int) -> None:
-        """If it is a new one, every series starts again."""
+        """Restart the batch count of every series, if the epoch has changed."""
         if epoch != self._epoch:
             self._epoch = epoch
             self._counts.clear()
@@ -64,7 +64,11 @@ class InputSync:
     def around(
         self, what: str, batch: Any, trains: bool, series: Hashable, limit: timedelta | None = None
     ) -> Iterator[None]:
-        """The values of batches number 1, 2, 4, 8... of a series are compared, since that blocks the host."""
+        """Synchronize the peers unless an enclosing call has, and in training give each replica its own random numbers.
+
+        Shapes are compared for every batch. Values are compared only for batches 1, 2, 4, 8... of a `series`, since
+        reading them blocks the host.
+        """
         mesh = self._mesh
         generator = generator_of(mesh.tensor.device)
         inside_region = is_forked(generator, Level.REGION)
@@ -93,7 +97,7 @@ class InputSync:
         messages = [each.split(list(map(len, fields))) for each in self._exchange(torch.cat(fields), what, limit)]
         self._compare(what, [message[0].view(torch.int64).tolist() for message in messages])
         for generator, state in zip(generators, messages[0][1:], strict=True):
-            generator.set_state(state.clone())  # it would not heed a view's offset
+            generator.set_state(state.clone())  # `set_state` ignores a view's offset
 
     def _exchange(self, message: Tensor, what: str, limit: timedelta | None) -> list[Tensor]:
         try:
@@ -119,7 +123,7 @@ class InputSync:
 
 
 class InputSyncForward:
-    """The `forward` of a whole model. Inside a step, or another such model, the peers have met already."""
+    """Wraps a model's `forward` to synchronize the peers, unless an enclosing step or model has done so already."""
 
     def __init__(
         self, model: nn.Module, forward: Callable[..., Any], input_sync: InputSync, timeouts: Timeouts
@@ -143,7 +147,11 @@ class InputSyncForward:
 
 
 def _point_at_the_plan(error: RuntimeError) -> None:
-    """Hugging Face's plans, and blocks that take a cache, get no trial: a misfit shows as torch's own error."""
+    """Add a hint about the plan to a shape error.
+
+    Hugging Face's plans, and blocks that take a cache, get no trial (`trial.py`). A plan that does not suit them shows
+    only as torch's own error.
+    """
     is_about_shapes = type(error) is RuntimeError and re.search(r"\b(size|shape)", str(error))
     if is_about_shapes and _PLAN_HINT not in getattr(error, "__notes__", ()):
         error.add_note(_PLAN_HINT)
@@ -159,12 +167,12 @@ def _refuse_attention_weights(model: nn.Module, kwargs: dict[str, Any]) -> None:
 
 
 def of_shapes(batch: Any) -> int:
-    """It reads no tensor, so the host does not wait for the device."""
+    """Return a checksum of the batch's shapes. It reads no values, so the host does not wait for the device."""
     return digest([leaf.shape for leaf in _leaves(batch) if _is_dense(leaf)])
 
 
 def of_values(batch: Any) -> int:
-    """Objects of unknown classes do not count."""
+    """Return a checksum of the batch's values, ignoring objects of unknown classes."""
     total = 0
     for leaf in _leaves(batch):
         if _is_dense(leaf):

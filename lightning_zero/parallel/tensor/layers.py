@@ -1,6 +1,6 @@
-"""The four ways into and out of a region. Each one's backward pass is its partner's forward pass.
+"""The `forward` of each kind of split layer, and the four autograd functions that enter and leave a region.
 
-The `forward` of each kind of split layer.
+The functions come in pairs, as in Megatron: the backward pass of each is the forward pass of the other.
 """
 
 from __future__ import annotations
@@ -22,11 +22,11 @@ from lightning_zero.parallel.tensor.rng import Level, end_fork, fork, generator_
 
 
 class CopyToTP(torch.autograd.Function):
-    """Hands a whole activation to split layers, each of which returns a term of its gradient."""
+    """Passes a replicated activation to split layers, and all-reduces its gradient in backward."""
 
     @staticmethod
     def forward(ctx: Any, full: Tensor, axis: MeshAxis, is_own: bool) -> Tensor:
-        """`is_own`: nothing else can see the gradient."""
+        """`is_own` says that nothing else uses the gradient, so it may be reduced in place."""
         ctx.axis = axis
         ctx.is_own = is_own
         ctx.opens_region = True
@@ -40,11 +40,11 @@ class CopyToTP(torch.autograd.Function):
 
 
 class ReduceFromTP(torch.autograd.Function):
-    """Adds up the peers' terms of a whole activation."""
+    """All-reduces the peers' partial sums into a replicated activation."""
 
     @staticmethod
     def forward(ctx: Any, term: Tensor, axis: MeshAxis, is_own: bool) -> Tensor:
-        """`is_own`: nothing else can see the term."""
+        """`is_own` says that nothing else uses `term`, so it may be reduced in place."""
         ctx.axis = axis
         ctx.closes_region = True
         total = all_reduce_activation(term, axis, overwrite=is_own)
@@ -58,7 +58,7 @@ class ReduceFromTP(torch.autograd.Function):
 
 
 class GatherFromTP(torch.autograd.Function):
-    """Makes a split activation whole. Its features are cut as the weight's are."""
+    """All-gathers a split activation, whose features are split in the same way as the weight's."""
 
     @staticmethod
     def forward(ctx: Any, part: Tensor, weight_split: Split) -> Tensor:
@@ -72,7 +72,7 @@ class GatherFromTP(torch.autograd.Function):
 
 
 class ScatterToTP(torch.autograd.Function):
-    """Takes this rank's features of a whole activation."""
+    """Slices this rank's features out of a replicated activation."""
 
     @staticmethod
     def forward(ctx: Any, full: Tensor, weight_split: Split) -> Tensor:
@@ -91,7 +91,10 @@ def _for_features(split: Split, activation: Tensor) -> Split:
 
 @dataclass
 class Probe:
-    """Collects what the rowwise layers get. With `keeps_replicated`, regions work on whole activations."""
+    """Collects the inputs of the rowwise layers during a trial (`trial.py`).
+
+    With `keeps_replicated`, regions work on replicated activations, which gives the reference result.
+    """
 
     keeps_replicated: bool
     inputs: list[Tensor] = field(default_factory=list)
@@ -101,13 +104,18 @@ probe: ContextVar[Probe | None] = ContextVar("probe", default=None)
 
 
 class _LatestCopy(NamedTuple):
+    """The latest result of `CopyToTP`, with the input and the version of it that it came from."""
+
     source: Tensor
     version: int
     copy: Tensor
 
 
 class Region:
-    """What a model's split layers share. Layers with one input, such as query and key, sum its gradient only once."""
+    """The state that a model's split layers share.
+
+    Layers with the same input, such as query and key, share one `CopyToTP`, so its gradient is all-reduced only once.
+    """
 
     def __init__(self, axis: MeshAxis, first_calls: FirstCalls) -> None:
         self.axis = axis
@@ -137,6 +145,8 @@ class Region:
 
 @dataclass(eq=False, repr=False)
 class _Linear:
+    """The base of the callables that replace a split linear layer's `forward`."""
+
     layer: Any
     name: str
     region: Region
@@ -156,6 +166,8 @@ class _Linear:
 
 
 class Colwise(_Linear):
+    """Takes a replicated input, and returns this rank's output features. It opens a region."""
+
     @torch.compiler.disable
     def __call__(self, input: Tensor) -> Tensor:
         self._check_replicated(input)
@@ -165,6 +177,8 @@ class Colwise(_Linear):
 
 
 class Rowwise(_Linear):
+    """Takes this rank's input features, and all-reduces the output. It closes a region."""
+
     @torch.compiler.disable
     def __call__(self, input: Tensor) -> Tensor:
         self.region.close()
@@ -176,6 +190,8 @@ class Rowwise(_Linear):
 
 
 class ColwiseGatherOutput(_Linear):
+    """A colwise layer that all-gathers its output, so that both input and output are replicated."""
+
     @torch.compiler.disable
     def __call__(self, input: Tensor) -> Tensor:
         self._check_replicated(input)
@@ -184,6 +200,8 @@ class ColwiseGatherOutput(_Linear):
 
 
 class RowwiseSplitInput(_Linear):
+    """A rowwise layer that slices its input itself, so that both input and output are replicated."""
+
     @torch.compiler.disable
     def __call__(self, input: Tensor) -> Tensor:
         self._check_replicated(input)
@@ -192,7 +210,7 @@ class RowwiseSplitInput(_Linear):
 
 @dataclass(eq=False, repr=False)
 class Vocabulary:
-    """Each rank looks up the tokens that it has, and gives zeros for the others."""
+    """An embedding split by token. Each rank looks up its own tokens, gives zeros for the rest, and all-reduces."""
 
     layer: nn.Module
     name: str
@@ -207,14 +225,17 @@ class Vocabulary:
         self.region.first_calls.check_replicated(self.name, self.layer.training, input)
         ((start, stop),) = self.split.parts[axis.rank]
         elsewhere = (input < start) | (input >= stop)
-        # Row 0 stands in for another rank's token. An invalid one stays invalid, so that every rank raises.
+        # Another rank's token looks up row 0. An invalid token stays out of range, so that every rank raises.
         rows = torch.where(elsewhere, input // size * size, input - start)
         return ReduceFromTP.apply(self.look_up(rows).masked_fill(elsewhere.unsqueeze(-1), 0), axis, True)
 
 
 @dataclass(eq=False, repr=False)
 class AdapterDropout:
-    """LoRA's dropout runs after its base layer, but on that layer's input, which is on the region's other side."""
+    """Gives LoRA's dropout the random numbers that suit its input: per rank if it is split, and shared if not.
+
+    The dropout takes its base layer's input, but runs after that layer has already opened or closed the region.
+    """
 
     layer: nn.Module
     region: Region

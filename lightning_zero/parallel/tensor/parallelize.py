@@ -1,8 +1,6 @@
-"""Splits a model's layers over the ranks that share a batch.
+"""Splits the layers that a model's plans name over the tensor-parallel ranks.
 
-Splits one layer.
-
-Attention is split between heads. The module that holds the projections is told how many it has left.
+Attention is split between heads, so the head counts of the module that holds the projections are divided too.
 """
 
 from __future__ import annotations
@@ -47,7 +45,7 @@ _SAMPLER_HINT = "Give your sampler `num_replicas=topology.data_parallel_size, ra
 
 
 def split_layers(model_parallel: ModelParallel, plan: Mapping[str, str] | None) -> None:
-    """It only collects the changes, and does not communicate."""
+    """Record the splits and patches in `model_parallel`, without changing the model or communicating."""
     model = model_parallel.model
     axis = model_parallel.mesh.tensor
     rules = [rule for rule in find_rules(model, plan) if not any(map(model_parallel.is_placed, _parameters(rule)))]
@@ -75,13 +73,13 @@ def _parameters(rule: Rule) -> list[nn.Parameter]:
 
 
 def _ancestors(name: str) -> Iterator[str]:
-    """Innermost first. The model's own name is empty."""
+    """Yield the names of the enclosing modules, innermost first. The last is the model's own, which is empty."""
     while name:
         yield (name := name.rpartition(".")[0])
 
 
 def _find_blocks(model: nn.Module, rules: list[Rule]) -> dict[str, nn.Module]:
-    """Refuse a region without a start or an end. Return one block of each kind that the user has planned."""
+    """Refuse a region without a start or an end. Return one block of each kind in the user's plan, for a trial."""
     around = {
         kind: {ancestor for rule in rules if rule.style.kind is kind for ancestor in _ancestors(rule.name)}
         for kind in (Kind.COLWISE, Kind.ROWWISE)
@@ -116,7 +114,7 @@ def _split_heads(model_parallel: ModelParallel, rules: list[Rule]) -> FullSizes:
     for name, layers in projections.items():
         attention = model_parallel.model.get_submodule(name)
         check_heads(name, attention, [width for layer in layers for width in section_widths(layer)], size)
-        if layers[0].author is not Author.HUGGING_FACE:  # whose models are written to need none
+        if layers[0].author is not Author.HUGGING_FACE:  # its models work without this patch
             for attribute, value in local_sizes(attention, size).items():
                 full_sizes[attention][attribute] = getattr(attention, attribute)
                 model_parallel.patch(attention, attribute, value)
@@ -133,7 +131,7 @@ def _patch_adapters(model_parallel: ModelParallel, rules: list[Rule], region: Re
 
 
 def _avoid_fused_encoders(model_parallel: ModelParallel, layers: list[Rule]) -> None:
-    """In evaluation, torch's encoder would hand its layers' weights to one kernel, as if they were whole."""
+    """Turn off the fast path of torch's encoder, which in evaluation would use local slices as full weights."""
     for module in _containers(model_parallel.model, layers):
         if isinstance(module, nn.TransformerEncoderLayer):
             model_parallel.patch(module, "activation_relu_or_gelu", 0)
@@ -187,7 +185,7 @@ def split_layer(model_parallel: ModelParallel, rule: Rule, region: Region) -> No
 
 
 def check_layer(rule: Rule) -> None:
-    """Our `forward` takes the place of the layer's, so that one must do nothing more."""
+    """Refuse a layer that cannot be split. Our `forward` replaces its own, so that must do nothing extra."""
     layer = rule.target
     kind = rule.style.kind
     if kind is Kind.SUMMED:
@@ -205,7 +203,7 @@ def check_layer(rule: Rule) -> None:
 
 
 def section_widths(rule: Rule) -> list[int]:
-    """Of the projections that a linear layer fuses, or of its one."""
+    """Return the width of each projection that a linear layer fuses. An ordinary layer has just one."""
     layer: Any = rule.target
     width = layer.weight.shape[_split_dim(rule)]
     shares = rule.style.shares
@@ -280,7 +278,7 @@ def _split(model_parallel: ModelParallel, parameter: nn.Parameter, dim: int, wid
 
 
 def ranges_of(widths: list[int], rank: int, size: int) -> Ranges:
-    """A rank's share of each section."""
+    """Return the index range that `rank` keeps of each section."""
     return tuple(
         (start + (stop - start) * rank // size, start + (stop - start) * (rank + 1) // size)
         for start, stop in pairwise(accumulate(widths, initial=0))
@@ -299,13 +297,13 @@ def is_projection(name: str) -> bool:
 
 
 def local_sizes(attention: nn.Module, size: int) -> dict[str, int]:
-    """The attributes that differ in a rank's part of the module."""
+    """Return the module's head counts and total widths as they are on one rank, by attribute name."""
     totals = {name: value for name in _TOTAL_WIDTHS if type(value := vars(attention).get(name)) is int}
     return {name: value // size for name, value in (_integers(attention, _COUNT) | totals).items()}
 
 
 def check_heads(name: str, attention: nn.Module, widths: list[int], size: int) -> None:
-    """`widths` are those of its queries, keys and values."""
+    """Refuse a `size` that does not divide the heads. `widths` are those of the queries, keys and values."""
     counts = set(_integers(attention, _COUNT).values())
     for head_width in _integers(attention, _HEAD_WIDTH).values():
         counts |= {width // head_width for width in widths if width % head_width == 0}

@@ -1,10 +1,8 @@
-"""The words of a plan, which are those of Hugging Face's plans.
+"""Finds the plans that apply to a model, and resolves them to one rule for each layer.
 
-Plans for the Hugging Face models that have none of their own. A tied head follows its embedding.
-
-Finds the plans that apply to a model, and the layers that they name.
-
-Carries a plan over to the layers that it implies: LoRA's adapters, and layers with tied weights.
+A plan maps patterns of module names to styles, which are named as in Hugging Face's plans. This file has plans for some
+Hugging Face models that lack one. A rule also extends to its layer's LoRA adapters and to layers with tied weights, so
+a tied head follows its embedding.
 """
 
 from __future__ import annotations
@@ -23,6 +21,8 @@ from lightning_zero.errors import SetupError
 
 
 class Kind(StrEnum):
+    """The ways to split a layer, by their names in a plan."""
+
     COLWISE = "colwise"
     ROWWISE = "rowwise"
     GATHER_OUTPUT = "colwise_gather_output"
@@ -32,6 +32,8 @@ class Kind(StrEnum):
 
 
 class Style(NamedTuple):
+    """A parsed style of a plan."""
+
     kind: Kind
     shares: tuple[int, ...] = (1,)  # the relative widths of fused projections, each of which is split
 
@@ -61,7 +63,7 @@ def parse_style(text: str, where: str) -> Style:
 
 
 def check_plan(plan: object, name: str = "tensor_parallel_plan") -> None:
-    """What can be checked without the model."""
+    """Check the plan's form and styles, which does not need the model."""
     if plan is None:
         return
     if not (isinstance(plan, Mapping) and plan and all(isinstance(x, str) for rule in plan.items() for x in rule)):
@@ -113,12 +115,16 @@ Targets = Mapping[str, nn.Module | nn.Parameter]
 
 
 class Author(Enum):
+    """Who wrote a plan. Only the user's plans get a trial (`trial.py`)."""
+
     USER = auto()
     LIGHTNING_ZERO = auto()
     HUGGING_FACE = auto()
 
 
 class Rule(NamedTuple):
+    """The style of one module or parameter of the model."""
+
     name: str
     target: nn.Module | nn.Parameter
     style: Style
@@ -126,7 +132,10 @@ class Rule(NamedTuple):
 
 
 def find_rules(model: nn.Module, plan: Mapping[str, str] | None) -> list[Rule]:
-    """The user's plan replaces that of any model that it reaches into. Other models keep their own."""
+    """Return the rules for a model, in the order of its modules.
+
+    The user's plan replaces the plan of any submodel in which it names a layer. Other submodels keep their own.
+    """
     check_plan(plan)
     targets = _targets(model, "")
     given = list(_user_rules(plan, targets, "`tensor_parallel_plan`", "")) if plan else []
@@ -173,8 +182,8 @@ def _own_rules(module: nn.Module, prefix: str, plan: Mapping[str, str], author: 
         yield from _user_rules(plan, targets, source, prefix)
         return
     for pattern, style in plan.items():
-        if "experts" not in pattern.split("."):  # those are expert parallelism's, or stay whole
-            for name in _matches(pattern, targets, prefix, anywhere=False):  # some name optional layers
+        if "experts" not in pattern.split("."):  # experts are split by expert parallelism, or not at all
+            for name in _matches(pattern, targets, prefix, anywhere=False):  # optional layers may have no match
                 yield Rule(name, targets[name], _supplied_style(style, f"`{name}` in {source}"), author)
 
 
@@ -202,7 +211,7 @@ def _user_rules(plan: Mapping[str, str], targets: Targets, source: str, prefix: 
 
 
 def _matches(pattern: str, names: Iterable[str], prefix: str, anywhere: bool) -> list[str]:
-    """A `*` stays within one part of a name."""
+    """Return the names that match. A `*` does not cross a dot, and with `anywhere` a matching suffix is enough."""
     wanted = pattern.split(".")
 
     def fits(name: str) -> bool:
@@ -238,9 +247,12 @@ def is_lora(module: object) -> bool:
 
 
 def plain_rules(rule: Rule) -> Iterator[Rule]:
-    """Of an adapter's two factors, the one on the split side is split as its base layer is."""
+    """Expand a rule into rules for plain layers.
+
+    Of a LoRA adapter's two factors, the one next to the split activation is split in the same way as the base layer.
+    """
     layer: Any = rule.target
-    if isinstance(layer, nn.Embedding) and rule.style.kind is Kind.ROWWISE:  # torch's word for it
+    if isinstance(layer, nn.Embedding) and rule.style.kind is Kind.ROWWISE:  # torch calls this style rowwise
         yield rule._replace(style=Style(Kind.VOCABULARY))
     elif not is_lora(layer) or rule.style.kind is Kind.SUMMED:
         yield rule
@@ -257,7 +269,7 @@ def plain_rules(rule: Rule) -> Iterator[Rule]:
 
 
 def with_tied_layers(model: nn.Module, rules: list[Rule]) -> list[Rule]:
-    """A head and an embedding that share a weight are both split by token. Nothing else may share a split one."""
+    """Add rules so that a tied head and embedding are both split by token. Refuse other unplanned ties."""
     planned = {id(rule.target) for rule in rules}
     owners = {
         id(parameter): rule

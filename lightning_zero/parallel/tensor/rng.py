@@ -1,8 +1,8 @@
-"""Gives a replica, and a rank inside a region, random numbers of its own.
+"""Gives each data-parallel replica, and each rank inside a region, its own random numbers.
 
-Note [Forks]: a *fork* seeds the device's default generator from that generator's state and an index. Its end puts the
-state back, moved on only if numbers were drawn. Activation checkpointing saves and restores just the default
-generators, and may do so in the middle of a fork, so all that says which fork is running is in the seed.
+A *fork* seeds the device's default generator from that generator's state and an index. Ending the fork restores the
+state, and advances it only if numbers were drawn. Activation checkpointing saves and restores only the default
+generators, possibly in the middle of a fork, so the seed alone must identify the running fork.
 """
 
 from __future__ import annotations
@@ -16,16 +16,20 @@ from torch import Tensor
 
 from lightning_zero import _private_torch
 
-_HASH_BYTES = 5  # a seed's low bytes; its level is in the others
+_HASH_BYTES = 5  # a seed's low bytes are a hash, and the others are its level
 _REMEMBERED = 1024
 
 
 class Level(IntEnum):
+    """What a fork's random numbers differ by. The value marks the high bytes of the fork's seed."""
+
     REPLICA = 0x5A17C0
     REGION = 0x5A17C1
 
 
 class _Fork(NamedTuple):
+    """The generator's state just before a fork, and just after it was seeded."""
+
     outer_state: Tensor
     first_state: Tensor
 
@@ -42,7 +46,7 @@ def is_forked(generator: torch.Generator, level: Level) -> bool:
 
 
 def fork(generator: torch.Generator, level: Level, index: int) -> bool:
-    """Return False if such a fork, or one inside it, is running already."""
+    """Start a fork. Return False, and do nothing, if one at this level or an inner one is running already."""
     if is_forked(generator, Level.REGION) or is_forked(generator, level):
         return False
     outer_state = generator.get_state()
@@ -73,6 +77,6 @@ def end_fork(generator: torch.Generator, level: Level) -> None:
 
 def _move_on(generator: torch.Generator) -> None:
     if generator.device.type == "cuda":
-        generator.set_offset(generator.get_offset() + 4)  # the smallest step, and no kernel
+        generator.set_offset(generator.get_offset() + 4)  # the smallest step allowed; it launches no kernel
     else:
         torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator)

@@ -1,4 +1,4 @@
-"""Tries a user's plan on real input: a block must compute the same on split activations as on whole ones."""
+"""Tries a user's plan on real input: a block must compute the same on split activations as on replicated ones."""
 
 from __future__ import annotations
 
@@ -19,12 +19,15 @@ from lightning_zero.parallel.tensor.rng import generator_of
 
 FullSizes = dict[nn.Module, dict[str, int]]  # the attributes that were divided, as they were before
 
-_ATTEMPTS = 3  # a model summary's hooks may stand in the way of the first
-_TOLERANCE = 0.05  # of the norm: enough for 16 bits, and a wrong split is wrong altogether
+_ATTEMPTS = 3  # a model summary's hooks may prevent a trial on the first call
+_TOLERANCE = 0.05  # relative to the norm: above the rounding of 16 bits, and far below the error of a wrong split
 
 
 class TrialForward:
-    """The `forward` of a block. Once, it first runs twice more, in evaluation mode and leaving no trace."""
+    """Wraps a block's `forward`, and on its first suitable call compares a replicated run with a split one.
+
+    Both extra runs are in evaluation mode, and the block's state and the random state are restored after them.
+    """
 
     def __init__(self, block: nn.Module, name: str, axis: MeshAxis, full_sizes: FullSizes) -> None:
         self._block = block
@@ -75,7 +78,7 @@ class TrialForward:
         finally:
             probe.reset(token)
             generator.set_state(state)
-            torch.clear_autocast_cache()  # it has casts that take no gradient
+            torch.clear_autocast_cache()  # casts that were cached under `no_grad` would get no gradient
         return [*found.inputs, *(each for each in outputs if isinstance(each, Tensor))], is_random
 
     def _on_any_peer(self, condition: bool) -> bool:
@@ -92,7 +95,7 @@ class TrialForward:
 
 
 def _is_repeatable(block: nn.Module, inputs: Any) -> bool:
-    """A cache would be filled, and a hook would be called."""
+    """Return whether extra runs are harmless. They are not if they could fill a cache or call a foreign hook."""
     is_plain = all(isinstance(each, Tensor | int | float | str | None) for each in _private_torch.flatten(inputs))
     hooks = (hook for module in block.modules() if module is not block for hook in _private_torch.forward_hooks(module))
     return is_plain and all(type(hook).__module__.startswith("lightning_zero.") for hook in hooks)
