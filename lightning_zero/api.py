@@ -20,7 +20,7 @@ from lightning_zero.comm.support import check_device, check_distributed
 from lightning_zero.comm.sync.timeouts import RANK_TIMEOUT
 from lightning_zero.core.engine import BufferHook, engines
 from lightning_zero.core.grads.plan import GradientAccess
-from lightning_zero.core.model_parallel import joined, model_parallels_of
+from lightning_zero.core.model_parallel import model_parallels_of, unsplit
 from lightning_zero.core.optim.masters import hint_at_masters
 from lightning_zero.core.param_info import synchronized_parameters
 from lightning_zero.core.params.full_params import gather_state_dict, summon_full_params
@@ -146,7 +146,7 @@ def gathered(module: nn.Module) -> Iterator[None]:
     with ExitStack() as blocks:
         for owner in sharded_parameters_of(parameters):
             blocks.enter_context(summon_full_params(owner, parameters))
-        blocks.enter_context(joined(module))
+        blocks.enter_context(unsplit(module))
         yield
 
 

@@ -4,7 +4,7 @@ Nothing is sharded here. An algorithm takes the place of the all-reduce, much as
 
 Terms:
     replica: One rank's full model. Replicas *drift* apart under an algorithm that does not average every gradient.
-    payload: What travels in a step: gradients, weights or nothing.
+    payload: What is sent in a step: gradients, weights or nothing.
     peers: The ranks among which the algorithm runs. A hierarchical one first averages exactly within each host.
 """
 

@@ -1,7 +1,7 @@
 """Bagua's "async" algorithm: the weights are averaged in the background while each rank trains at its own pace.
 
 Ranks may be at different batches, so they cannot use a collective to decide when to average. They vote in the job's
-key-value store instead (`Roster`).
+key-value store instead (`Voting`).
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from lightning_zero.errors import RanksAbsentError, SetupError
 
 _PACE = Backoff(0.0002, 0.02)  # polls are frequent, since there may be a barrier in every step
 
-# The letters with which a rank votes in a round.
+# The votes that a rank can cast in a round.
 DUE = "d"  # it is training, and wants an average
 TRAINING = "t"  # it is training, and wants no average yet
 WAITING = "w"  # it waits for the others before a collective
@@ -76,7 +76,7 @@ class AsyncReplica(Replica):
         self.has_signal: Callable[[], bool] = lambda: False
         self.on_signal: Callable[[], None] = lambda: None
         liveness.ignore(self.engine.comm.group)
-        self._roster = Roster(self.engine.comm)
+        self._voting = Voting(self.engine.comm)
         self._works: list[Any] = []
         self._interval = self.algorithm.sync_interval_ms / 1000 if self.algorithm.sync_interval_ms > 0 else math.inf
         self._averaged_at = self._decided_at = time.monotonic()
@@ -96,31 +96,31 @@ class AsyncReplica(Replica):
         now = time.monotonic()
         is_due = now >= self._averaged_at + self._interval
         if is_due or now >= self._decided_at + SILENT_SECONDS:
-            self._sign(DUE if is_due else TRAINING)
-        if not (self._roster.has_signed and (letters := self._roster.decision())):
+            self._vote(DUE if is_due else TRAINING)
+        if not (self._voting.has_voted and (votes := self._voting.decision())):
             return
-        if LEAVING not in letters:
-            self._act_on(letters)
+        if LEAVING not in votes:
+            self._act_on(votes)
         elif now < self._gives_up_at:
             self._gives_up_at = min(self._gives_up_at, now + GRACE_SECONDS)
         else:
-            raise RanksAbsentError(self._roster.reason())
+            raise RanksAbsentError(self._voting.reason())
 
-    def _sign(self, letter: str) -> None:
-        if not self._roster.has_signed:
-            self._roster.sign(SIGNALLED if self.has_signal() else letter)
+    def _vote(self, vote: str) -> None:
+        if not self._voting.has_voted:
+            self._voting.cast(SIGNALLED if self.has_signal() else vote)
 
-    def _act_on(self, letters: str) -> None:
+    def _act_on(self, votes: str) -> None:
         self._decided_at = time.monotonic()
-        if SIGNALLED in letters:
+        if SIGNALLED in votes:
             self.on_signal()
-        elif DUE in letters:
+        elif DUE in votes:
             self._start_average()
 
     def _start_average(self) -> None:
         comm = self.engine.comm
         for weights in self._weights:  # divided first, since in float16 a sum can overflow where the mean does not
-            self._works.append(dist.all_reduce(weights.lend().div_(comm.size), group=comm.group, async_op=True))
+            self._works.append(dist.all_reduce(weights.copy_out().div_(comm.size), group=comm.group, async_op=True))
 
     def _has_arrived(self) -> bool:
         return all(work.is_completed() for work in self._works)
@@ -134,32 +134,32 @@ class AsyncReplica(Replica):
 
     def _take_average(self) -> None:
         for weights in self._weights:
-            weights.take_back()
+            weights.apply_change()
 
     # Synchronizing the ranks
 
     def barrier(self) -> None:
         """Wait for all ranks. It may be called between forward and backward, so it does not change the weights."""
-        self._serve_until_all_sign(WAITING)
+        self._serve_until_all_vote(WAITING)
 
     def finish(self) -> None:
-        self._serve_until_all_sign(FINISHED)
+        self._serve_until_all_vote(FINISHED)
 
     @outside_autograd()
-    def _serve_until_all_sign(self, letter: str) -> None:
+    def _serve_until_all_vote(self, vote: str) -> None:
         while True:
             self._finish_average()
-            self._sign(letter)
-            letters = self._await_decision()
-            if set(letters) == {letter}:
+            self._vote(vote)
+            votes = self._await_decision()
+            if set(votes) == {vote}:
                 return
-            if set(letters) == {WAITING, FINISHED}:
+            if set(votes) == {WAITING, FINISHED}:
                 raise RuntimeError(
                     "Some ranks have finished training, and others have come to a validation, a checkpoint or a "
                     "`sync_dist` log. Under `async` ranks may differ in their batches, but not in how many of those "
                     "they come to. If their epochs differ in length, stop with `max_epochs`, not `max_steps`."
                 )
-            self._act_on(letters)
+            self._act_on(votes)
 
     def _await_decision(self) -> str:
         comm = self.engine.comm
@@ -167,18 +167,18 @@ class AsyncReplica(Replica):
         probe = LivenessProbe((comm.rank + 1) % comm.size)
 
         def decision() -> str:
-            if not (letters := self._roster.decision()) and (loss := probe.loss()):
-                raise RanksAbsentError(f"This rank waited for the others, but {loss}.")
-            return letters
+            if not (votes := self._voting.decision()) and (failure := probe.failure()):
+                raise RanksAbsentError(f"This rank waited for the others, but {failure}.")
+            return votes
 
-        if not (letters := poll(decision, timeout, _PACE)):
+        if not (votes := poll(decision, timeout, _PACE)):
             raise RanksAbsentError(
                 f"This rank waited {timeout:g} s for the others, which have ended or are stuck. Under `async` every "
                 "rank must still come to the same validations, checkpoints and `sync_dist` logs."
             )
-        if LEAVING in letters:
-            raise RanksAbsentError(self._roster.reason())
-        return letters
+        if LEAVING in votes:
+            raise RanksAbsentError(self._voting.reason())
+        return votes
 
     def _has_drifted(self) -> bool:
         """Ask all ranks, since this one may have had no batch while others trained."""
@@ -199,13 +199,13 @@ class AsyncReplica(Replica):
     @outside_autograd()
     def _leave(self, reason: str) -> None:
         """Join an all-reduce that the others may have started, and keep them from starting another."""
-        self._roster.give_reason(reason)
-        if self._roster.has_signed:
-            self._roster.sign(LEAVING)  # it counts only if the round is still open
-            letters = self._roster.decision()
-            if DUE in letters and not {LEAVING, SIGNALLED} & set(letters):
+        self._voting.give_reason(reason)
+        if self._voting.has_voted:
+            self._voting.cast(LEAVING)  # it counts only if the round is still open
+            votes = self._voting.decision()
+            if DUE in votes and not {LEAVING, SIGNALLED} & set(votes):
                 self._start_average()
-        self._roster.sign(LEAVING)
+        self._voting.cast(LEAVING)
         if poll(self._has_arrived, LEAVING_SECONDS, _PACE):
             self._finish_average()
 
@@ -213,10 +213,10 @@ class AsyncReplica(Replica):
 LEAVING = "!"  # the vote of a rank that has stopped with an exception
 
 
-class Roster:
-    """Rounds of voting in the key-value store. Each round has a key, to which each rank appends (*signs*) one letter.
+class Voting:
+    """Rounds of voting in the key-value store. Each rank appends its vote, as one character, to the round's key.
 
-    All ranks read the letters in the same order, so they all take the first `size` as the decision. Unlike a
+    All ranks read the votes in the same order, so they all take the first `size` as the decision. Unlike a
     collective, a vote does not occupy the GPU, and leaves nothing in flight if the other ranks never come.
     """
 
@@ -225,33 +225,33 @@ class Roster:
         self._rank = comm.rank
         self._round = 0
         self._store = dist.PrefixStore(fresh_name(comm.device, comm.group), _private_torch.default_store())
-        self.has_signed = False  # in this round
+        self.has_voted = False  # in this round
 
-    def sign(self, letter: str) -> None:
+    def cast(self, vote: str) -> None:
         # The entry includes the rank, since a `FileStore` would mistake another rank's equal entry for this one.
-        entry = f"{letter}{self._rank} " * (self._size if is_fake_backend() else 1)
+        entry = f"{vote}{self._rank} " * (self._size if is_fake_backend() else 1)
         self._store.append(str(self._round), entry)  # type: ignore[attr-defined]
-        self.has_signed = True
+        self.has_voted = True
 
     def decision(self) -> str:
-        """Return the round's letters once all ranks have signed or one has left, and "" until then.
+        """Return the round's votes once all ranks have voted or one has left, and "" until then.
 
-        Call it only after signing. If all have signed and none has left, the next round begins.
+        Call it only after voting. If all have voted and none has left, the next round begins.
         """
         entries = self._store.get(str(self._round)).decode().split()
-        letters = "".join(entry[0] for entry in entries[: self._size])
-        if LEAVING in letters:
-            return letters
-        if len(letters) < self._size:
+        votes = "".join(entry[0] for entry in entries[: self._size])
+        if LEAVING in votes:
+            return votes
+        if len(votes) < self._size:
             return ""
         if self._rank == 0 and self._round:  # all ranks have read the previous round
             self._store.delete_key(str(self._round - 1))
         self._round = self._round + 1
-        self.has_signed = False
-        return letters
+        self.has_voted = False
+        return votes
 
     def give_reason(self, reason: str) -> None:
-        """Record why this rank leaves. Call it before signing `LEAVING`, so that the others find the reason."""
+        """Record why this rank leaves. Call it before voting `LEAVING`, so that the others find the reason."""
         self._store.compare_set("reason", "", reason)
 
     def reason(self) -> str:

@@ -8,7 +8,8 @@ from typing import Any, Literal
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_zero.algorithms.peers import Peers, Pending
+from lightning_zero.algorithms.peers import Peers
+from lightning_zero.comm.streams import Pending
 from lightning_zero.errors import SetupError
 
 Payload = Literal["gradients", "weights", "updated_weights"]

@@ -16,9 +16,10 @@ from torch.optim import Optimizer
 
 from lightning_zero.algorithms.asynchronous import AsyncModelAverage
 from lightning_zero.algorithms.base import Algorithm, Payload, check_choice, check_count, check_flag
-from lightning_zero.algorithms.peers import Peers, Pending
+from lightning_zero.algorithms.peers import Peers
 from lightning_zero.algorithms.qadam import QAdamOptimizer
 from lightning_zero.comm.quantization import BLOCK, ROW_BYTES, blocks_in, decode, encode
+from lightning_zero.comm.streams import Pending
 from lightning_zero.errors import SetupError
 
 

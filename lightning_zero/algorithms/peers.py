@@ -3,22 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from lightning_zero.comm.collectives import Collectives, as_real, even_bounds
 from lightning_zero.comm.context import CommContext
+from lightning_zero.comm.hybrid import hierarchical_all_reduce
 from lightning_zero.comm.mesh import Partition
 from lightning_zero.comm.quantization import QuantizedCollectives
-from lightning_zero.comm.streams import CommStream, Handle
-
-
-class Pending(Protocol):
-    """Anything that can be waited for, such as a `torch.distributed` work or a handle that `Peers` returns."""
-
-    def wait(self) -> object: ...
+from lightning_zero.comm.streams import CommStream, Handle, Pending
 
 
 class Peers:
@@ -33,12 +27,12 @@ class Peers:
         group: Their process group, for `torch.distributed`'s collectives.
     """
 
-    def __init__(self, collectives: Collectives, comm_stream: CommStream) -> None:
+    def __init__(self, collectives: Collectives, lane: CommStream) -> None:
         self.rank = collectives.rank
         self.size = collectives.size
         self.group = collectives.group
         self._exact = collectives
-        self._quantized = QuantizedCollectives(collectives, comm_stream=comm_stream)
+        self._quantized = QuantizedCollectives(collectives, comm_stream=lane)
 
     def average(self, values: Tensor, int8: bool = False) -> Handle:
         """Average `values` in place, with the same result on every peer. With `int8`, each is sent as one byte."""
@@ -85,10 +79,10 @@ class Network:
         values = as_real(flat)
         if self._host is None:
             return values
-        bounds = self._cut(values, self._host)
+        bounds = self._bounds(values, self._host)
         return values[bounds[self._host.rank] : bounds[self._host.rank + 1]]
 
-    def _cut(self, values: Tensor, host: Collectives) -> list[int]:
+    def _bounds(self, values: Tensor, host: Collectives) -> list[int]:
         runs = even_bounds(-(-len(values) // self._alignment), host.size)
         return [min(run * self._alignment, len(values)) for run in runs]
 
@@ -99,19 +93,6 @@ class Network:
         if host is None:
             pending = exchange(values)
             return Handle([] if pending is None else [pending], [values], self._device)
-        bounds = self._cut(values, host)
-        own = self.own_slice(flat)
-        mean = torch.empty_like(own)
-
-        def cross_and_gather() -> None:
-            if len(mean) and (pending := exchange(mean)) is not None:
-                pending.wait()
-            own.copy_(mean)
-            host.all_gather([values], bounds).wait()
-
-        return self._comm_stream.run(
-            lambda: host.reduce_scatter([values], bounds, mean, host.size),
-            cross_and_gather,
-            [values, mean],
-            self._device,
+        return hierarchical_all_reduce(
+            [values], self._bounds(values, host), host, host.size, exchange, self._comm_stream
         )

@@ -84,8 +84,8 @@ class BucketWeights:
     """A bucket's weights, with a flat copy that an algorithm can change.
 
     To replace the weights, call `read`, change the copy, and call `write`. To keep training while the copy changes,
-    call `lend` and later `take_back`. Parameters are written through `.data`, so that a graph that has saved them stays
-    valid.
+    call `copy_out` and later `apply_change`. Parameters are written through `.data`, so that a graph that has saved
+    them stays valid.
     """
 
     def __init__(self, gradients: GradBucket, alignment: int) -> None:
@@ -108,14 +108,14 @@ class BucketWeights:
     def write(self) -> None:
         self._copy.write(self._data())
 
-    def lend(self) -> Tensor:
+    def copy_out(self) -> Tensor:
         """Return a copy of the weights, which includes any earlier change that has not been taken back yet."""
         earlier = None if self._when_lent is None else self._copy.flat - self._when_lent
         self._when_lent = self.read().clone()
         return self._copy.flat if earlier is None else self._copy.flat.add_(earlier)
 
-    def take_back(self) -> None:
-        """Add the copy's change to the weights, so that they keep the updates that they got since `lend`."""
+    def apply_change(self) -> None:
+        """Add the copy's change to the weights, so that they keep the updates that they got since `copy_out`."""
         if self._when_lent is not None:
             self._copy.flat.sub_(self._when_lent)
             _private_torch.foreach("add_")(self._data(), self._copy.views)
@@ -156,7 +156,7 @@ class Replica:
         self.algorithm = algorithm
         self.step = 0
         self.stepped = False
-        self.engine = Engine(module, settings, mesh, device, gradients_for=self._gradients_for)
+        self.engine = Engine(module, settings, mesh, device, make_grad_bucket=self._make_grad_bucket)
         self.network = Network(self.engine.comm, host_size if algorithm.hierarchical else None, algorithm._alignment)
         self._module = module
         self._weights: list[BucketWeights] = []
@@ -187,7 +187,7 @@ class Replica:
 
     # Buckets
 
-    def _gradients_for(self, *arguments: Any) -> FullGradBucket:
+    def _make_grad_bucket(self, *arguments: Any) -> FullGradBucket:
         is_plain = type(self.algorithm).exchange is Algorithm.exchange and self.network.is_flat
         if is_plain or self.engine.comm.size == 1:
             return FullGradBucket(*arguments)
@@ -198,7 +198,7 @@ class Replica:
         step = self.step
         return self.network.send(flat, lambda values: self.algorithm.exchange(values, peers, step, state))
 
-    def follow(self) -> None:
+    def refresh(self) -> None:
         """Catch up with new optimizers, new groups and unfrozen parameters. It is cheap while there are none."""
         if self._arrange() == self._arrangement:
             return
@@ -231,10 +231,10 @@ class Replica:
     def begin_step(self) -> None:
         """Call it before each batch. Only the first batch of a step starts an exchange of weights."""
         if self.is_alone or self.algorithm.drifts:
-            self.follow()
+            self.refresh()
         self._note_drift()
         if not self._begun and self.payload == "weights":
-            self._mixing = {weights: self._send(weights.lend(), weights.state) for weights in self._weights}
+            self._mixing = {weights: self._send(weights.copy_out(), weights.state) for weights in self._weights}
         self._begun = True
 
     @outside_autograd()
@@ -261,7 +261,7 @@ class Replica:
     def _take_mix(self, buckets: Iterable[BucketWeights]) -> None:
         for weights in buckets:
             self._mixing.pop(weights).wait()
-            weights.take_back()
+            weights.apply_change()
 
     def _replace_weights(self, send: Callable[[BucketWeights], Handle]) -> None:
         for handle in [send(weights).then(weights.write) for weights in self._weights]:
@@ -294,7 +294,7 @@ class Replica:
             return False
         if self._arrange() != self._arrangement:  # a parameter was unfrozen within the last step
             self._drifted = True
-            self.follow()
+            self.refresh()
             return True
         self._settle()
         self._replace_weights(lambda weights: self.network.send(weights.read(), self.network.peers.average))

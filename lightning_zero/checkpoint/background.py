@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from lightning_zero.checkpoint.format import Path, rebuilt
+from lightning_zero.checkpoint.format import KeyPath, rebuilt
 from lightning_zero.checkpoint.writer import Coordinator, Writer
 from lightning_zero.comm.sync.store import Store, backoff_loop
 from lightning_zero.errors import SetupError
@@ -53,7 +53,7 @@ class BackgroundSaver:
                     work()
             except Exception as error:
                 verb = "saved" if is_save else "removed"
-                self.failure = self.failure or f"{path} could not be {verb} in the background: {in_words(error)}"
+                self.failure = self.failure or f"{path} could not be {verb} in the background: {describe_error(error)}"
 
         self._jobs.append(_Job(threading.Thread(target=run, name="lightning_zero-checkpoint"), path, is_save))
         self._jobs[-1].thread.start()
@@ -98,7 +98,7 @@ class BackgroundSaver:
         try:
             writer.write()
         except Exception as error:
-            store.claim("failure", f"on rank {writer.rank}: {in_words(error)}")
+            store.setdefault("failure", f"on rank {writer.rank}: {describe_error(error)}")
         store.add("done", 1)
         if coordinator is not None:
             self._wait_for_all(store, size, seconds, time.monotonic() - start)
@@ -120,7 +120,7 @@ def snapshot(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """Return a deep copy of the checkpoint that training cannot change, with its tensors on the CPU."""
     copies: dict[int, Any] = {}
 
-    def note(node: Any, _: Path) -> Any:
+    def note(node: Any, _: KeyPath) -> Any:
         if isinstance(node, Tensor) and id(node) not in copies and not (node.is_cpu and node.is_leaf):
             copies[id(node)] = node.detach().to("cpu", copy=True)
         return node
@@ -129,5 +129,5 @@ def snapshot(checkpoint: dict[str, Any]) -> dict[str, Any]:
     return copy.deepcopy(checkpoint, copies)
 
 
-def in_words(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     return str(error).rstrip(".") if isinstance(error, SetupError) else f"{type(error).__name__}: {error}"

@@ -66,10 +66,10 @@ class Index(NamedTuple):
                 raise SetupError(f"it has {count} of the {math.prod(tensor.shape)} elements of `{key}`.")
 
 
-Path = tuple[Any, ...]
+KeyPath = tuple[Any, ...]
 
 
-def rebuilt(node: Any, replace: Callable[[Any, Path], Any], path: Path = ()) -> Any:
+def rebuilt(node: Any, replace: Callable[[Any, KeyPath], Any], path: KeyPath = ()) -> Any:
     """Return the nested containers with `replace(node, path)` in place of each node.
 
     The input is not changed: containers with a replacement inside are copied, and keep their class and attributes.

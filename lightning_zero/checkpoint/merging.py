@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from lightning_zero.checkpoint import storage
-from lightning_zero.checkpoint.format import Path, rebuilt
+from lightning_zero.checkpoint.format import KeyPath, rebuilt
 from lightning_zero.checkpoint.reader import ShardedCheckpoint
 from lightning_zero.checkpoint.storage import StoragePath
 from lightning_zero.core.lazy_tensor import LazyTensor
@@ -49,15 +49,15 @@ def merge_checkpoint(source: ShardedCheckpoint, target: StoragePath, weights_onl
     checkpoint = source.load(weights_only, lazy=_LARGE)
     saved = source.index.tensors.values()
     nbytes = sum(_aligned(math.prod(tensor.shape) * tensor.dtype.itemsize) for tensor in saved)
-    with _room(nbytes, target) as room:
+    with _scratch_storage(nbytes, target) as scratch:
         full_tensors: dict[int, Tensor] = {}
         used = 0
 
-        def read(node: Any, _: Path) -> Any:
+        def read(node: Any, _: KeyPath) -> Any:
             nonlocal used
             if isinstance(node, LazyTensor) and id(node) not in full_tensors:
                 full = torch.empty(0, dtype=node.dtype).set_(
-                    room[used : used + node.nbytes], 0, node.shape, node.stride()
+                    scratch[used : used + node.nbytes], 0, node.shape, node.stride()
                 )
                 full_tensors[id(node)] = node.read_into(full)
                 used = used + _aligned(node.nbytes)
@@ -95,7 +95,7 @@ def _safetensors_header(weights: Mapping[str, Tensor]) -> bytes:
 
 
 @contextmanager
-def _room(nbytes: int, target: StoragePath) -> Iterator[torch.UntypedStorage]:
+def _scratch_storage(nbytes: int, target: StoragePath) -> Iterator[torch.UntypedStorage]:
     if nbytes <= MEMORY_BYTES or os.name != "posix":
         yield torch.UntypedStorage(nbytes)
         return

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from lightning_zero.checkpoint.format import REFERENCE, Path, SavedBlock, Span, rebuilt
+from lightning_zero.checkpoint.format import REFERENCE, KeyPath, SavedBlock, Span, rebuilt
 from lightning_zero.checkpoint.storage import METADATA, StoragePath
 from lightning_zero.core.layout import TensorLayout
 from lightning_zero.core.lazy_tensor import Block, LazyTensor
@@ -32,7 +32,7 @@ class ShardedCheckpoint:
         """Return the checkpoint's dict as DDP has it. Tensors under the keys in `lazy` are read only when used."""
         tensors: dict[tuple[str, bool], torch.Tensor] = {}  # so that tied tensors stay tied
 
-        def resolve(node: Any, path: Path) -> Any:
+        def resolve(node: Any, path: KeyPath) -> Any:
             if type(node) is not dict or REFERENCE not in node:
                 return node
             # A module's extra state goes to the user's own code, which may keep it.

@@ -20,7 +20,7 @@ from torch import nn
 
 from lightning_zero import _private_torch
 from lightning_zero.checkpoint import storage, writer
-from lightning_zero.checkpoint.background import BackgroundSaver, in_words, snapshot
+from lightning_zero.checkpoint.background import BackgroundSaver, describe_error, snapshot
 from lightning_zero.checkpoint.shards import LocalShards
 from lightning_zero.checkpoint.storage import StoragePath
 from lightning_zero.checkpoint.writer import Coordinator, SavePlan, Writer
@@ -139,7 +139,7 @@ class Saver:
         try:
             yield
         except Exception as error:
-            failure = f"{path} could not be saved: {in_words(error)}"
+            failure = f"{path} could not be saved: {describe_error(error)}"
             if run.can_communicate:
                 first_failure(failure, run.device)
             if isinstance(error, SetupError):
@@ -228,8 +228,8 @@ class Saver:
             logging.getLogger(__name__).error(failure)  # after an exception, this save is the last chance
 
 
-def _together(problem: str, run: RunState, comfort: str = "") -> AbstractContextManager[None]:
-    return fail_together(lambda error: f"{problem}: {in_words(error)}.{comfort}", run.device)
+def _together(problem: str, run: RunState, note: str = "") -> AbstractContextManager[None]:
+    return fail_together(lambda error: f"{problem}: {describe_error(error)}.{note}", run.device)
 
 
 def _from_rank_0(value: Any, run: RunState) -> Any:

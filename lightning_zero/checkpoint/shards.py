@@ -11,13 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from lightning_zero import _private_torch
-from lightning_zero.checkpoint.format import Path, rebuilt
+from lightning_zero.checkpoint.format import KeyPath, rebuilt
 from lightning_zero.comm.mesh import Mesh
 from lightning_zero.comm.sync.consensus import gather_objects
 from lightning_zero.core.layout import Bucket, ParamShard, TensorLayout
 from lightning_zero.core.lazy_tensor import Block, blocks_of_shard, in_full_tensor
 from lightning_zero.core.optim.optimizer import ShardedOptimizer, state_dict_with
-from lightning_zero.core.optim.state import Entry, is_per_element
+from lightning_zero.core.optim.state import StateEntry, is_per_element
 from lightning_zero.core.param_info import find_new_params
 from lightning_zero.core.params.full_params import deferred_state_dict
 from lightning_zero.core.params.sharded import ShardedParameters, sharded_parameters_of
@@ -138,9 +138,9 @@ class LocalShards:
     def _add_split(self, parameters: Iterable[Tensor], names: dict[int, str]) -> dict[int, ShardedPlaceholder]:
         parts = [(parameter, split) for parameter in parameters if (split := split_of(parameter))]
         placeholders = {}
-        for (part, split), turn in zip(parts, _turns([part for part, _ in parts]), strict=True):
+        for (part, split), fraction in zip(parts, _byte_fractions([part for part, _ in parts]), strict=True):
             replicas = split.axis.partition.across
-            writes = replicas.position_of(self._mesh.rank) == int(turn * replicas.size)
+            writes = replicas.position_of(self._mesh.rank) == int(fraction * replicas.size)
             blocks = [Block.full(part.detach())] if writes else []
             placeholders[id(part)] = ShardedPlaceholder.of(
                 self._add(names[id(part)], TensorLayout.of(part), blocks, split)
@@ -149,9 +149,9 @@ class LocalShards:
 
     def _add_replicated(self, parameters: list[Tensor], names: dict[int, str]) -> None:
         plain = [parameter for parameter in parameters if is_plain(parameter.data)]
-        for parameter, turn in zip(plain, _turns(plain), strict=True):
+        for parameter, fraction in zip(plain, _byte_fractions(plain), strict=True):
             self._replicated[_address(parameter)] = names[id(parameter)]
-            if self._mesh.rank == int(turn * self._mesh.world_size):
+            if self._mesh.rank == int(fraction * self._mesh.world_size):
                 self.blocks[names[id(parameter)]] = [Block.full(parameter.detach())]
 
     def _add(self, identity: Hashable, own: TensorLayout, blocks: list[Block], split: Split | None) -> Description:
@@ -179,7 +179,7 @@ class LocalShards:
             for parameter, bucket, param_shard, split, entry in shards.own_entries()
             if entry and id(parameter) in numbers and _writes(bucket, self._mesh)
         }
-        described: dict[int, Entry] = {}
+        described: dict[int, StateEntry] = {}
         for theirs in reversed(gather_objects(own, shards.comm.device, shards.comm.group)):
             described |= theirs
         found = {parameters[number]: rebuilt(entry, _placeholder) for number, entry in described.items()}
@@ -187,8 +187,8 @@ class LocalShards:
         in_order = {parameter: found.pop(parameter) for parameter in parameters if parameter in found}
         return state_dict_with(optimizer, defaultdict(dict, in_order | found))
 
-    def _add_entry(self, owner: Path, entry: Entry, param_shard: ParamShard, split: Split | None) -> Entry:
-        def describe(value: Any, path: Path) -> Any:
+    def _add_entry(self, owner: KeyPath, entry: StateEntry, param_shard: ParamShard, split: Split | None) -> StateEntry:
+        def describe(value: Any, path: KeyPath) -> Any:
             if not isinstance(value, Tensor):
                 return value
             if len(path) == 1 and is_per_element(value, param_shard):
@@ -213,7 +213,7 @@ def is_plain(value: object) -> bool:
     )
 
 
-def _placeholder(node: Any, _: Path) -> Any:
+def _placeholder(node: Any, _: KeyPath) -> Any:
     return ShardedPlaceholder.of(node) if isinstance(node, Description) else node
 
 
@@ -230,12 +230,12 @@ def _writes(bucket: Bucket, mesh: Mesh) -> bool:
     return position // bucket_shards == bucket.key % (size // bucket_shards)
 
 
-def _turns(tensors: list[Tensor]) -> list[float]:
+def _byte_fractions(tensors: list[Tensor]) -> list[float]:
     """Where each tensor's middle lies among all their bytes, in [0, 1). It spreads the writing evenly over ranks."""
-    turns = []
+    fractions = []
     before = 0
     total = sum(tensor.nbytes for tensor in tensors) + 1
     for tensor in tensors:
-        turns.append((before + tensor.nbytes // 2) / total)
+        fractions.append((before + tensor.nbytes // 2) / total)
         before += tensor.nbytes
-    return turns
+    return fractions

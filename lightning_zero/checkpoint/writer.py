@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from lightning_zero.checkpoint import storage
-from lightning_zero.checkpoint.format import OUTLINE, REFERENCE, Index, Path, SavedBlock, SavedTensor, Span, rebuilt
+from lightning_zero.checkpoint.format import OUTLINE, REFERENCE, Index, KeyPath, SavedBlock, SavedTensor, Span, rebuilt
 from lightning_zero.checkpoint.shards import LocalShards, ShardedPlaceholder, is_plain
 from lightning_zero.checkpoint.storage import METADATA, StoragePath
 from lightning_zero.comm.sync.store import poll
@@ -71,7 +71,7 @@ class Coordinator:
             self.abandon()
             raise
 
-    def _refer(self, node: Any, path: Path) -> Any:
+    def _refer(self, node: Any, path: KeyPath) -> Any:
         is_listed = is_plain(node) and (path[0] == "state_dict" or node.nbytes >= _SMALL_BYTES)
         if not (is_listed or isinstance(node, ShardedPlaceholder)):
             return node
@@ -155,7 +155,9 @@ class Writer:
         for identity, key in plan.keys.items():
             for block in param_shards.blocks.get(identity, ()):
                 for offsets, values in block.no_larger_than(BLOCK_BYTES):
-                    self._items.append(Item(key, offsets, values.to("cpu", copy=True) if copies else _alone(values)))
+                    self._items.append(
+                        Item(key, offsets, values.to("cpu", copy=True) if copies else _with_own_storage(values))
+                    )
 
     def write(self) -> None:
         from lightning_zero.checkpoint import _private_dcp
@@ -210,7 +212,7 @@ def new_stamp() -> str:
     return secrets.token_hex(4)
 
 
-def _alone(values: Tensor) -> Tensor:
+def _with_own_storage(values: Tensor) -> Tensor:
     """View the same memory through a storage of its own, since torch copies a view of a larger one to write it."""
     if not (values.is_cpu and is_dense(values)):
         return values

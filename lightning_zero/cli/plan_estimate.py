@@ -23,7 +23,7 @@ from lightning_zero.core.footprint import (
     ADAM_MOMENTS,
     Footprint,
     ModelState,
-    Regime,
+    RunConfig,
     ddp_footprint,
     parameter_bytes,
     sharded_footprint,
@@ -204,13 +204,13 @@ def _split(model: nn.Module, question: Question, expert_size: int) -> nn.Module:
 
 def _footprint(model: nn.Module, stage: int, question: Question) -> Footprint:
     state = _lay_out(model, stage, question)
-    regime = Regime(stage, question.devices, question.accumulate, full_gradients=question.devices == 1)
-    regime = replace(regime, shard_size=question.shard_size, compression=question.compression)
-    footprint = sharded_footprint(state, regime)
+    config = RunConfig(stage, question.devices, question.accumulate, full_gradients=question.devices == 1)
+    config = replace(config, shard_size=question.shard_size, compression=question.compression)
+    footprint = sharded_footprint(state, config)
     if stage > 1:
         return footprint
     # Stage 1 keeps full gradients if the user's training code reads them. We cannot see that code, so assume it does.
-    whole = sharded_footprint(state, replace(regime, full_gradients=True))
+    whole = sharded_footprint(state, replace(config, full_gradients=True))
     return replace(footprint, gradients=max(footprint.gradients, whole.gradients))
 
 

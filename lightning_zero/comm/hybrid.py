@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from lightning_zero import _private_torch
 from lightning_zero.comm.collectives import Collectives, even_bounds, segments_in_shard
-from lightning_zero.comm.streams import CommStream, Handle
+from lightning_zero.comm.streams import CommStream, Handle, Pending
 
 
 class HybridCollectives(Collectives):
@@ -55,17 +55,35 @@ class HybridCollectives(Collectives):
 
     def all_reduce(self, segments: Sequence[Tensor], divisor: float) -> Handle:
         bounds = self._bounds or even_bounds(sum(map(torch.numel, segments)), self.size)
-        bucket_shard = segments[0].new_empty(bounds[self.rank + 1] - bounds[self.rank])
-
-        def cross_and_gather() -> None:
-            self.average_copies(bucket_shard).wait()
-            if parts := segments_in_shard(segments, bounds, self.rank):
-                _private_torch.foreach_copy_(parts, bucket_shard.split([part.numel() for part in parts]))
-            self.all_gather(segments, bounds).wait()
-
-        return self.comm_stream.run(
-            lambda: self.reduce_scatter(segments, bounds, bucket_shard, divisor),
-            cross_and_gather,
-            [*segments, bucket_shard],
-            self.device,
+        return hierarchical_all_reduce(
+            segments, bounds, self.within, divisor / self.copies, self.average_copies, self.comm_stream
         )
+
+
+def hierarchical_all_reduce(
+    segments: Sequence[Tensor],
+    bounds: Sequence[int],
+    within: Collectives,
+    divisor: float,
+    across: Callable[[Tensor], Pending | None],
+    comm_stream: CommStream,
+) -> Handle:
+    """Reduce-scatter within the host, let `across` exchange this rank's shard with other hosts, and all-gather.
+
+    The host's sum is divided by `divisor`. `across` works in place.
+    """
+    bucket_shard = segments[0].new_empty(bounds[within.rank + 1] - bounds[within.rank])
+
+    def cross_and_gather() -> None:
+        if parts := segments_in_shard(segments, bounds, within.rank):
+            if (pending := across(bucket_shard)) is not None:
+                pending.wait()
+            _private_torch.foreach_copy_(parts, bucket_shard.split([part.numel() for part in parts]))
+        within.all_gather(segments, bounds).wait()
+
+    return comm_stream.run(
+        lambda: within.reduce_scatter(segments, bounds, bucket_shard, divisor),
+        cross_and_gather,
+        [*segments, bucket_shard],
+        within.device,
+    )

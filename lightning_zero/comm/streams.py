@@ -13,7 +13,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -35,6 +35,12 @@ def to_host(values: Tensor) -> tuple[Tensor, torch.cuda.Event]:
     """Queue a copy into pinned memory. The copy is valid once the returned event has completed."""
     copy = values.to("cpu", non_blocking=True)
     return copy, torch.cuda.current_stream(values.device).record_event()
+
+
+class Pending(Protocol):
+    """Anything that can be waited for, such as a `torch.distributed` work or a `Handle`."""
+
+    def wait(self) -> object: ...
 
 
 class Handle:
@@ -111,7 +117,7 @@ _this_thread = threading.local()
 
 
 def on_comm_thread() -> bool:
-    return getattr(_this_thread, "is_lane", False)
+    return getattr(_this_thread, "is_comm_thread", False)
 
 
 class CommStream:
@@ -138,13 +144,13 @@ class CudaCommStream(CommStream):
     def __init__(self, device: torch.device, width: int) -> None:
         # With several streams, a bucket's first stage need not wait for the last stage of the bucket before.
         self._streams = [torch.cuda.Stream(device, priority=-1) for _ in range(width)]
-        self._turns = itertools.cycle(self._streams)
+        self._round_robin = itertools.cycle(self._streams)
 
     def run(self, start: Start, rest: Rest, buffers: Sequence[Tensor], device: torch.device) -> Handle:
         current = torch.cuda.current_stream(device)
         if current in self._streams:
             return super().run(start, rest, buffers, device)
-        side = next(self._turns)
+        side = next(self._round_robin)
         side.wait_stream(current)
         with torch.cuda.stream(side):
             super().run(start, rest, buffers, device)
@@ -162,7 +168,7 @@ class ThreadCommStream(CommStream):
     def __init__(self) -> None:
         self._jobs: queue.SimpleQueue[tuple[Handle, Future[None]] | None] = queue.SimpleQueue()
         # The thread is a daemon, since after an exception it may wait for ranks that never arrive.
-        threading.Thread(target=_serve, args=(self._jobs,), name="lightning_zero.lane", daemon=True).start()
+        threading.Thread(target=_serve, args=(self._jobs,), name="lightning_zero-comm", daemon=True).start()
         weakref.finalize(self, self._jobs.put, None)
 
     def run(self, start: Start, rest: Rest, buffers: Sequence[Tensor], device: torch.device) -> Handle:

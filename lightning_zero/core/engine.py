@@ -60,16 +60,16 @@ class Engine:
         mesh: Mesh,
         device: torch.device,
         weights: Mapping[str, Any] | None = None,
-        gradients_for: GradBucketFactory = FullGradBucket,
+        make_grad_bucket: GradBucketFactory = FullGradBucket,
     ) -> None:
-        """`gradients_for` builds the `GradBucket` of each bucket whose dense gradients are not sharded."""
+        """`make_grad_bucket` builds the `GradBucket` of each bucket whose dense gradients are not sharded."""
         if settings.stage == 3:
             _private_torch.STAGE_3.check()
         places = places_model(module, settings)
         replicas.check_replicas(module, mesh, device, settings.broadcast_buffers, anywhere=places)
         self.settings = settings
         self.comm = CommContext.lease(self, mesh, device)
-        self.plan = BucketPlan(settings, self.comm, gradients_for)
+        self.plan = BucketPlan(settings, self.comm, make_grad_bucket)
         self.optimizers: dict[Optimizer, OptimizerKind] = {}
         self.listening = self.syncing = True
         self.after_reduction: Callable[[], None] = lambda: None
@@ -205,7 +205,9 @@ class Engine:
 
     def _catch_up(self, regrouped: bool, moved: bool) -> None:
         entries = (entry for gradients in self.plan.buckets for entry in gradients.bucket.entries)
-        if reshaped := [self._infos[m.key] for m in entries if moved and self._infos[m.key].layout != m.layout]:
+        if reshaped := [
+            self._infos[entry.key] for entry in entries if moved and self._infos[entry.key].layout != entry.layout
+        ]:
             self._watch(reshaped)  # a new dtype brings a new autograd node
         if regrouped:
             self._watch(self._dormant)
@@ -240,10 +242,10 @@ class Engine:
         replicas.require_same(
             [
                 (
-                    self._infos[m.key].name,
-                    f"(number {m.key}) in optimizers {list(m.optimizer_ids)}, {m.sharding.name.lower()}",
+                    self._infos[entry.key].name,
+                    f"(number {entry.key}) in optimizers {list(entry.optimizer_ids)}, {entry.sharding.name.lower()}",
                 )
-                for m in entries
+                for entry in entries
             ],
             self.comm.mesh,
             self.comm.device,

@@ -91,7 +91,7 @@ class ModelState:
 
 
 @dataclass(frozen=True)
-class Regime:
+class RunConfig:
     """The training settings that affect the footprint."""
 
     stage: int
@@ -118,17 +118,17 @@ class Regime:
         return self.quantizes(bucket) and self.shard_size is None and bucket.is_sharded
 
 
-def sharded_footprint(model: ModelState, regime: Regime) -> Footprint:
-    parameters, gradients, state = held = np.zeros((3, regime.world_size), dtype=np.int64)
+def sharded_footprint(model: ModelState, config: RunConfig) -> Footprint:
+    parameters, gradients, state = held = np.zeros((3, config.world_size), dtype=np.int64)
     parameters += model.parameter_bytes
     for bucket in model.layout:
         if bucket.unit is not None:
-            parameters += _per_rank(_shard_bytes(bucket) - _full_bytes(bucket), bucket, regime)
+            parameters += _per_rank(_shard_bytes(bucket) - _full_bytes(bucket), bucket, config)
     for bucket in model.training:
-        gradients += _per_rank(_gradient_bytes(bucket, regime) + _error_bytes(bucket, regime), bucket, regime)
-        state += _per_rank(_state_bytes(bucket, model) + _copy_bytes(bucket, model, regime), bucket, regime)
+        gradients += _per_rank(_gradient_bytes(bucket, config) + _error_bytes(bucket, config), bucket, config)
+        state += _per_rank(_state_bytes(bucket, model) + _copy_bytes(bucket, model, config), bucket, config)
     largest = held[:, held.sum(axis=0).argmax()].tolist()
-    return Footprint(largest[0], largest[1], _if_known(largest[2], model), *_traffic(model, regime))
+    return Footprint(largest[0], largest[1], _if_known(largest[2], model), *_traffic(model, config))
 
 
 def ddp_footprint(model: ModelState, world_size: int) -> Footprint:
@@ -181,14 +181,14 @@ def _if_known(state_bytes: int, model: ModelState) -> int | None:
     return None if model.state_tensors is None else state_bytes
 
 
-def _per_rank(per_shard: np.ndarray | int, bucket: Bucket, regime: Regime) -> np.ndarray | int:
+def _per_rank(per_shard: np.ndarray | int, bucket: Bucket, config: RunConfig) -> np.ndarray | int:
     if not isinstance(per_shard, np.ndarray):
         return per_shard
     if bucket.entries[0].replicas is None:
-        return np.tile(per_shard, regime.copies(bucket))
-    shard_group = shard_groups(bucket.entries[0].replicas, regime.world_size, regime.shard_size)
+        return np.tile(per_shard, config.copies(bucket))
+    shard_group = shard_groups(bucket.entries[0].replicas, config.world_size, config.shard_size)
     assert shard_group is not None
-    return per_shard[list(map(shard_group.position_of, range(regime.world_size)))]
+    return per_shard[list(map(shard_group.position_of, range(config.world_size)))]
 
 
 def _shard_group(bucket: Bucket) -> int:
@@ -204,22 +204,22 @@ def _shard_bytes(bucket: Bucket) -> np.ndarray:
     return np.diff(bucket.bounds) * bucket.dtype.itemsize
 
 
-def _gradient_bytes(bucket: Bucket, regime: Regime) -> np.ndarray | int:
-    if not regime.shards_gradients(bucket):
+def _gradient_bytes(bucket: Bucket, config: RunConfig) -> np.ndarray | int:
+    if not config.shards_gradients(bucket):
         return _full_bytes(bucket)
-    accumulates_full = regime.stage == 1 and regime.accumulation > 1  # the bucket shard stays allocated too
+    accumulates_full = config.stage == 1 and config.accumulation > 1  # the bucket shard stays allocated too
     return _shard_bytes(bucket) + (_full_bytes(bucket) if accumulates_full else 0)
 
 
-def _error_bytes(bucket: Bucket, regime: Regime) -> np.ndarray | int:
-    if not (regime.quantizes(bucket) and bucket.is_sharded):
+def _error_bytes(bucket: Bucket, config: RunConfig) -> np.ndarray | int:
+    if not (config.quantizes(bucket) and bucket.is_sharded):
         return 0
-    return (bucket.size if regime.shard_size is None else np.diff(bucket.bounds)) * ERROR_DTYPE.itemsize
+    return (bucket.size if config.shard_size is None else np.diff(bucket.bounds)) * ERROR_DTYPE.itemsize
 
 
-def _copy_bytes(bucket: Bucket, model: ModelState, regime: Regime) -> np.ndarray | int:
+def _copy_bytes(bucket: Bucket, model: ModelState, config: RunConfig) -> np.ndarray | int:
     """A quantized update keeps its bucket shard twice: as sent, and exactly. Masters replace the exact copy."""
-    if not regime.quantizes_weights(bucket):
+    if not config.quantizes_weights(bucket):
         return 0
     copies = 1 if model.master_weights and bucket.dtype in SIXTEEN_BITS else 2
     return _shard_bytes(bucket) * copies * len(bucket.entries[0].optimizer_ids)
@@ -233,40 +233,40 @@ def _state_bytes(bucket: Bucket, model: ModelState) -> np.ndarray | int:
     return np.diff(np.interp(bucket.bounds, bucket.offsets, below_offsets).round().astype(np.int64))
 
 
-def _traffic(model: ModelState, regime: Regime) -> tuple[int, int | None]:
+def _traffic(model: ModelState, config: RunConfig) -> tuple[int, int | None]:
     """Return the bytes that a rank sends per step: in total, and to other hosts."""
-    reduces_every_backward = regime.stage > 1 and any(map(regime.shards_gradients, model.training))
-    reductions = regime.accumulation if reduces_every_backward else 1
+    reduces_every_backward = config.stage > 1 and any(map(config.shards_gradients, model.training))
+    reductions = config.accumulation if reduces_every_backward else 1
     by_size: Counter[int] = Counter()  # bytes by the size of the shard group
     for bucket in model.layout:
-        reduced = reductions * _reduced_bytes(bucket, regime) if bucket.entries[0].trains else 0
-        width = _QUANTIZED_WIDTH if regime.quantizes_weights(bucket) else bucket.dtype.itemsize
-        by_size[_shard_group(bucket)] += int(reduced + _gathers(bucket, regime) * bucket.size * width)
-    across = sum(_crossing_bytes(bucket, regime, reductions) for bucket in model.training)
+        reduced = reductions * _reduced_bytes(bucket, config) if bucket.entries[0].trains else 0
+        width = _QUANTIZED_WIDTH if config.quantizes_weights(bucket) else bucket.dtype.itemsize
+        by_size[_shard_group(bucket)] += int(reduced + _gathers(bucket, config) * bucket.size * width)
+    across = sum(_crossing_bytes(bucket, config, reductions) for bucket in model.training)
     within = sum(_sent(nbytes, size) for size, nbytes in by_size.items())
-    return within + across, None if regime.shard_size is None else across
+    return within + across, None if config.shard_size is None else across
 
 
-def _reduced_bytes(bucket: Bucket, regime: Regime) -> float:
+def _reduced_bytes(bucket: Bucket, config: RunConfig) -> float:
     """An all-reduce counts twice: it is a reduce-scatter and an all-gather."""
-    width = _gradient_width(bucket, regime, quantized=regime.quantizes(bucket) and regime.shard_size is None)
-    return bucket.size * width * (1 if regime.shards_gradients(bucket) else 2)
+    width = _gradient_width(bucket, config, quantized=config.quantizes(bucket) and config.shard_size is None)
+    return bucket.size * width * (1 if config.shards_gradients(bucket) else 2)
 
 
-def _crossing_bytes(bucket: Bucket, regime: Regime, reductions: int) -> int:
+def _crossing_bytes(bucket: Bucket, config: RunConfig, reductions: int) -> int:
     """Hosts all-reduce each bucket shard. Sharded gradients do so only after the last micro-batch."""
-    shard_bytes = bucket.size / _shard_group(bucket) * _gradient_width(bucket, regime, regime.quantizes(bucket))
-    return _sent(int(2 * shard_bytes), regime.copies(bucket)) * (1 if regime.shards_gradients(bucket) else reductions)
+    shard_bytes = bucket.size / _shard_group(bucket) * _gradient_width(bucket, config, config.quantizes(bucket))
+    return _sent(int(2 * shard_bytes), config.copies(bucket)) * (1 if config.shards_gradients(bucket) else reductions)
 
 
-def _gradient_width(bucket: Bucket, regime: Regime, quantized: bool) -> float:
-    dtype = regime.comm_dtype if regime.comm_dtype and bucket.dtype.is_floating_point else bucket.dtype
+def _gradient_width(bucket: Bucket, config: RunConfig, quantized: bool) -> float:
+    dtype = config.comm_dtype if config.comm_dtype and bucket.dtype.is_floating_point else bucket.dtype
     return _QUANTIZED_WIDTH if quantized else dtype.itemsize
 
 
-def _gathers(bucket: Bucket, regime: Regime) -> int:
+def _gathers(bucket: Bucket, config: RunConfig) -> int:
     """Count the all-gathers per step: one per forward and backward pass for a unit, else one if it is sharded."""
-    return 2 * regime.accumulation if bucket.unit is not None else int(bucket.is_sharded)
+    return 2 * config.accumulation if bucket.unit is not None else int(bucket.is_sharded)
 
 
 def _sent(buffer_bytes: int, world_size: int) -> int:

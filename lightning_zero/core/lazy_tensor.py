@@ -81,14 +81,14 @@ def in_full_tensor(blocks: Iterable[Block], split: Split | None, once: bool = Fa
     """
     if split is None:
         return list(blocks)
-    taken = {span for ranges in split.parts[: split.axis.rank] for span in ranges} if once else set()
-    stretches = [stretch for stretch in split.stretches() if (stretch[0], stretch[0] + stretch[2]) not in taken]
+    taken = {span for ranges in split.ranges_by_rank[: split.axis.rank] for span in ranges} if once else set()
+    spans = [span for span in split.spans() if (span[0], span[0] + span[2]) not in taken]
     origin = (0,) * len(split.full_shape)
     shape = split.local_shape
     dim = split.dim
     found = []
     for block in blocks:
-        for start, offset, length in stretches:
+        for start, offset, length in spans:
             if inside := block.within(_moved(origin, dim, offset), _moved(shape, dim, length - shape[dim])):
                 found.append(Block(_moved(inside.offsets, dim, start - offset), inside.values))
     return found
@@ -166,7 +166,7 @@ class LazyTensor(Tensor):
     def read_shard(self, param_shard: ParamShard, split: Split | None = None) -> Tensor:
         """Read one parameter shard into new memory. With `split`, it is a shard of this rank's local slice."""
         if self._kept_values is not None:
-            return param_shard.of_full(self._kept_values if split is None else split.cut(self._kept_values)).clone()
+            return param_shard.of_full(self._kept_values if split is None else split.slice(self._kept_values)).clone()
         flat = torch.zeros(param_shard.stop - param_shard.start, dtype=self.dtype, device="cpu")
         values = param_shard.layout.view(flat) if param_shard.is_full else flat
         self._fill(in_full_tensor(blocks_of_shard(values, param_shard), split))
@@ -174,7 +174,7 @@ class LazyTensor(Tensor):
 
     def read_local_slice(self, split: Split) -> Tensor:
         if self._kept_values is not None:
-            return split.cut(self._kept_values)
+            return split.slice(self._kept_values)
         part = torch.zeros(split.local_shape, dtype=self.dtype, device="cpu")
         self._fill(in_full_tensor([Block.full(part)], split))
         return part
@@ -212,7 +212,7 @@ def shard_of(full: Tensor, param_shard: ParamShard) -> Tensor:
 
 
 def local_slice_of(full: Tensor, split: Split) -> Tensor:
-    return full.read_local_slice(split) if isinstance(full, LazyTensor) else split.cut(full)
+    return full.read_local_slice(split) if isinstance(full, LazyTensor) else split.slice(full)
 
 
 def _with_values(tensor: Tensor) -> Tensor:

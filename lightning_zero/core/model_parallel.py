@@ -1,7 +1,7 @@
 """Applies tensor and expert parallelism to a model in place, in a way that can be suspended and undone.
 
 A split model still shows full tensors where users expect DDP's: hooks convert them in `state_dict()` and
-`load_state_dict()`, and `joined` and `gathered_on_use` swap them in temporarily. `check_loss` catches a loss that uses
+`load_state_dict()`, and `unsplit` and `gathered_on_use` swap them in temporarily. `check_loss` catches a loss that uses
 a local slice as if it were the full tensor.
 """
 
@@ -78,12 +78,12 @@ class ModelParallel:
         self,
         parameter: Tensor,
         dim: int,
-        parts: Sequence[Sequence[tuple[int, int]]],
+        ranges_by_rank: Sequence[Sequence[tuple[int, int]]],
         axis: MeshAxis,
         divisor: int,
         has_backward_collectives: bool = False,
     ) -> None:
-        """Record that rank i of `axis` keeps the index ranges `parts[i]` along `dim`.
+        """Record that rank i of `axis` keeps the index ranges `ranges_by_rank[i]` along `dim`.
 
         Args:
             divisor: What the sum of the replicas' gradients is divided by.
@@ -95,7 +95,7 @@ class ModelParallel:
                 f"`{self._names[id(parameter)]}` is a {type(parameter).__name__}, and only plain parameters can be "
                 "split. Split the model before it is sharded, and leave quantized and lazy layers out."
             )
-        split = Split(tuple(parameter.shape), dim % parameter.ndim, tuple(map(tuple, parts)), axis)
+        split = Split(tuple(parameter.shape), dim % parameter.ndim, tuple(map(tuple, ranges_by_rank)), axis)
         replica_size = self.mesh.world_size // axis.size
         self._place(
             parameter, Placement(split.dim, axis.size, None, replica_size, split, divisor, has_backward_collectives)
@@ -139,7 +139,7 @@ class ModelParallel:
                 _private_torch.reshape_parameter(parameter, _local_slice_of_rank_0(parameter, placement._split, device))
             vars(parameter)[PLACEMENT] = replace(placement, replica_group=groups[axis], _model_parallel=self)
         for (module, name), value in self._wanted.items():
-            self._patches.append(_Patch(weakref.ref(module), name, _exchange(module, name, value)))
+            self._patches.append(_Patch(weakref.ref(module), name, _swap_attribute(module, name, value)))
         self._wanted = {}
         self._handles = hook_state_dict(self.model)
 
@@ -154,7 +154,9 @@ class ModelParallel:
         """Temporarily undo the patches in `module`, and swap in `full_tensors` for the parameters with those ids."""
         inside = set(module.modules())
         patches = [(target, patch) for patch in self._patches if (target := patch.module()) in inside]
-        values = [_exchange(target, patch.name, patch.original) for target, patch in patches if target is not None]
+        values = [
+            _swap_attribute(target, patch.name, patch.original) for target, patch in patches if target is not None
+        ]
         owned = [
             (owner, name, parameter)
             for owner in inside
@@ -169,17 +171,17 @@ class ModelParallel:
             for owner, name, parameter in owned:
                 setattr(owner, name, parameter)
             for (target, patch), value in zip(patches, values, strict=True):
-                _exchange(target, patch.name, value)
+                _swap_attribute(target, patch.name, value)
 
     @torch.inference_mode(False)
     def undo(self) -> None:
         """Restore the plain model, with the split parameters all-gathered onto the CPU. Every rank must call it."""
         for parameter, placement in self._placements.values():
             if placement._split is not None:
-                _private_torch.reshape_parameter(parameter, placement._split.join(parameter).cpu())
+                _private_torch.reshape_parameter(parameter, placement._split.all_gather(parameter).cpu())
             del vars(parameter)[PLACEMENT]
         for patch in self._patches:
-            _exchange(patch.module(), patch.name, patch.original)
+            _swap_attribute(patch.module(), patch.name, patch.original)
         for handle in self._handles:
             handle.remove()
         self._placements = {}
@@ -198,13 +200,13 @@ def split_parameters(module: nn.Module) -> list[tuple[nn.Parameter, Split]]:
 
 def _local_slice_of_rank_0(parameter: Tensor, split: Split, device: torch.device | None) -> Tensor:
     if parameter.is_meta or device is None:
-        return split.cut(parameter.data)
+        return split.slice(parameter.data)
     full = parameter.data.to(device).contiguous()
     dist.broadcast(full, 0)
-    return split.cut(full).to(parameter.device)
+    return split.slice(full).to(parameter.device)
 
 
-def _exchange(module: nn.Module | None, name: str, value: object) -> object:
+def _swap_attribute(module: nn.Module | None, name: str, value: object) -> object:
     attributes = {} if module is None else vars(module)
     previous = attributes.pop(name, _ABSENT)
     if value is not _ABSENT:
@@ -246,7 +248,9 @@ class _Hook:
     def __init__(self, splits: dict[str, Split]) -> None:
         self._splits = splits
 
-    def _parts(self, module: nn.Module, state: dict[str, Any], prefix: str) -> Iterator[tuple[str, Tensor, Split]]:
+    def _split_entries(
+        self, module: nn.Module, state: dict[str, Any], prefix: str
+    ) -> Iterator[tuple[str, Tensor, Split]]:
         for name, split in self._splits.items():
             parameter = getattr(module, name)
             if isinstance(state.get(prefix + name), Tensor) and parameter.shape != split.full_shape:
@@ -263,21 +267,21 @@ class _GatherHook(_Hook):
     """Replaces local slices by full tensors in the result of `state_dict()`."""
 
     def __call__(self, module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
-        for key, parameter, split in self._parts(module, state, prefix):
+        for key, parameter, split in self._split_entries(module, state, prefix):
             if state[key] is parameter or parameter.is_meta:  # `keep_vars`
                 continue
             if _deferring.get() and split_of(parameter):
                 state[key] = parameter
             else:
                 require_all_ranks(split, "`state_dict()`")
-                state[key] = split.join(state[key]).to(parameter.device)
+                state[key] = split.all_gather(state[key]).to(parameter.device)
 
 
 class _SliceHook(_Hook):
     """Replaces full tensors by local slices in the input of `load_state_dict()`."""
 
     def __call__(self, module: nn.Module, state: dict[str, Any], prefix: str, *reports: Any) -> None:
-        for key, _, split in self._parts(module, state, prefix):
+        for key, _, split in self._split_entries(module, state, prefix):
             if (full := state[key]).shape == split.full_shape:
                 state[key] = local_slice_of(full, split)
                 drop_pages(full)
@@ -293,39 +297,40 @@ _FILLS = frozenset(
 
 
 @contextmanager
-def joined(module: nn.Module) -> Iterator[None]:
+def unsplit(module: nn.Module) -> Iterator[None]:
     """Temporarily give the module its full parameters and its original layers.
 
     On exit the values are copied back to the local slices, so all ranks must have made the same writes.
     """
-    parts = split_parameters(module)
-    if not parts:
+    slices = split_parameters(module)
+    if not slices:
         yield
         return
-    require_all_ranks(parts[0][1], "`gathered()`")
+    require_all_ranks(slices[0][1], "`gathered()`")
     with torch.inference_mode(False):
         full_tensors = {
-            id(part): nn.Parameter(split.join(part).to(part.device), part.requires_grad) for part, split in parts
+            id(local): nn.Parameter(split.all_gather(local).to(local.device), local.requires_grad)
+            for local, split in slices
         }
     for full in full_tensors.values():
         if full.requires_grad:
             full.register_post_accumulate_grad_hook(_refuse_gradient)
     with _replaced(module, full_tensors):
         yield
-    if not same_everywhere(checksum(full_tensors.values()), parts[0][1].axis.device):
+    if not same_everywhere(checksum(full_tensors.values()), slices[0][1].axis.device):
         raise RuntimeError(DIFFERENT_WRITES)
-    for part, split in parts:
-        part.data.copy_(split.cut(full_tensors[id(part)].data))
+    for local, split in slices:
+        local.data.copy_(split.slice(full_tensors[id(local)].data))
 
 
 @contextmanager
 def gathered_on_use(module: nn.Module) -> Iterator[None]:
-    """Like `joined`, but all-gather a parameter only when it is used. All ranks must run the same initializers."""
-    sharded_grads = {id(part): _GatherOnUse(part, split) for part, split in split_parameters(module)}
-    with _replaced(module, {key: sharded_grad.full for key, sharded_grad in sharded_grads.items()}):
+    """Like `unsplit`, but all-gather a parameter only when it is used. All ranks must run the same initializers."""
+    gatherers = {id(local): _GatherOnUse(local, split) for local, split in split_parameters(module)}
+    with _replaced(module, {key: gatherer.full for key, gatherer in gatherers.items()}):
         yield
-    for sharded_grad in sharded_grads.values():
-        sharded_grad.write_back()
+    for gatherer in gatherers.values():
+        gatherer.write_back()
 
 
 @contextmanager
@@ -343,10 +348,10 @@ def _refuse_gradient(_: Tensor) -> NoReturn:
 class _GatherOnUse:
     """Provides the full form of one split parameter, and all-gathers it when its values are first needed."""
 
-    def __init__(self, part: Tensor, split: Split) -> None:
-        self._part = part
+    def __init__(self, local: Tensor, split: Split) -> None:
+        self._local = local
         self._split = split
-        self.full = nn.Parameter(part.new_full((), torch.nan).expand(split.full_shape), part.requires_grad)
+        self.full = nn.Parameter(local.new_full((), torch.nan).expand(split.full_shape), local.requires_grad)
         self.full.__class__ = ShardedParameter
         providers[id(self.full)] = self
 
@@ -355,21 +360,21 @@ class _GatherOnUse:
             self._fill_row_by_row(function, args[1:], {k: v for k, v in kwargs.items() if v is not self.full})
             return self.full
         self.full.__class__ = nn.Parameter
-        self.full.data = self._split.join(self._part)
+        self.full.data = self._split.all_gather(self._local)
         return function(*args, **kwargs)
 
     def _fill_row_by_row(self, fill: Callable[..., Any], args: Any, kwargs: Any) -> None:
         """Every rank draws every row, so that the values do not depend on the split, and keeps only its own."""
-        part = self._part.new_zeros(self._split.local_shape)
-        rows = {start + i: offset + i for start, offset, length in self._split.stretches() for i in range(length)}
-        discarded = torch.empty_like(part[0])
+        local = self._local.new_zeros(self._split.local_shape)
+        rows = {start + i: offset + i for start, offset, length in self._split.spans() for i in range(length)}
+        discarded = torch.empty_like(local[0])
         for index in range(len(self.full)):
-            fill(part[rows[index]] if index in rows else discarded, *args, **kwargs)
-        self._part.copy_(part)
+            fill(local[rows[index]] if index in rows else discarded, *args, **kwargs)
+        self._local.copy_(local)
 
     def write_back(self) -> None:
         if type(self.full) is nn.Parameter:
-            self._part.copy_(self._split.cut(self.full.data))
+            self._local.copy_(self._split.slice(self.full.data))
 
 
 def check_loss(loss: Tensor, model: nn.Module) -> None:
@@ -385,8 +390,8 @@ def check_loss(loss: Tensor, model: nn.Module) -> None:
         if node is None or node in seen or isinstance(node, BackwardCFunction):
             continue
         seen.add(node)
-        if split_of(part := getattr(node, "variable", None)):
-            name = next((name for name, parameter in model.named_parameters() if parameter is part), "A parameter")
+        if split_of(local := getattr(node, "variable", None)):
+            name = next((name for name, parameter in model.named_parameters() if parameter is local), "A parameter")
             raise RuntimeError(
                 f"`{name}` is split over ranks, and the loss uses it, or an activation inside its layer, directly. "
                 "Each rank would count only its own part. Use the optimizer's `weight_decay` in place of a penalty, "

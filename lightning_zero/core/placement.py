@@ -23,47 +23,47 @@ PLACEMENT = "_lightning_zero_placement"  # the attribute that holds a parameter'
 
 @dataclass(frozen=True)
 class Split:
-    """How a full tensor is sliced. `parts[i]` lists the index ranges along `dim` that rank i of `axis` holds."""
+    """How a full tensor is sliced: rank i of `axis` holds the index ranges `ranges_by_rank[i]` along `dim`."""
 
     full_shape: tuple[int, ...]
     dim: int
-    parts: tuple[Ranges, ...]
+    ranges_by_rank: tuple[Ranges, ...]
     axis: MeshAxis
 
     @property
     def local_shape(self) -> tuple[int, ...]:
-        length = max(sum(stop - start for start, stop in ranges) for ranges in self.parts)
+        length = max(sum(stop - start for start, stop in ranges) for ranges in self.ranges_by_rank)
         return (*self.full_shape[: self.dim], length, *self.full_shape[self.dim + 1 :])
 
-    def stretches(self, part: int | None = None) -> list[tuple[int, int, int]]:
+    def spans(self, rank: int | None = None) -> list[tuple[int, int, int]]:
         """List (start in the full tensor, start in the local slice, length) for each range of a slice.
 
-        `part` is a rank of the axis, and defaults to this rank.
+        `rank` is a rank of the axis, and defaults to this rank.
         """
-        stretches = []
+        spans = []
         offset = 0
-        for start, stop in self.parts[self.axis.rank if part is None else part]:
-            stretches.append((start, offset, stop - start))
+        for start, stop in self.ranges_by_rank[self.axis.rank if rank is None else rank]:
+            spans.append((start, offset, stop - start))
             offset += stop - start
-        return stretches
+        return spans
 
-    def cut(self, full: Tensor) -> Tensor:
+    def slice(self, full: Tensor) -> Tensor:
         """Copy this rank's local slice of `full` into new memory."""
-        part = full.new_zeros(self.local_shape)
-        for start, offset, length in self.stretches():
-            part.narrow(self.dim, offset, length).copy_(full.narrow(self.dim, start, length))
-        return part
+        local = full.new_zeros(self.local_shape)
+        for start, offset, length in self.spans():
+            local.narrow(self.dim, offset, length).copy_(full.narrow(self.dim, start, length))
+        return local
 
     @torch.no_grad()
-    def join(self, part: Tensor) -> Tensor:
+    def all_gather(self, local: Tensor) -> Tensor:
         """All-gather the local slices into the full tensor, on the axis's device. All its ranks must call this."""
-        own = part.detach().to(self.axis.device).contiguous()
-        parts = own.new_empty(self.axis.size, *own.shape)
+        own = local.detach().to(self.axis.device).contiguous()
+        slices = own.new_empty(self.axis.size, *own.shape)
         full = own.new_empty(self.full_shape)
-        all_bytes, own_bytes = (tensor.view(-1).view(torch.uint8) for tensor in (parts, own))  # gloo lacks some dtypes
+        all_bytes, own_bytes = (tensor.view(-1).view(torch.uint8) for tensor in (slices, own))  # gloo lacks some dtypes
         _private_torch.all_gather(all_bytes, own_bytes, self.axis.group).wait()
-        for number, theirs in enumerate(parts):
-            for start, offset, length in self.stretches(number):
+        for number, theirs in enumerate(slices):
+            for start, offset, length in self.spans(number):
                 full.narrow(self.dim, start, length).copy_(theirs.narrow(self.dim, offset, length))
         return full
 

@@ -136,7 +136,7 @@ class MoE(nn.Module):
         self._stats.note(statistics, counts_toward_bias=self.training and self.bias_update_rate > 0)
         if self.aux_loss_weight or self.z_loss_weight:
             loss = self.aux_loss_weight * aux_loss + self.z_loss_weight * z_loss
-            weights = self._stats.hand_in(loss, weights, self.training)
+            weights = self._stats.record_loss(loss, weights, self.training)
         return index, weights
 
     def _check_shapes(self, hidden: Tensor, mask: Tensor | None) -> None:

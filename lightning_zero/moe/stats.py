@@ -71,7 +71,7 @@ class RouterStats:
         return torch.zeros_like(like, dtype=torch.int64) if self._counts is None else self._counts.to(like.device)
 
     @torch.compiler.disable
-    def hand_in(self, loss: Tensor, weights: Tensor, training: bool) -> Tensor:
+    def record_loss(self, loss: Tensor, weights: Tensor, training: bool) -> Tensor:
         """Append the loss to the collectors, and return the routing weights that the layer must use from here on.
 
         The first pass of a reentrant checkpoint has no graph, so the collectors get a leaf. The recomputed loss later

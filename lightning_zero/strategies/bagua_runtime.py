@@ -60,7 +60,7 @@ class BaguaRuntime(Runtime):
         """Let the algorithm check the optimizers, and follow their steps."""
         assert self.replica is not None
         self.algorithm.prepare(optimizers, self.replica.network.peers)
-        self.replica.follow()
+        self.replica.refresh()
         self._watch_steps(optimizers)
 
     def _watch_steps(self, optimizers: list[Optimizer]) -> None:

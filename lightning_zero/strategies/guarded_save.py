@@ -117,7 +117,7 @@ class GuardedSave:
         if sharded_parameters_of(parameters) or any(placement(parameter).split_size > 1 for parameter in parameters):
             return "No rank has the whole weights, so those were not saved either."
         try:
-            writer = Store(self._barrier.name, BRIEF_SECONDS).claim("weights", f"{dist.get_rank()} {path}")
+            writer = Store(self._barrier.name, BRIEF_SECONDS).setdefault("weights", f"{dist.get_rank()} {path}")
             if writer != f"{dist.get_rank()} {path}":
                 return "Rank {} saves the weights alone to {}.".format(*writer.split(" ", 1))
             save_file(_weights_checkpoint(self._trainer), StoragePath(path))

@@ -9,7 +9,7 @@ from lightning_zero.core.engine import Engine
 from lightning_zero.core.footprint import (
     Footprint,
     ModelState,
-    Regime,
+    RunConfig,
     ddp_footprint,
     format_bytes,
     parameter_bytes,
@@ -35,7 +35,7 @@ def memory_of(engine: Engine, accumulation: int) -> Memory:
     assert module is not None
     own, others = parameter_bytes(module)
     model = ModelState(plan.layout, own, _state_tensors(engine), settings.master_weights, others)
-    regime = Regime(
+    config = RunConfig(
         settings.stage,
         size,
         accumulation,
@@ -44,7 +44,7 @@ def memory_of(engine: Engine, accumulation: int) -> Memory:
         settings.shard_size,
         settings.compression,
     )
-    return Memory(sharded_footprint(model, regime), ddp_footprint(model, size))
+    return Memory(sharded_footprint(model, config), ddp_footprint(model, size))
 
 
 def describe(engine: Engine, reader: str | None, accumulation: int) -> list[str]:
@@ -62,7 +62,8 @@ def describe(engine: Engine, reader: str | None, accumulation: int) -> list[str]
         lines.append("Every rank keeps whole gradients, since `full_gradients=True`.")
     elif engine.plan.access.full:
         lines.append(
-            f"Every rank keeps whole gradients, since {reader or 'code on another rank'} can see them. If their norms are enough, "
+            f"Every rank keeps whole gradients, since {reader or 'code on another rank'} can see them. "
+            "If their norms are enough, "
             "`full_gradients=False` saves memory and a third of the traffic."
         )
     memory = memory_of(engine, accumulation)

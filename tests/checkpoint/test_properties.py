@@ -75,7 +75,7 @@ def check_coverage(seed):
             for piece in bucket.param_shards:
                 key = bucket.entries[piece.position].key
                 whole, split = wholes[key], splits[key][rank] or None
-                blocks = blocks_of_shard(piece.of_full(split.cut(whole) if split else whole), piece)
+                blocks = blocks_of_shard(piece.of_full(split.slice(whole) if split else whole), piece)
                 assert all(is_dense(block.values) for block in blocks), seed
                 for block in in_full_tensor(blocks, split, once=True):
                     for offsets, values in block.no_larger_than(generator.choice([8, 100, 10**6])):

@@ -311,9 +311,7 @@ def bad_checkpoints_change_nothing(stage, folder):
     newer = {"lightning_zero.version": 2}
     refused(f"{named}format 2 of a newer", lambda: edit_metadata(lambda m: m.planner_data.update(newer)))
     key = "optimizer_states.0.state.0.exp_avg"
-    refused(
-        f"{named}elements of `{key}`", lambda: edit_metadata(lambda m: m.state_dict_metadata[key].bucket_shards.pop())
-    )
+    refused(f"{named}elements of `{key}`", lambda: edit_metadata(lambda m: m.state_dict_metadata[key].chunks.pop()))
     refused(f"{named}mkdir`, which is not allowed", lambda: edit_metadata(lambda m: m.planner_data.update(code=code)))
     assert not (folder / "ran").exists()
     refused(f"could not be read from .*{data.name}", lambda: data.write_bytes(bytes(data.stat().st_size)))

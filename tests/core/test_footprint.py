@@ -6,7 +6,7 @@ from torch import nn
 
 from lightning_zero import no_sync, shard
 from lightning_zero.core.engine import engines
-from lightning_zero.core.footprint import ModelState, Regime, format_bytes, sharded_footprint, state_tensors_of
+from lightning_zero.core.footprint import ModelState, RunConfig, format_bytes, sharded_footprint, state_tensors_of
 from lightning_zero.core.layout import BucketEntry, Sharding, TensorLayout, plan_buckets
 from lightning_zero.strategies.report import describe, memory_of
 from lightning_zero.testing import RunIf, mock_backend
@@ -102,7 +102,7 @@ def test_the_largest_rank_counts():
         for key, (dtype, size) in enumerate(sizes.items())
     ]
     model = ModelState(plan_buckets(members, 2**20, 0, 2), 780, {0: 1, 1: 1}, master_weights=True)
-    assert dataclasses.astuple(sharded_footprint(model, Regime(2, 2)))[:3] == (780, 380, 190 * 8)
+    assert dataclasses.astuple(sharded_footprint(model, RunConfig(2, 2)))[:3] == (780, 380, 190 * 8)
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ def test_pieces_cover_each_element_once(seed):
     covered = {member.key: torch.zeros(member.layout.numel) for member in members}
     for rank in range(world_size):
         for bucket in plan_buckets(members, size, rank, world_size):
-            assert len({(member.family, member.sharding, member.layout.dtype) for member in bucket.entries}) == 1
+            assert len({(member.optimizer_ids, member.sharding, member.layout.dtype) for member in bucket.entries}) == 1
             for piece in bucket.param_shards:
                 covered[bucket.entries[piece.position].key][piece.start : piece.stop] += 1
                 assert piece.is_full or bucket.sharding is Sharding.SLICED

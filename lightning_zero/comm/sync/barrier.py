@@ -71,8 +71,8 @@ class MonitoredBarrier:
         store = Store(self.name, seconds := min(ALONE_SECONDS, self._seconds))
         try:
             for name, value in {**position, **state}.items():
-                if store.claim(f"{self._number}/at/{name}", str(value)) != str(value):
-                    store.claim(verdict_key(self._number), "the ranks stopped at different places")
+                if store.setdefault(f"{self._number}/at/{name}", str(value)) != str(value):
+                    store.setdefault(verdict_key(self._number), "the ranks stopped at different places")
             return self._attend(store, seconds, False, position)
         except StoreLostError as error:
             return str(error)
@@ -82,7 +82,7 @@ class MonitoredBarrier:
         self._number = self._number + 1
         key = verdict_key(number)
         count = f"{number}/present"
-        verdict = store.claim(key, _ALL_CAME) if store.add(count, 1) == self._size else ""
+        verdict = store.setdefault(key, _ALL_CAME) if store.add(count, 1) == self._size else ""
         probe = LivenessProbe(self._next_rank)
         for waited in backoff_loop():
             if verdict := verdict or store.read(key):
@@ -91,7 +91,7 @@ class MonitoredBarrier:
                 store.write(WAITING_KEY, json.dumps([number, self._rank, position]))
                 position = None
             if waited > seconds or (hasty and waited > ALONE_SECONDS and store.add(count, 0) == 1):
-                store.claim(key, f"only {store.add(count, 0)} of {self._size} came within {waited:.0f} s")
-            if loss := probe.loss():
-                store.claim(key, loss)
+                store.setdefault(key, f"only {store.add(count, 0)} of {self._size} came within {waited:.0f} s")
+            if failure := probe.failure():
+                store.setdefault(key, failure)
         return None if verdict == _ALL_CAME else verdict

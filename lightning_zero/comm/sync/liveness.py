@@ -69,7 +69,7 @@ class LivenessProbe:
         self._rank = rank
         self._probed_at = time.monotonic()
 
-    def loss(self) -> str | None:
+    def failure(self) -> str | None:
         """Return a message if that rank has ended. It probes at most once a second, however often it is called."""
         world = dist.group.WORLD
         if world is None or time.monotonic() < self._probed_at + _INTERVAL_SECONDS:

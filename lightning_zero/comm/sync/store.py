@@ -79,7 +79,7 @@ class Store:
     def append(self, key: str, value: str) -> None:
         self._ask(lambda: self._store.append(key, value))  # type: ignore[attr-defined]
 
-    def claim(self, key: str, value: str) -> str:
+    def setdefault(self, key: str, value: str) -> str:
         """Write the value unless the key already has one, and return the value that it ends up with."""
         return self._ask(lambda: self._store.compare_set(key, "", value).decode())
 

@@ -61,7 +61,7 @@ class Watchdog:
         """Publish this rank's failure. Return another rank's, if that came first and differs."""
         own = f"Rank {self._rank} failed first, with {failure}"
         with contextlib.suppress(RuntimeError):
-            if not (first := self._brief.claim(_FAILURE_KEY, own)).endswith(failure):
+            if not (first := self._brief.setdefault(_FAILURE_KEY, own)).endswith(failure):
                 return first
         return None
 
@@ -89,5 +89,7 @@ class Watchdog:
         if (notice := self._store.read(WAITING_KEY)) != self._answered:
             number, rank, position = json.loads(notice)
             if self._progress.is_past(position):  # if this rank did reach that barrier, its verdict is already set
-                self._store.claim(verdict_key(number), f"rank {rank} came, and rank {self._rank} went on without it")
+                self._store.setdefault(
+                    verdict_key(number), f"rank {rank} came, and rank {self._rank} went on without it"
+                )
                 self._answered = notice

@@ -370,6 +370,6 @@ class HybridGradBucket(ShardedGradBucket):
         return super().move_out()
 
     def _average_copies(self) -> None:
-        travelling = self._bucket_shard.to(self._comm_dtype)
-        self.collectives.average_copies(travelling).wait()
-        self._bucket_shard.copy_(travelling)
+        sent = self._bucket_shard.to(self._comm_dtype)
+        self.collectives.average_copies(sent).wait()
+        self._bucket_shard.copy_(sent)

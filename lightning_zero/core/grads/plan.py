@@ -42,7 +42,7 @@ class GradientAccess(NamedTuple):
 class BucketPlan:
     """Holds the current layout, and a `GradBucket` for each of its buckets that trains."""
 
-    def __init__(self, settings: Settings, comm: CommContext, gradients_for: GradBucketFactory) -> None:
+    def __init__(self, settings: Settings, comm: CommContext, make_grad_bucket: GradBucketFactory) -> None:
         collectives = comm.collectives
         self.layout: list[Bucket] = []
         self.buckets: list[GradBucket] = []
@@ -52,7 +52,7 @@ class BucketPlan:
         self._mesh = comm.mesh
         self._settings = settings
         self._collectives = collectives
-        self._gradients_for = gradients_for
+        self._make_grad_bucket = make_grad_bucket
         self._order: list[int] = []  # parameter keys, in the order in which their gradients are expected
 
     def entries(self, infos: Sequence[ParamInfo], optimizers: Mapping[Optimizer, OptimizerKind]) -> list[BucketEntry]:
@@ -66,7 +66,10 @@ class BucketPlan:
             for group in optimizer.param_groups:
                 for parameter in group["params"]:
                     holders.setdefault(id(parameter), {})[number] = _SHARDINGS[kind]
-        listed = [*(infos[key] for key in self._order), *(s for s in infos if s.unit is not None and not s.planned)]
+        listed = [
+            *(infos[key] for key in self._order),
+            *(info for info in infos if info.unit is not None and not info.planned),
+        ]
         entries = [_entry(info, holders.get(id(info.parameter), {}), list(optimizers)) for info in listed]
         return [
             entry._replace(divisor=entry.divisor or self._mesh.world_size)
@@ -117,7 +120,7 @@ class BucketPlan:
         if bucket.sharding is Sharding.SPARSE:
             return SparseGradBucket(*arguments)
         if not bucket.is_sharded or (self.access.full and not is_split):
-            return self._gradients_for(*arguments)
+            return self._make_grad_bucket(*arguments)
         status = ShardStatus(self._collectives.group, self.access.norms, is_split)
         return (HybridGradBucket if arguments[2].copies > 1 else ShardedGradBucket)(
             *arguments, [info.name for info in own], status

@@ -152,7 +152,9 @@ class OptimBucket:
         }
         self._take_back_into(self.param_shards)
         current = [index for index in range(len(self.param_shards)) if index not in self._weight_errors]
-        masters.publish([self.param_shards[index] for index in current], [self._weights[index] for index in current])
+        masters.copy_to_weights(
+            [self.param_shards[index] for index in current], [self._weights[index] for index in current]
+        )
 
     def _take_back_into(self, targets: list[Tensor]) -> None:
         for tensor, target in zip(self.param_shards, targets, strict=True):

@@ -44,7 +44,7 @@ def weight_error(exact: Tensor, weight: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def publish(masters: Sequence[Tensor], weights: Sequence[Tensor]) -> None:
+def copy_to_weights(masters: Sequence[Tensor], weights: Sequence[Tensor]) -> None:
     if masters:
         _private_torch.foreach_copy_(list(weights), list(masters))
 

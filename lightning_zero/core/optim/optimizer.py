@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 from lightning_zero import _private_torch
 from lightning_zero.core.optim.masters import EXTRA_KEY, EXTRA_VERSION, EXTRAS
-from lightning_zero.core.optim.state import Entry
+from lightning_zero.core.optim.state import StateEntry
 from lightning_zero.core.optim.step import OptimizerShards
 from lightning_zero.core.placement import full_shape_of
 from lightning_zero.errors import SetupError
@@ -65,7 +65,7 @@ class ShardedOptimizer(Optimizer):
             shards.engine.refresh()
         loading = StateLoader(shards)
         # Slice in the last pre-hook: after the user's hooks have seen full tensors, before torch moves them to the GPU.
-        hook = shards.optimizer.register_load_state_dict_pre_hook(lambda _, loaded: loading.own_part(loaded))
+        hook = shards.optimizer.register_load_state_dict_pre_hook(lambda _, loaded: loading.own_shard(loaded))
         with hook, restored_on_error(shards.optimizer):
             self._plain_class.load_state_dict(shards.optimizer, state_dict)
             shards.adopt_state()
@@ -147,10 +147,10 @@ class StateLoader:
 
     def __init__(self, shards: OptimizerShards) -> None:
         self._shards = shards
-        self._entries: list[tuple[Tensor, Entry]] = []
-        self._extras: dict[Tensor, Entry] = {}
+        self._entries: list[tuple[Tensor, StateEntry]] = []
+        self._extras: dict[Tensor, StateEntry] = {}
 
-    def own_part(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+    def own_shard(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         parameters = parameters_by_index(self._shards.optimizer, state_dict)
         entries = dict(state_dict["state"])
         check_version(state_dict)
@@ -158,12 +158,12 @@ class StateLoader:
             for index, value in state_dict.get(EXTRA_KEY, {}).get(name, {}).items():
                 _check_shapes(index, {name: value}, parameters[index])
                 if self._shards.uses_extra(parameters[index], key):  # read here: setting them cannot be undone
-                    own = self._shards.own_part(parameters[index], {key: value}) or {}
+                    own = self._shards.own_shard(parameters[index], {key: value}) or {}
                     self._extras.setdefault(parameters[index], {}).update(own)
         for index in entries.keys() & parameters.keys():
             if self._shards.kind == "elementwise":
                 _check_shapes(index, entries[index], parameters[index])
-            entries[index] = self._shards.own_part(parameters[index], entries[index])
+            entries[index] = self._shards.own_shard(parameters[index], entries[index])
             if self._shards.has_master(parameters[index]):
                 self._entries.append((parameters[index], entries[index]))
         return {**state_dict, "state": {index: entry for index, entry in entries.items() if entry is not None}}

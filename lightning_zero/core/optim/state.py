@@ -17,7 +17,7 @@ from lightning_zero.core.layout import Bucket, ParamShard
 from lightning_zero.core.lazy_tensor import LazyTensor, drop_pages, unmapped
 from lightning_zero.core.placement import Split
 
-Entry = dict[str, Any]  # what `optimizer.state` has for one parameter
+StateEntry = dict[str, Any]  # what `optimizer.state` has for one parameter
 
 
 class ShardedState(defaultdict[Any, Any]):
@@ -76,14 +76,14 @@ class _Other(NamedTuple):
     was_on_cpu: bool
 
 
-def cut(entry: Mapping[str, Any], param_shard: ParamShard, split: Split | None = None) -> Entry:
+def slice_entry(entry: Mapping[str, Any], param_shard: ParamShard, split: Split | None = None) -> StateEntry:
     """Slice a full entry down to one parameter shard, in memory of its own. Slicing twice changes nothing."""
     own = {}
     for key, value in entry.items():
         if isinstance(value, LazyTensor) and value.shape == (split.full_shape if split else param_shard.layout.shape):
             own[key] = value.read_shard(param_shard, split)
         elif split is not None and _has_shape(value, split.full_shape):
-            own[key] = param_shard.of_full(split.cut(value)).clone()
+            own[key] = param_shard.of_full(split.slice(value)).clone()
             drop_pages(value)
         elif _has_shape(value, param_shard.layout.shape):
             own[key] = param_shard.of_full(value).clone()
@@ -93,7 +93,9 @@ def cut(entry: Mapping[str, Any], param_shard: ParamShard, split: Split | None =
     return own
 
 
-def gather(bucket: Bucket, entries: Sequence[Entry | None], collectives: Collectives) -> Iterator[tuple[int, Entry]]:
+def gather(
+    bucket: Bucket, entries: Sequence[StateEntry | None], collectives: Collectives
+) -> Iterator[tuple[int, StateEntry]]:
     """All-gather the state of a bucket's parameter shards, and yield each parameter's position and full entry.
 
     The tensors may be views of a shared buffer.
@@ -103,7 +105,7 @@ def gather(bucket: Bucket, entries: Sequence[Entry | None], collectives: Collect
         for param_shard, entry in zip(bucket.param_shards, entries, strict=True)
         if entry
     }
-    described: dict[int, Entry] = {}
+    described: dict[int, StateEntry] = {}
     for theirs in reversed(gather_objects(own, collectives.device, collectives.group)):
         described |= theirs
     kinds = {(key, kind) for entry in described.values() for key, kind in entry.items() if type(kind) is _PerElement}
@@ -126,18 +128,20 @@ def gather(bucket: Bucket, entries: Sequence[Entry | None], collectives: Collect
         )
 
 
-def join(entry: Entry, split: Split | None) -> Entry:
+def unsplit_entry(entry: StateEntry, split: Split | None) -> StateEntry:
     """All-gather the entries of a split parameter's local slices into the entry of the full tensor."""
     if split is None:
         return entry
-    return {key: split.join(value) if _has_shape(value, split.local_shape) else value for key, value in entry.items()}
+    return {
+        key: split.all_gather(value) if _has_shape(value, split.local_shape) else value for key, value in entry.items()
+    }
 
 
-def copy_to(entry: Entry, device: torch.device | None) -> Entry:
+def copy_to(entry: StateEntry, device: torch.device | None) -> StateEntry:
     return _private_torch.map_tensors(lambda tensor: tensor.to(device or tensor.device, copy=True), entry)
 
 
-def moved_to(entry: Entry, device: torch.device, param_shard: ParamShard) -> Entry:
+def moved_to(entry: StateEntry, device: torch.device, param_shard: ParamShard) -> StateEntry:
     """Move the per-element state to `device`, since it may predate the model's move. Counters stay where they are."""
     return {key: value.to(device) if is_per_element(value, param_shard) else value for key, value in entry.items()}
 

@@ -22,7 +22,7 @@ from lightning_zero.core.lazy_tensor import unmapped
 from lightning_zero.core.optim import state
 from lightning_zero.core.optim.buckets import OptimBucket, optim_bucket_for
 from lightning_zero.core.optim.masters import EXTRAS, MASTER
-from lightning_zero.core.optim.state import Entry, ShardedState
+from lightning_zero.core.optim.state import ShardedState, StateEntry
 from lightning_zero.core.params.base import Parameters
 from lightning_zero.core.placement import Split, split_of
 from lightning_zero.core.replicas import checksum
@@ -126,10 +126,10 @@ class OptimizerShards:
         for key in list(previous):
             self._store(key, dict.pop(previous, key))
 
-    def _store(self, parameter: Any, entry: Entry) -> None:
+    def _store(self, parameter: Any, entry: StateEntry) -> None:
         if id(parameter) in self._own:
             tensor = self._own[id(parameter)][1]
-            own = self._cut(parameter, entry)
+            own = self._slice(parameter, entry)
             optim_bucket, index = self._locations[id(parameter)]
             optim_bucket.restore(index, {key: own.pop(key) for key in EXTRAS if key in own})
             if own:
@@ -137,8 +137,8 @@ class OptimizerShards:
         elif id(parameter) not in self._names:
             self.optimizer.state[parameter] = entry
 
-    def _cut(self, parameter: Tensor, entry: Entry) -> Entry:
-        return state.cut(entry, self._own[id(parameter)][0], self._splits.get(id(parameter)))
+    def _slice(self, parameter: Tensor, entry: StateEntry) -> StateEntry:
+        return state.slice_entry(entry, self._own[id(parameter)][0], self._splits.get(id(parameter)))
 
     def has_master(self, parameter: Tensor) -> bool:
         return id(parameter) in self._own and self._own[id(parameter)][1].dtype != parameter.dtype
@@ -150,14 +150,14 @@ class OptimizerShards:
     def uses_extra(self, parameter: Tensor, key: str) -> bool:
         return id(parameter) in self._locations and key in self._locations[id(parameter)][0].extra_keys
 
-    def restore_extras(self, extras: Mapping[Tensor, Entry]) -> None:
+    def restore_extras(self, extras: Mapping[Tensor, StateEntry]) -> None:
         for optim_bucket in self.buckets:
             if optim_bucket.feedback is not None:
                 optim_bucket.feedback.clear()
         for parameter, entry in extras.items():
             self._store(parameter, entry)
 
-    def restore_precision(self, parameter: Tensor, entry: Entry) -> None:
+    def restore_precision(self, parameter: Tensor, entry: StateEntry) -> None:
         """Give a master its loaded state in float32, since torch has cast that to the parameter's 16-bit dtype."""
         if self.has_master(parameter):
             master = self._own[id(parameter)][1]
@@ -165,12 +165,12 @@ class OptimizerShards:
                 if isinstance(value, Tensor) and value.is_floating_point() and key != "step":
                     self.optimizer.state[master][key] = value.to(master.device, master.dtype)
 
-    def own_part(self, parameter: Tensor, entry: Entry) -> Entry | None:
+    def own_shard(self, parameter: Tensor, entry: StateEntry) -> StateEntry | None:
         if id(parameter) in self._own:
-            return self._cut(parameter, entry)
+            return self._slice(parameter, entry)
         return None if id(parameter) in self._names else unmapped(entry)
 
-    def own_entries(self) -> Iterator[tuple[Tensor, Bucket, ParamShard, Split | None, Entry]]:
+    def own_entries(self) -> Iterator[tuple[Tensor, Bucket, ParamShard, Split | None, StateEntry]]:
         """Yield each parameter that this rank has a shard of, with where that shard lies, and its state and extras.
 
         It may communicate, so every rank must exhaust the iterator.
@@ -185,7 +185,7 @@ class OptimizerShards:
         param_shards = {id(tensor) for _, tensor in self._own.values()}
         return {key: entry for key, entry in self.optimizer.state.items() if id(key) not in param_shards}
 
-    def _entries(self, optim_bucket: OptimBucket, fetch: Callable[..., Any], with_errors: bool) -> list[Entry]:
+    def _entries(self, optim_bucket: OptimBucket, fetch: Callable[..., Any], with_errors: bool) -> list[StateEntry]:
         extras = optim_bucket.extras(with_errors)
         return [
             (fetch(tensor, None) or {}) | extra for tensor, extra in zip(optim_bucket.param_shards, extras, strict=True)
@@ -193,7 +193,7 @@ class OptimizerShards:
 
     def _gather(
         self, optim_bucket: OptimBucket, fetch: Callable[..., Any], with_errors: bool
-    ) -> Iterator[tuple[Tensor, Entry]]:
+    ) -> Iterator[tuple[Tensor, StateEntry]]:
         entries = self._entries(optim_bucket, fetch, with_errors)
         for position, entry in state.gather(optim_bucket.bucket, entries, optim_bucket.collectives):
             yield optim_bucket.parameters[position], entry
@@ -205,7 +205,7 @@ class OptimizerShards:
         found = self.unsharded_state() if keep else {}
         for optim_bucket in self.buckets:
             for parameter, entry in self._gather(optim_bucket, self.optimizer.state.get, with_errors=True):
-                entry = state.join(entry, self._splits.get(id(parameter)))
+                entry = state.unsplit_entry(entry, self._splits.get(id(parameter)))
                 if keep:
                     # Lightning's teardown takes the model to the CPU, and DDP's state with it.
                     found[parameter] = state.copy_to(entry, parameter.device if parameter.is_cpu else device)

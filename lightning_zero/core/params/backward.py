@@ -66,7 +66,7 @@ class UnshardSchedule(Schedule):
 
     @override
     def before_flush(self, reducer: Reducer) -> None:
-        self._phase.run_out()
+        self._phase.run_to_end()
         if reducer.has_unreduced_buckets():  # there is no execution order, so other ranks may still ask for units
             self._prefetcher.wait_for_all("the end of a backward pass")
 
@@ -99,7 +99,7 @@ class UnshardSchedule(Schedule):
 
 def _agree_on_forward(manager: ParamManager) -> ForwardRecord:
     """What the forward pass did, if that was the same on every rank. Otherwise, assume that it used every unit."""
-    forward = manager.forward()
+    forward = manager.forward_record()
     is_common = manager.prefetcher.barrier("a backward pass", digest(forward)).unanimous
     manager.visits = []
     if is_common and forward.visits:
@@ -118,7 +118,7 @@ class LocalBackward(BackwardPass):
         prefetcher = manager.prefetcher
         self._has_phase = prefetcher.phase is None and not manager.is_full()
         if self._has_phase:
-            forward = manager.forward()
+            forward = manager.forward_record()
             guess = ExecutionOrder(()) if manager.has_backward_collectives else guess_backward(forward, {})
             prefetcher.begin(("gradients", digest(forward)), guess, "A backward pass", prefetcher.limit)
 

@@ -67,7 +67,7 @@ def gather_state_dict(model: nn.Module, keep: bool, patient: bool, copy: bool = 
 
     def collect(parameter: Tensor, values: Tensor) -> None:
         if id(parameter) in listed:
-            full = split.join(values) if (split := split_of(parameter)) else values
+            full = split.all_gather(values) if (split := split_of(parameter)) else values
             full_tensors[id(parameter)] = full.to("cpu" if keep else "meta", copy=split is None)
 
     for manager in (owner.manager for owner in owners):

@@ -24,7 +24,7 @@ class ParamLocation(NamedTuple):
     """Where a sharded parameter is stored."""
 
     unit: Unit
-    bucket_shard: int  # the index in `unit.bucket_shards`
+    bucket_index: int  # the index in `unit.bucket_shards`
     position: int  # the index among that bucket's entries
 
 
@@ -72,7 +72,7 @@ class ParamManager:
 
     def bucket_shard_of(self, parameter: Tensor) -> BucketShard:
         location = self.locations[id(parameter)]
-        return location.unit.bucket_shards[location.bucket_shard]
+        return location.unit.bucket_shards[location.bucket_index]
 
     def stride(self, parameter: Tensor) -> tuple[int, ...]:
         return self.bucket_shard_of(parameter).bucket.entries[self.locations[id(parameter)].position].layout.stride
@@ -101,7 +101,7 @@ class ParamManager:
         if (location := self.locations.get(id(parameter))) is None or location.unit.pins:
             with _private_torch.without_torch_function():
                 return parameter.data
-        return self.unshard(location.unit)[location.bucket_shard].views[location.position]
+        return self.unshard(location.unit)[location.bucket_index].views[location.position]
 
     # Unsharding and resharding
 
@@ -131,7 +131,7 @@ class ParamManager:
         if self.visits[-1:] != [unit.number] and len(self.visits) < _MOST_VISITS:
             self.visits.append(unit.number)
 
-    def forward(self) -> ForwardRecord:
+    def forward_record(self) -> ForwardRecord:
         return ForwardRecord(self.visits, [unit.number for unit in self._live])
 
     def install(self, unit: Unit, copies: list[UnshardedBucket]) -> None:

@@ -139,10 +139,10 @@ class Phase:
             if wanted:
                 return copies
             del copies
-        self.run_out()
+        self.run_to_end()
         return None
 
-    def run_out(self) -> None:
+    def run_to_end(self) -> None:
         while self._next < len(self._gathers):
             self._step()
         if self.reductions is not None:
@@ -215,7 +215,7 @@ class Prefetcher:
         phase = self.phase
         self.phase = None
         if phase is not None and phase.is_common and self.timed_all_reduce.failure is None:
-            phase.run_out()
+            phase.run_to_end()
             seen = ExecutionOrder(tuple(phase.needed), phase.reductions.observed() if phase.reductions else ())
             result = self.barrier("the end of a pass", digest(seen))
             self.orders.observe(phase.key, seen if result.unanimous else None)
@@ -231,7 +231,7 @@ class Prefetcher:
         request = _UNSHARD + unit.number
         copies = phase.take(unit) if phase is not None else None
         while copies is None:
-            result = self._exchange(request, 0, f"A use of {unit.name}", self.limit)
+            result = self._all_reduce(request, 0, f"A use of {unit.name}", self.limit)
             if phase is not None and phase.is_common and result.is_unanimous and phase.resume_at(unit):
                 copies = phase.take(unit)
             else:
@@ -262,12 +262,12 @@ class Prefetcher:
                 )
 
     def _round(self, request: int, value: int, what: str, limit: timedelta | None) -> RoundResult:
-        result = self._exchange(request, value, what, limit)
+        result = self._all_reduce(request, value, what, limit)
         if result.granted >= _UNSHARD:
             self._units[result.granted - _UNSHARD].unshard().wait()
         return result
 
-    def _exchange(self, request: int, value: int, what: str, limit: timedelta | None) -> RoundResult:
+    def _all_reduce(self, request: int, value: int, what: str, limit: timedelta | None) -> RoundResult:
         def explain(attendance: str) -> str:
             return (
                 f"{what} needs every rank, since the parameters are sharded: {attendance}. Run it on every rank; or "

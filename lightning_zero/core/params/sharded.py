@@ -215,7 +215,9 @@ def _move(
 def _take_in(manager: ParamManager, infos: Sequence[ParamInfo]) -> dict[int, Tensor | float]:
     """Return rank 0's values of parameters that are about to be sharded, or NaN for those that have none yet."""
     real = {info.key: info.parameter.data.to(manager.comm.device) for info in infos if not info.is_empty}
-    replicas.broadcast_parameters(((s.parameter, real[s.key]) for s in infos if s.key in real), manager.comm)
+    replicas.broadcast_parameters(
+        ((info.parameter, real[info.key]) for info in infos if info.key in real), manager.comm
+    )
     for info in infos:
         info.sharded_layout = info.layout
         info.is_empty = False

@@ -96,11 +96,13 @@ class Dispatch:
     @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         hidden, index, weights = self._checked(args, kwargs)
-        pairs = TokenPermutation(index, self._count)
-        rows = pairs.rows(hidden)
-        flag = pairs.bounds.new_full((1,), rows.requires_grad)
-        exchange = self.schedule.take(self._call_with(hidden), torch.cat([flag, pairs.bounds[:1], pairs.bounds.diff()]))
-        return pairs.combine(self._round_trip(rows, exchange), weights)
+        permutation = TokenPermutation(index, self._count)
+        rows = permutation.rows(hidden)
+        flag = permutation.bounds.new_full((1,), rows.requires_grad)
+        exchange = self.schedule.take(
+            self._call_with(hidden), torch.cat([flag, permutation.bounds[:1], permutation.bounds.diff()])
+        )
+        return permutation.combine(self._round_trip(rows, exchange), weights)
 
     @torch.no_grad()
     def serve(self, exchange: Exchange) -> None:

@@ -28,7 +28,7 @@ from lightning_zero.core.replicas import digest
 from lightning_zero.errors import RanksAbsentError, SetupError
 from lightning_zero.parallel.tensor.rng import Level, end_fork, fork, generator_of, is_forked
 
-_is_synced = ContextVar("have_met", default=False)
+_is_synced = ContextVar("is_synced", default=False)
 
 _ALL_CALL = "Call it on every rank, or on one inside `with lightning_zero.gathered(model):`, which all enter."
 _PLAN_HINT = (
@@ -91,15 +91,15 @@ class InputSync:
         axis = self._mesh.tensor
         generators = list(dict.fromkeys([torch.default_generator, generator_of(axis.device)]))
         call = digest((what, torch.is_grad_enabled(), compares_values))
-        values = of_values(batch) if compares_values else 0
-        header = torch.tensor([call, of_shapes(batch), values], device="cpu").view(torch.uint8)
+        values = value_checksum(batch) if compares_values else 0
+        header = torch.tensor([call, shape_checksum(batch), values], device="cpu").view(torch.uint8)
         fields = [header, *(generator.get_state() for generator in generators)]
-        messages = [each.split(list(map(len, fields))) for each in self._exchange(torch.cat(fields), what, limit)]
+        messages = [each.split(list(map(len, fields))) for each in self._all_gather(torch.cat(fields), what, limit)]
         self._compare(what, [message[0].view(torch.int64).tolist() for message in messages])
         for generator, state in zip(generators, messages[0][1:], strict=True):
             generator.set_state(state.clone())  # `set_state` ignores a view's offset
 
-    def _exchange(self, message: Tensor, what: str, limit: timedelta | None) -> list[Tensor]:
+    def _all_gather(self, message: Tensor, what: str, limit: timedelta | None) -> list[Tensor]:
         try:
             return self._mesh.tensor.all_gather_on_cpu(message, limit)
         except RuntimeError as error:
@@ -166,12 +166,12 @@ def _refuse_attention_weights(model: nn.Module, kwargs: dict[str, Any]) -> None:
         )
 
 
-def of_shapes(batch: Any) -> int:
+def shape_checksum(batch: Any) -> int:
     """Return a checksum of the batch's shapes. It reads no values, so the host does not wait for the device."""
     return digest([leaf.shape for leaf in _leaves(batch) if _is_dense(leaf)])
 
 
-def of_values(batch: Any) -> int:
+def value_checksum(batch: Any) -> int:
     """Return a checksum of the batch's values, ignoring objects of unknown classes."""
     total = 0
     for leaf in _leaves(batch):

@@ -64,7 +64,7 @@ class GatherFromTP(torch.autograd.Function):
     def forward(ctx: Any, part: Tensor, weight_split: Split) -> Tensor:
         ctx.weight_split = weight_split
         ctx.closes_region = True
-        return _for_features(weight_split, part).join(part)
+        return _for_features(weight_split, part).all_gather(part)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
@@ -78,7 +78,7 @@ class ScatterToTP(torch.autograd.Function):
     def forward(ctx: Any, full: Tensor, weight_split: Split) -> Tensor:
         ctx.weight_split = weight_split
         ctx.opens_region = True
-        return _for_features(weight_split, full).cut(full)
+        return _for_features(weight_split, full).slice(full)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
@@ -223,7 +223,7 @@ class Vocabulary:
         axis = self.region.axis
         size = self.split.full_shape[0]
         self.region.first_calls.check_replicated(self.name, self.layer.training, input)
-        ((start, stop),) = self.split.parts[axis.rank]
+        ((start, stop),) = self.split.ranges_by_rank[axis.rank]
         elsewhere = (input < start) | (input >= stop)
         # Another rank's token looks up row 0. An invalid token stays out of range, so that every rank raises.
         rows = torch.where(elsewhere, input // size * size, input - start)

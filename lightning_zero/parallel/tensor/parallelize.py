@@ -252,7 +252,7 @@ def _split_embedding(model_parallel: ModelParallel, rule: Rule, region: Region) 
     if layer.weight.shape[0] == 1:
         return
     split = _split(model_parallel, layer.weight, 0, [layer.weight.shape[0]])
-    ((start, stop),) = split.parts[region.axis.rank]
+    ((start, stop),) = split.ranges_by_rank[region.axis.rank]
     padding = layer.padding_idx
     model_parallel.patch(
         layer, "padding_idx", padding - start if padding is not None and start <= padding < stop else None
