@@ -211,10 +211,8 @@ def _require_process_group(function: str) -> None:
 
 
 def _check_topology(module: nn.Module, topology: Topology | None) -> None:
-    applied = [model_parallel.mesh.topology for model_parallel in model_parallels_of(module.parameters())] or [
-        Topology()
-    ]
-    if topology is not None and topology not in applied:
+    applied = [each.mesh.topology for each in model_parallels_of(module.parameters())]
+    if topology is not None and topology not in (applied or [Topology()]):
         raise SetupError(f"The model is not split by {topology}. Call `parallelize(model, topology)` first.")
 
 
