@@ -77,7 +77,7 @@ class ExchangedGradBucket(FullGradBucket):
         else:
             handle = self._exchange(copy.read(gradients), self._state)
             handle.then(lambda: copy.write(gradients)).then(copy.release)
-        return handle.then(lambda: self._add_round(gradients))
+        return handle.then(lambda: self._add_reduction(gradients))
 
 
 class BucketWeights:

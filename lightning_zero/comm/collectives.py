@@ -28,7 +28,7 @@ class Collectives:
     blocks_host = False  # whether waiting for a handle blocks the host, and not just a stream
     bucket_bytes = 25 * MIB
     max_in_flight = 2
-    copies = 1  # how many ranks hold the same bucket shard
+    replicate_size = 1  # how many ranks hold the same bucket shard
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         self.group = group

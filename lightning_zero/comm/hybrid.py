@@ -29,7 +29,7 @@ class HybridCollectives(Collectives):
         self.across = across
         self.comm_stream = comm_stream
         self._bounds = bounds
-        self.copies = across.size
+        self.replicate_size = across.size
         self.expected = within.expected
         self.takes_segments = within.takes_segments
         self.blocks_host = across.blocks_host
@@ -43,12 +43,12 @@ class HybridCollectives(Collectives):
         self, segments: Sequence[Tensor], bounds: Sequence[int], output: Tensor, divisor: float, tag: int | None = None
     ) -> Handle:
         """Reduce within the host only. The caller must then average `output` over the hosts with `average_copies`."""
-        return self.within.reduce_scatter(segments, bounds, output, divisor / self.copies, tag)
+        return self.within.reduce_scatter(segments, bounds, output, divisor / self.replicate_size, tag)
 
     def average_copies(self, bucket_shard: Tensor) -> Handle:
         if not bucket_shard.numel():
             return Handle([], [], self.device)
-        return self.across.all_reduce([bucket_shard], self.copies)
+        return self.across.all_reduce([bucket_shard], self.replicate_size)
 
     def all_gather(self, segments: Sequence[Tensor], bounds: Sequence[int]) -> Handle:
         return self.within.all_gather(segments, bounds)
@@ -56,7 +56,7 @@ class HybridCollectives(Collectives):
     def all_reduce(self, segments: Sequence[Tensor], divisor: float) -> Handle:
         bounds = self._bounds or even_bounds(sum(map(torch.numel, segments)), self.size)
         return hierarchical_all_reduce(
-            segments, bounds, self.within, divisor / self.copies, self.average_copies, self.comm_stream
+            segments, bounds, self.within, divisor / self.replicate_size, self.average_copies, self.comm_stream
         )
 
 

@@ -258,13 +258,13 @@ def shard_groups(replicas: Partition | None, world_size: int, shard_size: int | 
     """Group the ranks that shard a bucket: its replicas within one block of `shard_size` ranks. None means all."""
     if shard_size is None or shard_size == world_size:
         return replicas
-    shard_group = (replicas or Partition((tuple(range(world_size)),))).cut_by(lambda rank: rank // shard_size)
-    if not shard_group.is_even:
+    groups = (replicas or Partition((tuple(range(world_size)),))).cut_by(lambda rank: rank // shard_size)
+    if not groups.is_even:
         raise SetupError(
             f"`shard_size={shard_size}` would cut some parameters into more pieces than others. It must divide the "
             f"{world_size} ranks, and be a multiple of the number of ranks that split a layer."
         )
-    return shard_group
+    return groups
 
 
 def require_divisor(name: str, size: int, total: int, what: str) -> None:

@@ -123,8 +123,8 @@ class Engine:
         for info in self._infos:
             if info.planned and id(info.parameter) in originals:
                 full = originals[id(info.parameter)].to(self.comm.device)
-                is_split = full.shape == info.parameter.shape  # a local slice, if it was split before the cast
-                among = placement(info.parameter)._replicas if is_split else None
+                has_local_shape = full.shape == info.parameter.shape  # False if it was split after the cast
+                among = placement(info.parameter)._replicas if has_local_shape else None
                 replicas.broadcast_from_rank_0([full], self.comm, among)
                 for shards in self._shards.values():
                     shards.set_master(info.parameter, full)
@@ -173,8 +173,8 @@ class Engine:
     def release_optimizers(self) -> None:
         """Drop the optimizers and buckets. This must not communicate: it also runs after one rank's exception."""
         self.parameters.reshard()
-        for gradients in self.plan.buckets:
-            gradients.drop()
+        for grad_bucket in self.plan.buckets:
+            grad_bucket.drop()
         for shards in self._shards.values():
             shards.detach()
         self.plan.buckets = []
@@ -204,7 +204,7 @@ class Engine:
             self._grouping = grouping
 
     def _catch_up(self, regrouped: bool, moved: bool) -> None:
-        entries = (entry for gradients in self.plan.buckets for entry in gradients.bucket.entries)
+        entries = (entry for grad_bucket in self.plan.buckets for entry in grad_bucket.bucket.entries)
         if reshaped := [
             self._infos[entry.key] for entry in entries if moved and self._infos[entry.key].layout != entry.layout
         ]:
@@ -271,8 +271,8 @@ class Engine:
         if not self.listening:
             return self.parameters.local_backward()
         if not (self.syncing or self.reduces_every_backward):  # stage 1 accumulates on each rank, as DDP does
-            for gradients in self._active_buckets():
-                gradients.unreduced = True
+            for grad_bucket in self._active_buckets():
+                grad_bucket.unreduced = True
             return self.parameters.local_backward()
         schedule = self.parameters.reduce_schedule()
         self.refresh()
@@ -280,9 +280,9 @@ class Engine:
 
     def _active_buckets(self) -> list[GradBucket]:
         return [
-            gradients
-            for gradients in self.plan.buckets
-            if gradients.unreduced or any(parameter.requires_grad for parameter in gradients.parameters)
+            grad_bucket
+            for grad_bucket in self.plan.buckets
+            if grad_bucket.unreduced or any(parameter.requires_grad for parameter in grad_bucket.parameters)
         ]
 
     def _end_backward(self, observations: dict[int, Observation]) -> None:

@@ -169,18 +169,16 @@ def plan_buckets(
     entries: Sequence[BucketEntry], bucket_bytes: int, rank: int, world_size: int, shard_size: int | None = None
 ) -> list[Bucket]:
     """Group entries, given in the order of their gradients, into buckets, returned in the order they fill up."""
-    seats: dict[Partition | None, tuple[int, int]] = {}
+    rank_and_size: dict[Partition | None, tuple[int, int]] = {}
     owners: dict[int, int] = {}
     for replicas in dict.fromkeys(entry.replicas for entry in entries):
-        shard_group = shard_groups(replicas, world_size, shard_size)
-        seats[replicas] = (
-            (rank, world_size) if shard_group is None else (shard_group.position_of(rank), shard_group.size)
-        )
+        groups = shard_groups(replicas, world_size, shard_size)
+        rank_and_size[replicas] = (rank, world_size) if groups is None else (groups.position_of(rank), groups.size)
         owned = [entry for entry in entries if entry.sharding is Sharding.OWNED and entry.replicas == replicas]
-        owners |= _balance(owned, seats[replicas][1])
+        owners |= _balance(owned, rank_and_size[replicas][1])
     arrival = {entry.key: position for position, entry in enumerate(entries)}
     runs = sorted(_runs(entries, bucket_bytes), key=lambda run: arrival[run[-1].key])
-    return [_lay_out(run, owners, *seats[run[0].replicas]) for run in runs]
+    return [_lay_out(run, owners, *rank_and_size[run[0].replicas]) for run in runs]
 
 
 def is_dense(tensor: Tensor) -> bool:
@@ -208,9 +206,9 @@ def _runs(entries: Iterable[BucketEntry], bucket_bytes: int) -> list[list[Bucket
     return runs
 
 
-def _balance(entries: Iterable[BucketEntry], world_size: int) -> dict[int, int]:
+def _balance(entries: Iterable[BucketEntry], group_size: int) -> dict[int, int]:
     """Choose an owner for each entry, by key: the largest goes first, to the rank that has least."""
-    loads = [(0, rank) for rank in range(world_size)]
+    loads = [(0, rank) for rank in range(group_size)]
     owners = {}
     for entry in sorted(entries, key=lambda entry: (-entry.layout.nbytes, entry.key)):
         load, owners[entry.key] = loads[0]
@@ -218,17 +216,17 @@ def _balance(entries: Iterable[BucketEntry], world_size: int) -> dict[int, int]:
     return owners
 
 
-def _lay_out(run: list[BucketEntry], owners: dict[int, int], rank: int, world_size: int) -> Bucket:
+def _lay_out(run: list[BucketEntry], owners: dict[int, int], rank: int, group_size: int) -> Bucket:
     def position(entry: BucketEntry) -> tuple[int, bool, bool, int]:
         # Odd sizes go last, so that the rest stay aligned; small ones go together, so that they share a message.
         layout = entry.layout
         return owners.get(entry.key, 0), layout.numel % ALIGNMENT > 0, layout.nbytes < LARGE_BYTES, entry.key
 
     entries = tuple(sorted(run, key=position))
-    sizes = [0] * world_size
+    sizes = [0] * group_size
     if entries[0].sharding is Sharding.SLICED:
         total = sum(entry.layout.numel for entry in entries)
-        sizes = [-(-total // (world_size * ALIGNMENT)) * ALIGNMENT] * world_size
+        sizes = [-(-total // (group_size * ALIGNMENT)) * ALIGNMENT] * group_size
     else:
         for entry in entries:
             sizes[owners.get(entry.key, rank)] += entry.layout.numel

@@ -123,6 +123,6 @@ def _state_tensors(engine: Engine) -> dict[int, int] | None:
         by_id.update(tensors)
     return {
         entry.key: by_id[id(parameter)]
-        for gradients in engine.plan.buckets
-        for entry, parameter in zip(gradients.bucket.entries, gradients.parameters, strict=True)
+        for grad_bucket in engine.plan.buckets
+        for entry, parameter in zip(grad_bucket.bucket.entries, grad_bucket.parameters, strict=True)
     }

@@ -182,7 +182,7 @@ def train_and_weigh(build, stage, masters):
         optimizer.step()
     engine, state = engines[model], dict.items(optimizer.state)
     weights = [p if (chunk := engine.parameters.local_shard(p)) is None else chunk for p in model.parameters()]
-    gradients = [p.grad.shard.param_shard if isinstance(p.grad, ShardedGrad) else p.grad for p in model.parameters()]
+    gradients = [p.grad.shard.average if isinstance(p.grad, ShardedGrad) else p.grad for p in model.parameters()]
     moments = [entry[name] for _, entry in state for name in ("exp_avg", "exp_avg_sq")]
     master_pieces = [piece for piece, _ in state if masters]
     held = [allocated(weights), allocated(gradients), allocated(moments + master_pieces)]

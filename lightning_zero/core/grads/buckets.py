@@ -123,7 +123,7 @@ class _UnshardedGradBucket(GradBucket):
 
     _totals: list[Tensor] | None = None
 
-    def _add_round(self, averages: list[Tensor]) -> None:
+    def _add_reduction(self, averages: list[Tensor]) -> None:
         earlier = self._totals
         self._totals = averages if earlier is None else [old + new for old, new in zip(earlier, averages, strict=True)]
 
@@ -153,7 +153,7 @@ class FullGradBucket(_UnshardedGradBucket):
 
         def finish() -> None:
             self._buffer.unpack(gradients, self._buffer.staged)
-            self._add_round(gradients)
+            self._add_reduction(gradients)
 
         return self.collectives.all_reduce(segments, self._divisor).then(finish)
 
@@ -184,7 +184,7 @@ class SparseGradBucket(_UnshardedGradBucket):
         total = torch.sparse_coo_tensor(
             self._join(rows, counts)[None], self._join(values, counts), parameter.shape, check_invariants=False
         )
-        self._add_round([total.coalesce()])
+        self._add_reduction([total.coalesce()])
         return Handle([], [], collectives.device)
 
     def _join(self, own: Tensor, counts: list[int]) -> Tensor:
@@ -213,40 +213,40 @@ class ShardedGradBucket(GradBucket):
         norm_dtype = torch.promote_types(bucket.dtype.to_real(), torch.float32)
         self._norms = self._bucket_shard.new_zeros(len(parameters), dtype=norm_dtype)
         self._status = status
-        self._param_shards = {
+        self._averages = {
             param_shard.position: param_shard.of_bucket_shard(self._bucket_shard) for param_shard in bucket.param_shards
         }
         self._shards = [
-            GradientShard(name, entry.layout, self._param_shards.get(position), norm, self._status)
+            GradientShard(name, entry.layout, self._averages.get(position), norm, self._status)
             for position, (name, entry, norm) in enumerate(zip(names, bucket.entries, self._norms, strict=True))
         ]
         self._sharded_grads = [ShardedGrad(shard, self._bucket_shard) for shard in self._shards]
-        self._held = [False] * len(parameters)  # which entries have an average from an earlier pass
-        self._accumulates = False
+        self._had_sharded_grad = [False] * len(parameters)  # which entries have an average from an earlier pass
+        self._adds_to_shard = False
 
-    def _standing(self) -> list[bool]:
+    def _has_sharded_grad(self) -> list[bool]:
         """Per entry, whether `p.grad` is still our `ShardedGrad`. Assigning to `p.grad` discards the shard."""
         return [p.grad is sharded_grad for p, sharded_grad in zip(self.parameters, self._sharded_grads, strict=True)]
 
     def open(self) -> None:
         super().open()
-        self._held = self._standing()
-        self._accumulates = any(self._held)
-        if not self._accumulates:
+        self._had_sharded_grad = self._has_sharded_grad()
+        self._adds_to_shard = any(self._had_sharded_grad)
+        if not self._adds_to_shard:
             if self._buffer.dtype == self._bucket_shard.dtype:
                 self.collectives.expect(self._buffer.sizes, self.bucket.bounds, self._bucket_shard, self.bucket.key)
             return
-        for parameter, shard, held in zip(self.parameters, self._shards, self._held, strict=True):
+        for parameter, shard, held in zip(self.parameters, self._shards, self._had_sharded_grad, strict=True):
             if held:
                 parameter.grad = shard.local
                 shard.local = None
-        if stale := [param_shard for position, param_shard in self._param_shards.items() if not self._held[position]]:
+        if stale := [average for position, average in self._averages.items() if not self._had_sharded_grad[position]]:
             _private_torch.foreach_zero_(stale)
 
     def reduce(self) -> Handle:
         segments = self._buffer.pack(self._take_dense())
-        accumulates = self._accumulates
-        self._accumulates = True
+        accumulates = self._adds_to_shard
+        self._adds_to_shard = True
         in_place = not accumulates and self._buffer.dtype == self._bucket_shard.dtype
         total = self._bucket_shard if in_place else torch.empty_like(self._bucket_shard, dtype=self._buffer.dtype)
 
@@ -264,7 +264,7 @@ class ShardedGradBucket(GradBucket):
     def close(self, used: Sequence[int], accumulating: bool) -> None:
         self._status.accumulating = self.accumulating = accumulating
         for parameter, sharded_grad, is_used, held in zip(
-            self.parameters, self._sharded_grads, used, self._held, strict=True
+            self.parameters, self._sharded_grads, used, self._had_sharded_grad, strict=True
         ):
             shard = sharded_grad.shard
             shard.local = None
@@ -276,12 +276,15 @@ class ShardedGradBucket(GradBucket):
         sharded_grad = self._sharded_grads[param_shard.position]
         if self.parameters[param_shard.position].grad is not sharded_grad:
             return super().gradient_of(param_shard)
-        reduced = self._param_shards[param_shard.position]
+        reduced = self._averages[param_shard.position]
         local = sharded_grad.shard.local
         return reduced if local is None else reduced + param_shard.of_full(local)
 
     def kept(self) -> list[bool]:
-        return [standing and not shard.zeroed for standing, shard in zip(self._standing(), self._shards, strict=True)]
+        return [
+            is_sharded and not shard.zeroed
+            for is_sharded, shard in zip(self._has_sharded_grad(), self._shards, strict=True)
+        ]
 
     def unshared(self) -> list[Tensor | None]:
         return [
@@ -289,21 +292,21 @@ class ShardedGradBucket(GradBucket):
         ]
 
     def move_out(self) -> Iterator[MovedGradient]:
-        standing = self._standing()
+        is_sharded = self._has_sharded_grad()
         self.drop()
-        if any(standing):
-            full_tensors = gather_full(
-                self.bucket, list(self._param_shards.values()), self.bucket.dtype, self.collectives
-            )
-            for entry, full, shard, held in zip(self.bucket.entries, full_tensors, self._shards, standing, strict=True):
+        if any(is_sharded):
+            full_tensors = gather_full(self.bucket, list(self._averages.values()), self.bucket.dtype, self.collectives)
+            for entry, full, shard, held in zip(
+                self.bucket.entries, full_tensors, self._shards, is_sharded, strict=True
+            ):
                 if held:
                     yield MovedGradient(entry.key, full, shard.local)
 
     def move_in(self, position: int, gradient: MovedGradient) -> None:
         shard = self._shards[position]
-        if shard.param_shard is not None:
+        if shard.average is not None:
             param_shard = self.bucket.param_shards[position - self.bucket.param_shards[0].position]
-            shard.param_shard.copy_(param_shard.of_full(gradient.reduced))
+            shard.average.copy_(param_shard.of_full(gradient.reduced))
         shard.local = gradient.local
         self._status.accumulating = self.accumulating
         self.parameters[position].grad = self._sharded_grads[position]
@@ -318,12 +321,12 @@ class ShardedGradBucket(GradBucket):
         return torch.promote_types(self.bucket.dtype, torch.float32)
 
     def _write_shard_norms(self, norms: Tensor) -> None:
-        if self._param_shards:
+        if self._averages:
             first = self.bucket.param_shards[0].position  # a bucket shard's entries are consecutive
-            own = _private_torch.foreach_norm(list(self._param_shards.values()), 2, self._norm_input_dtype)
+            own = _private_torch.foreach_norm(list(self._averages.values()), 2, self._norm_input_dtype)
             norms[first : first + len(own)] = torch.stack(own)
-            if self.collectives.copies > 1:
-                norms.div_(self.collectives.copies**0.5)
+            if self.collectives.replicate_size > 1:
+                norms.div_(self.collectives.replicate_size**0.5)
 
 
 def share_norms(buckets: Sequence[GradBucket], collectives: Collectives) -> None:
@@ -357,8 +360,8 @@ class HybridGradBucket(ShardedGradBucket):
         self._copies_differ = self.accumulating
         if self.accumulating:
             return super().reduce()
-        held = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
-        return self.collectives.comm_stream.run(super().reduce, self._average_copies, held, self.collectives.device)
+        in_use = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
+        return self.collectives.comm_stream.run(super().reduce, self._average_copies, in_use, self.collectives.device)
 
     def settle(self) -> None:
         if self._copies_differ:

@@ -27,7 +27,7 @@ def no_sync(accumulating: bool) -> Claim:
 
 def gradients_kept(buckets: Iterable[GradBucket]) -> Claim:
     return Claim(
-        b"".join(bytes(gradients.kept()) for gradients in buckets),
+        b"".join(bytes(grad_bucket.kept()) for grad_bucket in buckets),
         "Some ranks have cleared gradients that others have kept. Each rank holds a piece of everyone's, so all must "
         'clear them together. To drop a micro-batch on one rank, use stage 1 ("zero1").',
     )

@@ -96,13 +96,13 @@ class BucketPlan:
         layout = [bucket for bucket in self.layout if bucket.entries[0].trains]
         wanted = set(layout) if unchanged else set()
         self.access = access
-        kept = {gradients.bucket: gradients for gradients in self.buckets if gradients.bucket in wanted}
-        leaving = [gradients for gradients in self.buckets if gradients.bucket not in kept]
+        kept = {grad_bucket.bucket: grad_bucket for grad_bucket in self.buckets if grad_bucket.bucket in wanted}
+        leaving = [grad_bucket for grad_bucket in self.buckets if grad_bucket.bucket not in kept]
         self.buckets = [kept.get(bucket) or self._allocate(bucket, infos) for bucket in layout]
         locations = {
-            entry.key: (gradients, position)
-            for gradients in self.buckets
-            for position, entry in enumerate(gradients.bucket.entries)
+            entry.key: (grad_bucket, position)
+            for grad_bucket in self.buckets
+            for position, entry in enumerate(grad_bucket.bucket.entries)
         }
         for old in leaving:
             for entry in old.bucket.entries:
@@ -122,7 +122,7 @@ class BucketPlan:
         if not bucket.is_sharded or (self.access.full and not is_split):
             return self._make_grad_bucket(*arguments)
         status = ShardStatus(self._collectives.group, self.access.norms, is_split)
-        return (HybridGradBucket if arguments[2].copies > 1 else ShardedGradBucket)(
+        return (HybridGradBucket if arguments[2].replicate_size > 1 else ShardedGradBucket)(
             *arguments, [info.name for info in own], status
         )
 

@@ -88,17 +88,17 @@ class Reducer(BackwardPass):
             comm.desync_check.announce(
                 claims.operation("a backward pass"), claims.no_sync(accumulating), claims.gradients_kept(self.buckets)
             )
-            for position, gradients in enumerate(self.buckets):
-                self._expect(position, gradients)
+            for position, grad_bucket in enumerate(self.buckets):
+                self._expect(position, grad_bucket)
         self._is_learning = not all(info.arrivals for info in self._expected)
         repeats = any(info.arrivals > 1 for info in self._expected)
         self._allows_late = schedule.is_fixed or self._is_learning or repeats
         schedule.start(self)
 
-    def _expect(self, position: int, gradients: GradBucket) -> None:
-        gradients.accumulating = self._accumulating
-        gradients.open()
-        for entry in gradients.bucket.entries:
+    def _expect(self, position: int, grad_bucket: GradBucket) -> None:
+        grad_bucket.accumulating = self._accumulating
+        grad_bucket.open()
+        for entry in grad_bucket.bucket.entries:
             info = self.infos[entry.key]
             if info.parameter.requires_grad:
                 self._countdown[entry.key] = info.arrivals or 1
@@ -111,7 +111,7 @@ class Reducer(BackwardPass):
     def mark_ready(self, key: int) -> None:
         position = self._position[key]
         if self._schedule.is_fixed and self._countdown[key] < NEVER // 2:
-            self._late[position] = True  # until the bucket is reduced, which may have happened already
+            self._late[position] = True  # `_reduce_next` clears this, so it stays only if the bucket has gone already
             self._schedule.on_gradient(self, position)
         self.arrived.append(key)
         left = self._countdown[key] = self._countdown[key] - 1
@@ -151,14 +151,14 @@ class Reducer(BackwardPass):
         self._start_reduce(self.buckets[self.started - 1])
 
     @torch.no_grad()
-    def _start_reduce(self, gradients: GradBucket) -> None:
+    def _start_reduce(self, grad_bucket: GradBucket) -> None:
         # If another model has unreduced buckets on this rank, other ranks may be blocked on those. To block on this
         # model's collectives as well could deadlock.
         may_wait = not any(other.has_unreduced_buckets() for other in running_passes() if other is not self)
         with record_function("lightning_zero::reduce"), self._schedule.raw_access():
             if may_wait:
                 self.comm.desync_check.verify_before_blocking()
-            self.comm.in_flight.add(gradients.reduce(), heavy=may_wait)
+            self.comm.in_flight.add(grad_bucket.reduce(), heavy=may_wait)
 
     def has_unreduced_buckets(self) -> bool:
         return self.started < len(self.buckets)
@@ -175,19 +175,19 @@ class Reducer(BackwardPass):
             running.flush()
         self.comm.desync_check.verify()
         report = self._schedule.agree(self, self._own_report())
-        for gradients in compress(self.buckets, report.late):
-            self._start_reduce(gradients)
+        for grad_bucket in compress(self.buckets, report.late):
+            self._start_reduce(grad_bucket)
         self.comm.in_flight.drain()
-        for gradients, used in zip(self.buckets, report.used, strict=True):
-            gradients.close(used, self._accumulating)
-            gradients.unreduced = False
-            gradients.reductions += 1
+        for grad_bucket, used in zip(self.buckets, report.used, strict=True):
+            grad_bucket.close(used, self._accumulating)
+            grad_bucket.unreduced = False
+            grad_bucket.reductions += 1
         share_norms(self.buckets, self.comm.collectives)
         self._on_finish({info.key: seen for info, seen in zip(self._expected, report.observations, strict=False)})
 
     def _own_report(self) -> Report:
-        for gradients in compress(self.buckets, self._late):
-            gradients.note_present()
+        for grad_bucket in compress(self.buckets, self._late):
+            grad_bucket.note_present()
         observations = []
         if self._is_learning:
             moments = {key: moment for moment, key in enumerate(self.arrived)}
@@ -195,27 +195,27 @@ class Reducer(BackwardPass):
                 moment = moments.get(info.key, NEVER)
                 arrivals = (info.arrivals or 1) - self._countdown[info.key]
                 observations.append(Observation(moment, arrivals, self._schedule.exchanges_before(moment)))
-        return Report(list(self._late), [list(gradients.present) for gradients in self.buckets], observations)
+        return Report(list(self._late), [list(grad_bucket.present) for grad_bucket in self.buckets], observations)
 
     def needs_other_reports(self) -> bool:
         """Whether other ranks' reports could change this one. They cannot if no gradient can be late or missing."""
         return self._allows_late or any(
-            not present and (parameter.requires_grad or gradients.unreduced)
-            for gradients in self.buckets
-            if not all(gradients.present)
-            for parameter, present in zip(gradients.parameters, gradients.present, strict=True)
+            not present and (parameter.requires_grad or grad_bucket.unreduced)
+            for grad_bucket in self.buckets
+            if not all(grad_bucket.present)
+            for parameter, present in zip(grad_bucket.parameters, grad_bucket.present, strict=True)
         )
 
     @torch.no_grad()
     def abort(self) -> None:
         """Drop the pass's gradients. Users zero theirs after a failed pass, but cannot reach those that we hold."""
         self._schedule.abort()
-        for gradients in self.buckets:
-            if gradients.bucket.key in gradients.collectives.expected:  # a posted receive cannot be cancelled
-                self.comm.in_flight.add(gradients.reduce())
+        for grad_bucket in self.buckets:
+            if grad_bucket.bucket.key in grad_bucket.collectives.expected:  # a posted receive cannot be cancelled
+                self.comm.in_flight.add(grad_bucket.reduce())
         self.comm.in_flight.drain()
-        for gradients in self.buckets:
-            gradients.abandon()
+        for grad_bucket in self.buckets:
+            grad_bucket.abandon()
 
 
 class Schedule:
@@ -223,7 +223,7 @@ class Schedule:
 
     Attributes:
         is_fixed: The pass has other collectives too, so each bucket goes at a fixed place between those, complete or
-            not. A gradient that misses its place is reduced in a second round at the end.
+            not. A gradient that misses its place is reduced again at the end.
     """
 
     is_fixed = False
@@ -276,8 +276,8 @@ class ExchangeSchedule(Schedule):
     is_fixed = True
 
     def start(self, reducer: Reducer) -> None:
-        def place_of(gradients: GradBucket) -> int:
-            infos = (reducer.infos[entry.key] for entry in gradients.bucket.entries)
+        def place_of(grad_bucket: GradBucket) -> int:
+            infos = (reducer.infos[entry.key] for entry in grad_bucket.bucket.entries)
             return max((info.exchanges for info in infos if info.parameter.requires_grad), default=0)
 
         self._places = list(accumulate(map(place_of, reducer.buckets), max))  # by bucket: exchanges before it

@@ -35,20 +35,20 @@ class ShardStatus:
 
 
 class GradientShard:
-    """This rank's state of one gradient, whose full value is all ranks' `param_shard` plus this rank's `local`.
+    """This rank's state of one gradient, whose full value is all ranks' `average` plus this rank's `local`.
 
     It never refers to the parameter: the garbage collector cannot see a cycle that runs through `p.grad`.
     """
 
-    __slots__ = ("clamped", "layout", "local", "name", "norm", "param_shard", "status", "zeroed")
+    __slots__ = ("average", "clamped", "layout", "local", "name", "norm", "status", "zeroed")
 
     def __init__(
-        self, name: str, layout: TensorLayout, param_shard: Tensor | None, norm: Tensor, status: ShardStatus
+        self, name: str, layout: TensorLayout, average: Tensor | None, norm: Tensor, status: ShardStatus
     ) -> None:
         self.name = name
         self.layout = layout
         self.status = status
-        self.param_shard = param_shard
+        self.average = average
         self.norm = norm  # of the full gradient
         self.local: Tensor | None = None  # a full-size gradient that has not been reduced yet
         self.clamped = self.zeroed = False
@@ -144,7 +144,7 @@ def _held(gradients: Sequence[Tensor]) -> list[Tensor]:
     shards = _shards(gradients)
     return [
         *(gradient for gradient in gradients if not isinstance(gradient, ShardedGrad)),
-        *(shard.param_shard for shard in shards if shard.param_shard is not None),
+        *(shard.average for shard in shards if shard.average is not None),
         *(shard.local for shard in shards if shard.local is not None),
     ]
 

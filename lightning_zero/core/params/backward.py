@@ -35,16 +35,18 @@ class UnshardSchedule(Schedule):
     @override
     def sort(self, buckets: Sequence[GradBucket]) -> Sequence[GradBucket]:
         by_unit: dict[int, list[int]] = {}
-        for gradients in buckets:
-            if (unit := gradients.bucket.unit) is not None:
-                by_unit.setdefault(unit, []).append(gradients.bucket.key)
+        for grad_bucket in buckets:
+            if (unit := grad_bucket.bucket.unit) is not None:
+                by_unit.setdefault(unit, []).append(grad_bucket.bucket.key)
         self._key = "backward", digest((self._forward, by_unit))
         self._order = self._prefetcher.orders.get(self._key) or guess_backward(self._forward, by_unit)
         places = {bucket: count for count, bucket in self._order.due}
         is_unordered = self._manager.has_backward_collectives and not self._order.gathers
         end = NEVER if is_unordered else len(self._order.gathers) + 1
-        ordered = sorted(buckets, key=lambda gradients: places.get(gradients.bucket.key, end))
-        self._places = [places.get(gradients.bucket.key, end) for gradients in ordered]  # how many all-gathers before
+        ordered = sorted(buckets, key=lambda grad_bucket: places.get(grad_bucket.bucket.key, end))
+        self._places = [
+            places.get(grad_bucket.bucket.key, end) for grad_bucket in ordered
+        ]  # how many all-gathers before
         return ordered
 
     @override
@@ -83,18 +85,18 @@ class UnshardSchedule(Schedule):
 
     # `BucketReductions`, which the prefetcher calls
 
-    def reduce_due(self, gathers: int) -> None:
-        self._reducer.reduce_first(bisect_right(self._places, gathers))
+    def reduce_due(self, gather_count: int) -> None:
+        self._reducer.reduce_first(bisect_right(self._places, gather_count))
 
-    def allow(self, gathers: int) -> None:
-        count = bisect_right(self._places, gathers)
+    def allow(self, gather_count: int) -> None:
+        count = bisect_right(self._places, gather_count)
         self._reducer.rewind(count)
         # A bucket that was reduced early could come before an expert layer's exchange on some ranks only.
         self._reducer.allowed = 0 if self._manager.has_backward_collectives else count
 
     def observed(self) -> tuple[tuple[int, int], ...]:
         seen = zip(self._last_arrival, self._reducer.buckets, strict=True)
-        return tuple(sorted((count, gradients.bucket.key) for count, gradients in seen if count != NEVER))
+        return tuple(sorted((count, grad_bucket.bucket.key) for count, grad_bucket in seen if count != NEVER))
 
 
 def _agree_on_forward(manager: ParamManager) -> ForwardRecord:

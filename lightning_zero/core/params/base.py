@@ -36,7 +36,7 @@ class Parameters:
     def apply_layout(self, layout: Sequence[Bucket]) -> None:
         """Move the values into these buckets. Every rank calls it."""
 
-    def unshard(self, parameters: Iterable[Tensor]) -> AbstractContextManager[None]:
+    def pinned(self, parameters: Iterable[Tensor]) -> AbstractContextManager[None]:
         """A context in which these parameters are full."""
         return nullcontext()
 

@@ -27,7 +27,7 @@ def summon_full_params(owner: ShardedParameters, parameters: Iterable[Tensor]) -
     with ExitStack() as pins:
         pins.callback(manager.reshard)
         for unit in units:
-            copies = unit.unshard().wait()
+            copies = unit.start_all_gather().wait()
             if unit.copies is None:
                 manager.install(unit, copies)
             unit.pin()
@@ -73,8 +73,8 @@ def gather_state_dict(model: nn.Module, keep: bool, patient: bool, copy: bool = 
     for manager in (owner.manager for owner in owners):
         if units := manager.units_of(state.values()):
             _barrier_on(manager, "gathering the model's state", units, patient)
-        for full in (full for unit in units for full in unit.unshard().wait()):
-            for parameter, view in zip(full.bucket_shard.parameters, full.views, strict=True):
+        for unsharded in (each for unit in units for each in unit.start_all_gather().wait()):
+            for parameter, view in zip(unsharded.bucket_shard.parameters, unsharded.views, strict=True):
                 collect(parameter, view)
     parts = {id(value): (value, split) for value in state.values() if (split := split_of(value))}
     for number, (part, split) in enumerate(parts[key] for key in list(parts) if key not in full_tensors):

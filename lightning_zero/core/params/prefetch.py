@@ -36,7 +36,7 @@ class ForwardRecord(NamedTuple):
     """What the forward passes did, from which the backward pass's execution order is guessed."""
 
     visits: Sequence[int]  # a unit's number where it was entered, and again where it was left
-    gathered: Sequence[int]  # the units that are still unsharded
+    unsharded: Sequence[int]  # the units that are still unsharded
 
 
 class ExecutionOrderCache:
@@ -63,7 +63,7 @@ def guess_backward(forward: ForwardRecord, buckets: Mapping[int, Sequence[int]])
     gathers: list[int] = []
     complete: dict[int, int] = {}
     for unit in reversed(forward.visits):
-        if gathers[-1:] != [unit] and (gathers or unit not in forward.gathered):
+        if gathers[-1:] != [unit] and (gathers or unit not in forward.unsharded):
             gathers.append(unit)
         complete[unit] = len(gathers)
     due = sorted((count, key) for unit, count in complete.items() for key in buckets.get(unit, ()))
@@ -80,10 +80,10 @@ _UNSHARD = 2 << 32
 class BucketReductions(Protocol):
     """The reductions of a backward pass, which run at fixed places between the all-gathers."""
 
-    def reduce_due(self, gathers: int) -> None:
+    def reduce_due(self, gather_count: int) -> None:
         """Reduce every bucket that should be complete after this many all-gathers."""
 
-    def allow(self, gathers: int) -> None:
+    def allow(self, gather_count: int) -> None:
         """Let the buckets due by then be reduced as soon as they are complete. Later ones count as not reduced."""
 
     def observed(self) -> tuple[tuple[int, int], ...]: ...
@@ -166,7 +166,7 @@ class Phase:
 
     def prefetch(self, place: int) -> None:
         if place < len(self._gathers) and place not in self._in_flight:
-            self._in_flight[place] = self._units[self._gathers[place]].unshard()
+            self._in_flight[place] = self._units[self._gathers[place]].start_all_gather()
 
     def _step(self) -> list[UnshardedBucket]:
         place = self._next
@@ -235,7 +235,7 @@ class Prefetcher:
             if phase is not None and phase.is_common and result.is_unanimous and phase.resume_at(unit):
                 copies = phase.take(unit)
             else:
-                copies = self._units[result.granted - _UNSHARD].unshard().wait()
+                copies = self._units[result.granted - _UNSHARD].start_all_gather().wait()
                 copies = copies if result.granted == request else None
         if phase is not None:
             phase.needed.append(unit.number)
@@ -264,7 +264,7 @@ class Prefetcher:
     def _round(self, request: int, value: int, what: str, limit: timedelta | None) -> RoundResult:
         result = self._all_reduce(request, value, what, limit)
         if result.granted >= _UNSHARD:
-            self._units[result.granted - _UNSHARD].unshard().wait()
+            self._units[result.granted - _UNSHARD].start_all_gather().wait()
         return result
 
     def _all_reduce(self, request: int, value: int, what: str, limit: timedelta | None) -> RoundResult:

@@ -79,7 +79,7 @@ class ShardedParameters(Parameters):
         _relayout(self, layout, self._infos, self.manager.comm.device)
 
     @override
-    def unshard(self, parameters: Iterable[Tensor]) -> AbstractContextManager[None]:
+    def pinned(self, parameters: Iterable[Tensor]) -> AbstractContextManager[None]:
         return self.manager.pinned(self.manager.units_of(parameters))
 
     @override
@@ -182,7 +182,7 @@ def _move(
     pins = unit.pins
     full_tensors: dict[int, Tensor | float] = {
         entry.key: view
-        for copy in unit.unshard().wait()
+        for copy in unit.start_all_gather().wait()
         for entry, view in zip(copy.bucket_shard.bucket.entries, copy.views, strict=True)
     }
     staying = {entry.key for bucket in buckets for entry in bucket.entries}
@@ -207,7 +207,7 @@ def _move(
     unit.pins = 0
     unit.hold(bucket_shards)
     if pins:
-        manager.install(unit, unit.unshard().wait())
+        manager.install(unit, unit.start_all_gather().wait())
         for _ in range(pins):
             unit.pin()
 

@@ -186,7 +186,7 @@ class Unit:
 
     @torch.inference_mode(False)
     @torch.no_grad()
-    def unshard(self) -> UnshardHandle:
+    def start_all_gather(self) -> UnshardHandle:
         """Start the unit's all-gathers. Every rank must call it."""
         self.write_back()
         copies = [UnshardedBucket(bucket_shard, self._pool) for bucket_shard in self.bucket_shards]

@@ -192,7 +192,7 @@ class ExpertSchedule:
         limit = self._timeouts.for_forward(trains=False) if call.layer else None
         while chosen := sharded.all_reduce_max(_EXPERT_PASS, call.layer, limit):
             layer = self._layers[chosen]
-            with sharded.unshard(layer.experts.parameters()):
+            with sharded.pinned(layer.experts.parameters()):
                 sharded.all_reduce_max(_EXPERT_PASS)
                 own = (call, numbers) if chosen == call.layer else (self.call(Pass.NONE), None)
                 exchange = self._next(*own, may_serve=True)
