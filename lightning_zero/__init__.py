@@ -8,6 +8,7 @@ from lightning_zero._version import __version__
 from lightning_zero.algorithms.qadam import QAdamOptimizer
 from lightning_zero.api import full_state_dict, gathered, no_sync, parallelize, shard
 from lightning_zero.comm.mesh import Topology
+from lightning_zero.core.params import meta_loading as _meta_loading
 from lightning_zero.core.placement import placement
 from lightning_zero.strategies.for_pytorch_lightning import BaguaStrategy, MoEStrategy, ZeroStrategy
 
@@ -28,6 +29,7 @@ __all__ = [
 ]
 
 _moved.register_old_modules()
+_meta_loading.remember_loads_into_meta()
 
 with _contextlib.suppress(ImportError):  # the `lightning` package is optional
     _importlib.import_module("lightning_zero.pytorch")

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
 
@@ -63,12 +64,21 @@ def allow_foreach(cls: type[Any]) -> None:
         _foreach_types.append(cls)
 
 
+def aliased_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """Return the arguments that an aten operator writes to, or returns a view of."""
+    declared = operator._schema.arguments
+    given = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
+    return flatten([given.get(argument.name) for argument in declared if argument.alias_info is not None])
+
+
 # Autograd
 
 _current_graph_task_id = TRAINING.needs("torch:_C._current_graph_task_id")
 _current_autograd_node = TRAINING.needs("torch:_C._current_autograd_node")
 _queue_callback = TRAINING.needs("torch.autograd:Variable._execution_engine.queue_callback")
+_will_engine_execute_node = TRAINING.needs("torch:_C._will_engine_execute_node")
 TRAINING.needs("torch:Tensor._version")
+TRAINING.needs("torch:Tensor._post_accumulate_grad_hooks")
 
 
 def in_backward() -> bool:
@@ -78,6 +88,18 @@ def in_backward() -> bool:
 def running_node() -> Any:
     """Return the autograd node that this thread is executing, or None."""
     return _current_autograd_node()
+
+
+def will_execute(node: Any) -> bool:
+    """Whether the running backward pass runs this node. For the leaves of `torch.autograd.grad`, torch raises."""
+    try:
+        return _will_engine_execute_node(node)
+    except RuntimeError:
+        return False
+
+
+def has_accumulation_hooks(parameter: Tensor) -> bool:
+    return bool(parameter._post_accumulate_grad_hooks)
 
 
 def call_after_backward(callback: Callable[[], None]) -> None:
@@ -155,6 +177,7 @@ TRAINING.needs("torch.distributed.distributed_c10d:_world.pg_map")
 TRAINING.needs("torch.distributed:ProcessGroup._get_backend")
 TRAINING.needs("torch:_C._distributed_c10d.Backend._get_sequence_number_for_group")
 TRAINING.needs("torch:_C._distributed_c10d.Backend.Options._timeout")
+_GlooOptions = SPLITTING.needs("torch.distributed:ProcessGroupGloo._Options")
 
 
 def backend_name(group: dist.ProcessGroup, device: torch.device) -> str:
@@ -169,11 +192,34 @@ def process_groups() -> list[dist.ProcessGroup]:
     return list(dist.distributed_c10d._world.pg_map)
 
 
-def nccl_collectives(group: dist.ProcessGroup, device: torch.device) -> int:
-    """Return how many collectives NCCL has started on the group, or 0 for any other backend."""
-    if backend_name(group, device) != "nccl":
+def collectives_started(group: dist.ProcessGroup, device: torch.device, backend: str) -> int:
+    """Return the backend's own count for the group, or 0 if another backend serves it. Gloo's includes sends."""
+    if backend_name(group, device) != backend:
         return 0
     return group._get_backend(device)._get_sequence_number_for_group()  # type: ignore[attr-defined]
+
+
+def abort_all_groups(device: torch.device) -> None:
+    """Abort every communicator in one NCCL group call, since one abort alone can block behind another communicator.
+
+    torch's `_abort_process_group` does the same, but also forgets the world, which exception hooks still ask about.
+    """
+    groups = sorted(process_groups(), key=lambda group: group.group_name, reverse=True)  # one order on all ranks
+    backend = groups[-1]._get_backend(device)
+    getattr(backend, "_group_start", lambda: None)()
+    for group in groups:
+        group.abort()
+    getattr(backend, "_group_end", lambda: None)()
+
+
+def new_gloo_group(store: dist.Store, rank: int, size: int, timeout: timedelta, address: str | None) -> Any:
+    """Connect a gloo group that torch does not list, on the interface with this address, or on gloo's own choice."""
+    if address is None:
+        return dist.ProcessGroupGloo(store, rank, size, timeout)
+    options = _GlooOptions()
+    options._devices = [dist.ProcessGroupGloo.create_device(hostname=address)]
+    options._timeout = timeout
+    return dist.ProcessGroupGloo(store, rank, size, options)
 
 
 def group_timeout(group: dist.ProcessGroup, device: torch.device) -> timedelta:
@@ -193,13 +239,6 @@ def reduce_scatter(output: Tensor, source: Tensor, group: dist.ProcessGroup) -> 
 def all_gather(output: Tensor, source: Tensor, group: dist.ProcessGroup) -> Any:
     function = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # renamed in torch 2.13
     return function(output, source, group=group, async_op=True)
-
-
-def all_reduce_max(values: Tensor, group: dist.ProcessGroup, timeout: timedelta) -> Any:
-    options = dist.AllreduceOptions()
-    options.reduceOp = dist.ReduceOp.MAX  # type: ignore[assignment]
-    options.timeout = timeout
-    return group.allreduce([values], options)
 
 
 # Parameters that tensor or expert parallelism splits
@@ -224,6 +263,23 @@ def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
 
 def hook_state_dict(module: nn.Module, hook: Callable[..., None]) -> Any:
     return module._register_state_dict_hook(hook)
+
+
+_load_from_state_dict = TRAINING.needs("torch.nn:Module._load_from_state_dict")
+
+
+def after_each_module_loads(hook: Callable[[nn.Module, Any, str], None]) -> None:
+    """Call `hook(module, state, prefix)` whenever any module has loaded its own tensors. torch has no such hook."""
+
+    if isinstance(_load_from_state_dict, Missing):  # this runs on import
+        return
+
+    @functools.wraps(_load_from_state_dict)
+    def load(module: nn.Module, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+        _load_from_state_dict(module, state_dict, prefix, *args, **kwargs)
+        hook(module, state_dict, prefix)
+
+    nn.Module._load_from_state_dict = load  # type: ignore[assignment]
 
 
 # Sharded parameters
@@ -275,3 +331,69 @@ def cast_source(tensor: Tensor) -> Tensor | None:
     if node is None or node.name() != "ToCopyBackward0":
         return None
     return getattr(node.next_functions[0][0], "variable", None)
+
+
+# A dispatch key for the data of sharded parameters, so that C++ code that uses one comes back to Python too. torch
+# reserves this key for tensors whose values are made on demand, and uses it for nothing itself.
+
+_KEY = "DeferredInit"
+_parse_dispatch_key = STAGE_3.needs("torch:_C._parse_dispatch_key")
+_DispatchKeySet = STAGE_3.needs("torch:_C.DispatchKeySet")
+_ExcludeDispatchKeyGuard = STAGE_3.needs("torch:_C._ExcludeDispatchKeyGuard")
+_DisableTorchDispatch = STAGE_3.needs("torch:_C._DisableTorchDispatch")
+_libraries: list[torch.library.Library] = []  # a registration lasts as long as its library
+
+
+class _KeyCarrier(Tensor):
+    """Only the constructor of a wrapper subclass takes extra dispatch keys."""
+
+    __torch_function__ = disabled_torch_function
+
+    @classmethod
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+        return NotImplemented
+
+
+def intercept_operators(handler: Callable[..., Any], exempt: Sequence[str]) -> None:
+    """Have `handler(operator, *args, **kwargs)` run each operator, except these, on an `intercepted` tensor."""
+    if not _libraries:
+        _libraries.extend(torch.library.Library(namespace, "IMPL") for namespace in ("_", "aten"))
+        _libraries[0].fallback(handler, _KEY)
+        for name in ("_has_compatible_shallow_copy_type", *exempt):
+            _libraries[1].impl(name, torch.library.fallthrough_kernel, _KEY)
+
+
+def intercepted(value: Tensor, shape: Sequence[int]) -> Tensor:
+    """Expand one value to a tensor with the dispatch key. `p.data = ...` gives `p` the key, or takes it away."""
+    keys = _DispatchKeySet(_parse_dispatch_key(_KEY))
+    carrier = _make_wrapper_subclass(_KeyCarrier, (), dtype=value.dtype, device=value.device, _extra_dispatch_keys=keys)
+    with _DisableTorchDispatch(), _ExcludeDispatchKeyGuard(keys):
+        carrier.set_(value.untyped_storage(), 0, shape, [0] * len(shape))
+        plain = value.new_empty(0)
+        plain.data = carrier
+    return plain
+
+
+def without_interception() -> AbstractContextManager[object]:
+    return _ExcludeDispatchKeyGuard(_DispatchKeySet(_parse_dispatch_key(_KEY))) if _libraries else _NOTHING
+
+
+# Transforms that must not see our own operators
+
+_current_dispatch_mode = TRAINING.needs("torch.utils._python_dispatch:_get_current_dispatch_mode")
+_pop_mode_temporarily = TRAINING.needs("torch.utils._python_dispatch:_pop_mode_temporarily")
+_functorch_is_active = TRAINING.needs("torch:_C._are_functorch_transforms_active")
+_without_functorch = TRAINING.needs("torch._functorch.pyfunctorch:temporarily_clear_interpreter_stack")
+_NOTHING = nullcontext()
+
+
+def hidden_from_transforms() -> AbstractContextManager[object]:
+    """A context for communication in the middle of a forward pass.
+
+    Selective activation checkpointing expects a recomputation to repeat the same operators, and `torch.func` would wrap
+    the tensors that we allocate.
+    """
+    if _functorch_is_active():
+        return _without_functorch()
+    is_selective = type(_current_dispatch_mode()).__module__ == "torch.utils.checkpoint"
+    return _pop_mode_temporarily() if is_selective else _NOTHING

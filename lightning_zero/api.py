@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from lightning_zero import _private_torch
 from lightning_zero.comm.mesh import Topology
 from lightning_zero.comm.support import check_device, check_distributed
-from lightning_zero.comm.sync.timeouts import RANK_TIMEOUT
+from lightning_zero.comm.sync.consensus import on_any_rank
 from lightning_zero.core.engine import BufferHook, engines
 from lightning_zero.core.grads.plan import GradientAccess
 from lightning_zero.core.model_parallel import model_parallels_of, unsplit
@@ -25,6 +25,7 @@ from lightning_zero.core.optim.masters import hint_at_masters
 from lightning_zero.core.param_info import synchronized_parameters
 from lightning_zero.core.params.full_params import gather_state_dict, summon_full_params
 from lightning_zero.core.params.init import check_weights
+from lightning_zero.core.params.meta_loading import remember_weights
 from lightning_zero.core.params.sharded import sharded_parameters_of
 from lightning_zero.core.settings import Compression, OptimizerKind, Settings
 from lightning_zero.errors import SetupError
@@ -39,7 +40,7 @@ def parallelize(
     topology: Topology,
     *,
     tensor_parallel_plan: Mapping[str, str] | None = None,
-    rank_timeout: timedelta = RANK_TIMEOUT,
+    rank_timeout: timedelta | None = None,
 ) -> Model:
     """Split a model's layers and experts over the ranks, in place, and return it. Every rank calls it.
 
@@ -52,7 +53,9 @@ def parallelize(
         raise SetupError("This model is split or sharded already. Call parallelize() once, before shard().")
     _require_process_group("parallelize")
     runtime = Runtime(Settings(rank_timeout=rank_timeout))
-    notes = runtime.parallelize(module, topology, tensor_parallel_plan, _device_of(module, None))
+    device = _device_of(module, None)
+    runtime.materialize(module, device)
+    notes = runtime.parallelize(module, topology, tensor_parallel_plan, device)
     if dist.get_rank() == 0:
         for line in notes:
             logging.getLogger("lightning_zero").info(line)
@@ -71,7 +74,7 @@ def shard(
     broadcast_buffers: bool = True,
     master_weights: bool = False,
     units: Sequence[str | type[nn.Module]] | None = None,
-    rank_timeout: timedelta = RANK_TIMEOUT,
+    rank_timeout: timedelta | None = None,
     device: torch.device | str | None = None,
     weights: Mapping[str, Any] | None = None,
     topology: Topology | None = None,
@@ -105,8 +108,13 @@ def shard(
         check_weights(module, weights)
     for each in optimizers:
         _forget_meta_state(each)
+    device = _device_of(module, device)
+    if on_any_rank(weights is None, device) and weights is not None:  # not every rank can read its own shards
+        remember_weights(module, weights)
+        weights = None
     runtime = Runtime(settings)
-    engine = runtime.shard(module, _device_of(module, device), weights)
+    runtime.materialize(module, device)
+    engine = runtime.shard(module, device, weights)
     access = GradientAccess(full=stage == 1 if full_gradients is None else full_gradients, norms=True)
     try:
         runtime.attach_optimizers(optimizers, runtime.classify, access)
@@ -116,6 +124,7 @@ def shard(
     hint_at_masters(optimizers, settings)
     if engine.has_buffers:
         module.register_forward_pre_hook(BufferHook(engine))
+    engine.comm.start_watchdog()
     engines[module] = engine
     return model, optimizer
 
@@ -131,7 +140,7 @@ def no_sync(model: nn.Module) -> AbstractContextManager[None]:
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
     """Return CPU copies of the model's full tensors, under their original names. Every rank calls it."""
     module = _private_torch.uncompiled(model)
-    return gather_state_dict(module, keep=True, patient=False, copy=True)
+    return gather_state_dict(module, keep=True, patient=False, copy=True, call="`full_state_dict()`")
 
 
 @contextmanager

@@ -17,11 +17,15 @@ from torch.utils.hooks import RemovableHandle
 
 from lightning_zero import _private_torch
 from lightning_zero.comm.mesh import Mesh, Topology
+from lightning_zero.core import slice_guard
 from lightning_zero.core.engine import Engine, engines
 from lightning_zero.core.grads.plan import GradientAccess
-from lightning_zero.core.model_parallel import check_loss, model_parallels_of
+from lightning_zero.core.model_parallel import model_parallels_of
 from lightning_zero.core.optim.kinds import classify
+from lightning_zero.core.optim.optimizer import ShardedOptimizer
+from lightning_zero.core.params.meta_loading import take_rank_0s_values
 from lightning_zero.core.settings import OptimizerKind, Settings, check_optimizer_kind
+from lightning_zero.core.slice_checks import check_loss, check_same_loss
 from lightning_zero.errors import SetupError
 from lightning_zero.parallel import plan_model_parallel
 from lightning_zero.parallel.expert.dispatch import schedule_of
@@ -57,8 +61,13 @@ class Runtime:
         self._loss_hook: RemovableHandle | None = None
         self._backward_passes = 0
         self._is_parallel = False
+        self._was_meta = False
 
     # Set-up
+
+    def materialize(self, module: nn.Module, device: torch.device) -> None:
+        """Give a meta model the values that were loaded into it, or that rank 0 has. Call it before all else."""
+        self._was_meta |= take_rank_0s_values(module, device)
 
     def parallelize(
         self, module: nn.Module, topology: Topology, tensor_plan: Mapping[str, str] | None, device: torch.device
@@ -71,6 +80,7 @@ class Runtime:
         for each in earlier:
             each.undo()
         model_parallel = plan_model_parallel(module, Mesh.of(topology), tensor_plan, self.settings.rank_timeout)
+        model_parallel.built_sharded |= self._was_meta
         model_parallel.apply(device)
         return model_parallel.notes
 
@@ -88,6 +98,8 @@ class Runtime:
         topology = topology_of(module)
         mesh = Mesh.of(topology, self.settings.shard_size)
         self.engine = engines.get(module) or self._build_engine(module, mesh, device, weights)
+        self.engine.parameters.built_sharded |= self._was_meta and self.engine.parameters.is_sharded
+        self._was_meta = False
         self.experts = schedule_of(module)
         self._is_parallel = topology != Topology()
         self._backward_passes = 0
@@ -117,13 +129,15 @@ class Runtime:
         Return the `example` input of the group's first rank.
         """
         self._input_sync = InputSync(mesh, sampler_hint)
-        return copy_first_ranks_randomness(mesh.tensor.connect(device), example)
+        mesh.tensor.connect(device).connect_on_cpu()
+        return copy_first_ranks_randomness(mesh.tensor, example)
 
     # Steps
 
     @contextmanager
     def step(self, name: str, batch: Any, trains: bool, epoch: int, loader: Hashable) -> Iterator[None]:
         """Wrap one training or evaluation step. `loader` tells a step's data loader from the others."""
+        slice_guard.stop()
         with ExitStack() as contexts:
             if self._input_sync is not None:
                 self._input_sync.begin_epoch(epoch)
@@ -133,6 +147,8 @@ class Runtime:
             if self.experts is not None:
                 contexts.enter_context(self.experts.in_step(trains))
             yield
+        if self.engine is not None and not trains:
+            self.engine.guard_slices()
 
     def begin_backward(self, loss: Tensor) -> None:
         """Mark the coming backward pass of `loss` as part of training, so that its gradients are reduced."""
@@ -142,6 +158,8 @@ class Runtime:
         # The check walks the entire graph, so it runs only in passes 1, 2, 4, 8 and so on.
         if self._is_parallel and self._backward_passes.bit_count() == 1 and (module := engine.module()) is not None:
             check_loss(loss, module)
+            for model_parallel in model_parallels_of(module.parameters()):
+                check_same_loss(loss, module, model_parallel.mesh.tensor)
         self.end_backward()
         engine.listening = True
         if loss.requires_grad:
@@ -154,6 +172,14 @@ class Runtime:
             self._loss_hook = None
         if self.engine is not None:
             self.engine.listening = False
+
+    @contextmanager
+    def optimizer_step(self, optimizer: Optimizer) -> Iterator[None]:
+        """Wrap a step that may run a closure."""
+        before = self._backward_passes
+        yield
+        if self.engine is not None and self._backward_passes > before and not isinstance(optimizer, ShardedOptimizer):
+            self.engine.end_unsharded_step()
 
     def barrier(self, what: str, evaluates: bool) -> None:
         """Call this before a collective that is not ours, since other ranks may still need this rank's shards.

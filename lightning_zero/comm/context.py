@@ -14,7 +14,8 @@ from lightning_zero.comm.gloo import GlooCollectives
 from lightning_zero.comm.mesh import Mesh, Partition
 from lightning_zero.comm.streams import InFlightQueue
 from lightning_zero.comm.sync.barrier import MonitoredBarrier
-from lightning_zero.comm.sync.consensus import AllReduceMax, DesyncCheck, TimedAllReduce
+from lightning_zero.comm.sync.consensus import AllReduceMax, DesyncCheck, TimedAllReduce, fresh_name
+from lightning_zero.comm.sync.watchdog import watch_plain_loop
 
 
 class CommContext:
@@ -32,14 +33,16 @@ class CommContext:
         self.rank = self.collectives.rank
         self.size = self.collectives.size
         self.in_flight = InFlightQueue(self.collectives.max_in_flight)
-        self.desync_check = DesyncCheck(self.group, device)
         self._timed_all_reduce: TimedAllReduce | None = None
         self._holder: weakref.ref[object] | None = None
         self._barrier = MonitoredBarrier(self.group, device, self.timeout)
+        self.desync_check = DesyncCheck(self.group, device, self._barrier.sync_point("announcements"))
         self._subgroups: dict[Partition, Collectives] = {}
 
     @classmethod
-    def lease(cls, holder: object, mesh: Mesh, device: torch.device) -> CommContext:
+    def lease(
+        cls, holder: object, mesh: Mesh, device: torch.device, rank_timeout: timedelta | None = None
+    ) -> CommContext:
         """Return a context that is free on every rank. It is held until `release()` or until `holder` is collected."""
         pool: list[CommContext] = mesh.group_cache.contexts
         taken = AllReduceMax([not comm._is_free(device) for comm in pool], device, mesh.group).read() if pool else []
@@ -47,13 +50,14 @@ class CommContext:
             pool.append(cls(mesh, device))
         comm = pool[[*taken, 0].index(0)]
         comm.mesh = mesh
+        comm._barrier.rank_timeout = rank_timeout
         comm._holder = weakref.ref(holder)
         return comm
 
     def timed_all_reduce(self) -> TimedAllReduce:
         """The first call creates a process group, so all ranks must make it together."""
         if self._timed_all_reduce is None:
-            self._timed_all_reduce = TimedAllReduce(self._barrier.name, self.device, self.timeout)
+            self._timed_all_reduce = TimedAllReduce(self._barrier.sync_point("rounds"), self.device)
         return self._timed_all_reduce
 
     def collectives_among(self, partition: Partition | None) -> Collectives:
@@ -70,6 +74,11 @@ class CommContext:
 
     def release(self) -> None:
         self._holder = None
+
+    def start_watchdog(self) -> None:
+        """For a plain loop, which has no Trainer run to start one. Every rank calls it."""
+        if self._barrier.has_others:
+            watch_plain_loop(fresh_name(self.device, self.group), self.timeout.total_seconds(), self.device)
 
     def _is_free(self, device: torch.device) -> bool:
         # Collectives that an exception left in flight would be matched with those of the next holder.

@@ -1,7 +1,9 @@
 """How ranks that all run on this machine find each other, and how several of them share one GPU."""
 
+import os
 import socket
 import sys
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -26,6 +28,13 @@ def free_port() -> int:
     with socket.socket() as probe:
         probe.bind((LOOPBACK, 0))
         return probe.getsockname()[1]
+
+
+def network_identity() -> tuple[str, ...]:
+    """A value that is equal for processes with one loopback interface. Containers may share a host name without it."""
+    if sys.platform != "linux":
+        return (socket.gethostname(),)
+    return socket.gethostname(), Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/net")
 
 
 def has_nccl() -> bool:

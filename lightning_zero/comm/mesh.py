@@ -6,6 +6,7 @@ The collectives that a model's layers run along an axis are here too.
 
 from __future__ import annotations
 
+import os
 import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -18,8 +19,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_zero import _private_torch
+from lightning_zero.comm.loopback import LOOPBACK, network_identity
 from lightning_zero.comm.sync.barrier import MonitoredBarrier
-from lightning_zero.comm.sync.consensus import is_fake_backend
+from lightning_zero.comm.sync.consensus import fail_together, is_fake_backend, same_everywhere
+from lightning_zero.comm.sync.waiting import SyncPoint
 from lightning_zero.errors import SetupError
 
 
@@ -63,7 +66,15 @@ class Partition:
 
     def new_group(self, timeout: timedelta) -> dist.ProcessGroup:
         """Create a process group for each group, and return this rank's. Every rank calls it."""
-        return dist.new_subgroups_by_enumeration([list(group) for group in self.groups], timeout)[0]
+        world = _job_group()
+        bound = world.bound_device_id
+        # With a bound device, torch splits the world's communicator by a method that only NCCL has.
+        if bound is not None and _private_torch.backend_name(world, bound) == "gloo":
+            world.bound_device_id = None
+        try:
+            return dist.new_subgroups_by_enumeration([list(group) for group in self.groups], timeout)[0]
+        finally:
+            world.bound_device_id = bound
 
     @cached_property
     def _positions(self) -> dict[int, tuple[int, int]]:
@@ -76,7 +87,8 @@ class AxisGroups:
 
     group: dist.ProcessGroup
     barrier: MonitoredBarrier
-    cpu_group: Any = None  # a gloo group of the same ranks, made on first use
+    sync_point: SyncPoint
+    cpu_group: Any = None  # a gloo group of the same ranks, if `connect_on_cpu` has made one
 
 
 @dataclass
@@ -132,6 +144,7 @@ class MeshAxis:
 
     group: dist.ProcessGroup
     barrier: MonitoredBarrier
+    sync_point: SyncPoint
     device: torch.device
 
     def __init__(self, partition: Partition, rank: int) -> None:
@@ -145,30 +158,40 @@ class MeshAxis:
         if (self.partition, device) not in known:
             timeout = _private_torch.group_timeout(_job_group(), device)
             group = self.partition.new_group(timeout)
-            known[self.partition, device] = AxisGroups(group, MonitoredBarrier(group, device, timeout))
+            barrier = MonitoredBarrier(group, device, timeout)
+            known[self.partition, device] = AxisGroups(group, barrier, barrier.sync_point("layers"))
         self._groups = known[self.partition, device]
         self.group = self._groups.group
         self.barrier = self._groups.barrier
+        self.sync_point = self._groups.sync_point
         self.device = device
         return self
 
-    def all_gather_on_cpu(self, message: Tensor, limit: timedelta | None) -> list[Tensor]:
-        """All-gather small CPU tensors of one size, and raise RuntimeError after `limit`.
+    def connect_on_cpu(self) -> None:
+        """Create the gloo group for `all_gather_on_cpu`, unless it exists. Every rank of the mesh calls it."""
+        if self._groups.cpu_group is not None or is_fake_backend():
+            return
+        # Gloo picks an interface by the host's name, which may not resolve in a job that otherwise uses only NCCL.
+        is_local = same_everywhere(network_identity(), self.device, self.group)
+        address = LOOPBACK if is_local and "GLOO_SOCKET_IFNAME" not in os.environ else None
+        store = dist.PrefixStore(f"{self.barrier.name}/hosts", _private_torch.default_store())
+        with fail_together(_no_gloo, self.device):
+            group = _private_torch.new_gloo_group(store, self.rank, self.size, self.sync_point.timeout, address)
+        self._groups.cpu_group = group
+
+    def all_gather_on_cpu(
+        self, message: Tensor, what: str, limit: timedelta | None, explain: Callable[[str], str]
+    ) -> list[Tensor]:
+        """All-gather small CPU tensors of one size. The other arguments are those of `SyncPoint.wait_for`.
 
         They go over a gloo group, so they never wait for the work that is queued on the device.
         """
         if is_fake_backend():
             return [message] * self.size
-        limit = limit or _private_torch.group_timeout(self.group, self.device)
-        if self._groups.cpu_group is None:
-            store = dist.PrefixStore(f"{self.barrier.name}/hosts", _private_torch.default_store())
-            self._groups.cpu_group = dist.ProcessGroupGloo(store, self.rank, self.size, limit)
         group = self._groups.cpu_group
-        peers = [rank for rank in range(self.size) if rank != self.rank]
-        messages = [message if rank == self.rank else torch.empty_like(message) for rank in range(self.size)]
-        receives = [group.recv([messages[peer]], peer, 0) for peer in peers]
-        for work in receives + [group.send([message], peer, 0) for peer in peers]:
-            work.wait(limit)
+        messages = [torch.empty_like(message) for _ in range(self.size)]
+        self.sync_point.enter(self.group)
+        self.sync_point.wait_for(group.allgather([messages], [message]), group, None, what, limit, explain)
         return messages
 
     def __deepcopy__(self, memo: Any) -> MeshAxis:
@@ -179,6 +202,13 @@ class MeshAxis:
             "A model that is split over ranks cannot be pickled. Save `lightning_zero.full_state_dict(model)`, or "
             "pickle it inside `lightning_zero.gathered(model)`."
         )
+
+
+def _no_gloo(error: Exception) -> str:
+    return (
+        f"Tensor parallelism compares batches over gloo, beside NCCL too, and gloo could not connect: {error}\n"
+        "Set `GLOO_SOCKET_IFNAME` to a network interface on which the hosts reach each other."
+    )
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,11 +19,13 @@ from lightning_zero import _private_torch
 from lightning_zero.comm.context import CommContext
 from lightning_zero.comm.mesh import Mesh
 from lightning_zero.comm.sync.consensus import AllReduceMax
-from lightning_zero.core import replicas
+from lightning_zero.core import replicas, slice_guard
+from lightning_zero.core.grads import claims
 from lightning_zero.core.grads.buckets import FullGradBucket, GradBucket, ShardedGradBucket
 from lightning_zero.core.grads.hooks import BackwardPass, BackwardWatcher
 from lightning_zero.core.grads.plan import BucketPlan, GradBucketFactory, GradientAccess
 from lightning_zero.core.grads.reducer import Observation, Reducer
+from lightning_zero.core.grads.users_collectives import UsersCollectives
 from lightning_zero.core.optim.masters import check_masters
 from lightning_zero.core.optim.optimizer import shard_optimizer, unshard_optimizer
 from lightning_zero.core.optim.step import OptimizerShards
@@ -30,7 +33,7 @@ from lightning_zero.core.param_info import ParamInfo, find_new_params, mark_shar
 from lightning_zero.core.params.base import Parameters
 from lightning_zero.core.params.init import has_meta_tensors, initialize, leave_meta_device
 from lightning_zero.core.params.sharded import ShardedParameters
-from lightning_zero.core.placement import placement, split_of
+from lightning_zero.core.placement import placement_of, split_of
 from lightning_zero.core.settings import OptimizerKind, Settings
 
 # The engines that outlive a Trainer run, or that `shard()` made.
@@ -68,8 +71,8 @@ class Engine:
         places = places_model(module, settings)
         replicas.check_replicas(module, mesh, device, settings.broadcast_buffers, anywhere=places)
         self.settings = settings
-        self.comm = CommContext.lease(self, mesh, device)
-        self.plan = BucketPlan(settings, self.comm, make_grad_bucket)
+        self.comm = CommContext.lease(self, mesh, device, settings.rank_timeout)
+        self.plan = BucketPlan(settings, self.comm, make_grad_bucket, self.agree)
         self.optimizers: dict[Optimizer, OptimizerKind] = {}
         self.listening = self.syncing = True
         self.after_reduction: Callable[[], None] = lambda: None
@@ -82,7 +85,9 @@ class Engine:
         self._addresses: list[int] = []
         self._grouping: list[list[int]] | None = None
         self._watcher = BackwardWatcher(self._begin_backward)
+        self._users_collectives = UsersCollectives(module, device, self._watcher.reached)
         self._infos += find_new_params(module, [])
+        self._split_parameters = [info.parameter for info in self._infos if split_of(info.parameter)]
         self.parameters = self._make_parameters(module)
         if places:
             self._place(module, weights)
@@ -92,7 +97,7 @@ class Engine:
         self._watch(self._infos)
 
     def _make_parameters(self, module: nn.Module) -> Parameters:
-        communicates = any(placement(info.parameter)._has_backward_collectives for info in self._infos)
+        communicates = any(placement_of(info.parameter)._has_backward_collectives for info in self._infos)
         if self.settings.stage < 3:
             return Parameters(communicates)
         mark_shared_memory(self._infos)
@@ -117,6 +122,12 @@ class Engine:
             self.refresh()
             with self.parameters.raw_access():
                 yield
+        self.guard_slices()
+
+    def guard_slices(self) -> None:
+        """Check the user's updates of split parameters, until the next pass."""
+        slice_guard.stop()
+        slice_guard.start(self._split_parameters)
 
     def set_masters(self, originals: Mapping[int, Tensor]) -> None:
         """Start the masters from rank 0's float32 weights, by the id of the parameter that was cast from them."""
@@ -124,7 +135,7 @@ class Engine:
             if info.planned and id(info.parameter) in originals:
                 full = originals[id(info.parameter)].to(self.comm.device)
                 has_local_shape = full.shape == info.parameter.shape  # False if it was split after the cast
-                among = placement(info.parameter)._replicas if has_local_shape else None
+                among = placement_of(info.parameter)._replicas if has_local_shape else None
                 replicas.broadcast_from_rank_0([full], self.comm, among)
                 for shards in self._shards.values():
                     shards.set_master(info.parameter, full)
@@ -166,12 +177,33 @@ class Engine:
         """From within backward: take part in this pass even if it reaches no parameter on this rank."""
         self._watcher.enter()
 
+    def agree(self, what: str, value: int = 0) -> bool:
+        """Wait until every rank has come to `what`, and return whether all have passed the same value.
+
+        It pairs with the first collective of a backward pass or a step, so a rank that is there instead gets an error.
+        """
+        if isinstance(self.parameters, ShardedParameters):
+            return self.parameters.manager.barrier(what, value).unanimous
+        check = self.comm.desync_check
+        check.announce(claims.operation(what), claims.may_differ(value))
+        check.wait_for_all(what[0].upper() + what[1:], partial(_explain_absence, what))
+        return check.is_unanimous
+
+    def end_unsharded_step(self) -> None:
+        """An unsharded optimizer may call its closure more often on some ranks, which would hang them. Raise then."""
+        if self.parameters.is_sharded:
+            self.parameters.barrier("the end of an optimizer step")
+        else:
+            self.comm.desync_check.announce(claims.operation("the end of an optimizer step"))
+            self.comm.desync_check.verify_before_blocking()
+
     def broadcast_buffers(self) -> None:
         if self.has_buffers and (module := self.module()) is not None:
             replicas.broadcast_from_rank_0(replicas.synchronized_buffers(module).values(), self.comm)
 
     def release_optimizers(self) -> None:
         """Drop the optimizers and buckets. This must not communicate: it also runs after one rank's exception."""
+        slice_guard.stop()
         self.parameters.reshard()
         for grad_bucket in self.plan.buckets:
             grad_bucket.drop()
@@ -194,6 +226,7 @@ class Engine:
 
     def refresh(self) -> None:
         """Catch up with unfrozen parameters, new groups and replaced data. It is cheap while nothing has changed."""
+        slice_guard.stop()
         self._watcher.settle()
         grouping = [list(map(id, group["params"])) for optimizer in self.optimizers for group in optimizer.param_groups]
         regrouped = grouping != self._grouping or any(info.parameter.requires_grad for info in self._dormant)
@@ -276,7 +309,10 @@ class Engine:
             return self.parameters.local_backward()
         schedule = self.parameters.reduce_schedule()
         self.refresh()
-        return Reducer(self._active_buckets(), self._infos, self.comm, schedule, not self.syncing, self._end_backward)
+        buckets = self._active_buckets()
+        return Reducer(
+            buckets, self._infos, self.comm, schedule, self._users_collectives, not self.syncing, self._end_backward
+        )
 
     def _active_buckets(self) -> list[GradBucket]:
         return [
@@ -291,6 +327,10 @@ class Engine:
             self._replan()
         if self.syncing:
             self.after_reduction()
+
+
+def _explain_absence(what: str, absence: str) -> str:
+    return f"Every rank must come to {what}, but {absence}. Run the same code on every rank."
 
 
 class BufferHook:

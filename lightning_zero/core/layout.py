@@ -217,10 +217,10 @@ def _balance(entries: Iterable[BucketEntry], group_size: int) -> dict[int, int]:
 
 
 def _lay_out(run: list[BucketEntry], owners: dict[int, int], rank: int, group_size: int) -> Bucket:
-    def position(entry: BucketEntry) -> tuple[int, bool, bool, int]:
+    def position(entry: BucketEntry) -> tuple[int, int, bool, int]:
         # Odd sizes go last, so that the rest stay aligned; small ones go together, so that they share a message.
         layout = entry.layout
-        return owners.get(entry.key, 0), layout.numel % ALIGNMENT > 0, layout.nbytes < LARGE_BYTES, entry.key
+        return owners.get(entry.key, 0), -math.gcd(layout.numel, ALIGNMENT), layout.nbytes < LARGE_BYTES, entry.key
 
     entries = tuple(sorted(run, key=position))
     sizes = [0] * group_size

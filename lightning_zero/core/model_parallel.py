@@ -1,16 +1,16 @@
 """Applies tensor and expert parallelism to a model in place, in a way that can be suspended and undone.
 
 A split model still shows full tensors where users expect DDP's: hooks convert them in `state_dict()` and
-`load_state_dict()`, and `unsplit` and `gathered_on_use` swap them in temporarily. `check_loss` catches a loss that uses
-a local slice as if it were the full tensor.
+`load_state_dict()`, and `unsplit` and `gathered_on_use` swap them in temporarily. `slice_checks.py` and
+`slice_guard.py` catch code that uses a local slice as if it were the full tensor.
 """
 
 from __future__ import annotations
 
+import copy
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from contextvars import ContextVar
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any, NamedTuple, NoReturn
@@ -18,17 +18,16 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.autograd.function import BackwardCFunction
 from torch.utils.hooks import RemovableHandle
 
 from lightning_zero import _private_torch
 from lightning_zero.comm.mesh import Mesh, MeshAxis
 from lightning_zero.comm.sync.consensus import same_everywhere
-from lightning_zero.comm.sync.timeouts import RANK_TIMEOUT
+from lightning_zero.core import slice_guard
 from lightning_zero.core.lazy_tensor import drop_pages, local_slice_of
 from lightning_zero.core.placement import PLACEMENT, Placement, Split, split_of
 from lightning_zero.core.replicas import DIFFERENT_WRITES, check_replicas, checksum
-from lightning_zero.core.sharded_param import ShardedParameter, providers
+from lightning_zero.core.sharded_param import ShardedParameter, placeholder, providers
 from lightning_zero.errors import SetupError
 
 _ABSENT = object()
@@ -53,11 +52,12 @@ class ModelParallel:
         built_sharded: The model was on the meta device, so its full weights have never been in memory.
     """
 
-    def __init__(self, model: nn.Module, mesh: Mesh, rank_timeout: timedelta = RANK_TIMEOUT) -> None:
+    def __init__(self, model: nn.Module, mesh: Mesh, rank_timeout: timedelta | None = None) -> None:
         _private_torch.SPLITTING.check()
         self.mesh = mesh
         self.rank_timeout = rank_timeout
         self.notes: list[str] = []
+        self.known_to_user: set[int] = set()  # the ids of the parameters that `placement` was called on
         self.built_sharded = any(parameter.is_meta for parameter in model.parameters())
         self._model = weakref.ref(model)
         self._names = {id(parameter): name for name, parameter in model.named_parameters()}
@@ -147,7 +147,10 @@ class ModelParallel:
         """Create the process groups for `axis`, and return that of this rank's replicas."""
         if axis is None:
             return self.mesh.group
-        return MeshAxis(axis.connect(device).partition.across, self.mesh.rank).connect(device).group
+        axis.connect(device).barrier.rank_timeout = self.rank_timeout
+        if axis is self.mesh.tensor:
+            axis.connect_on_cpu()  # for the check that its ranks have the same batch
+        return MeshAxis(axis.partition.across, self.mesh.rank).connect(device).group
 
     @contextmanager
     def suspended(self, module: nn.Module, full_tensors: dict[int, nn.Parameter]) -> Iterator[None]:
@@ -176,6 +179,7 @@ class ModelParallel:
     @torch.inference_mode(False)
     def undo(self) -> None:
         """Restore the plain model, with the split parameters all-gathered onto the CPU. Every rank must call it."""
+        slice_guard.stop()
         for parameter, placement in self._placements.values():
             if placement._split is not None:
                 _private_torch.reshape_parameter(parameter, placement._split.all_gather(parameter).cpu())
@@ -195,6 +199,7 @@ def model_parallels_of(parameters: Iterable[Tensor]) -> list[ModelParallel]:
 
 
 def split_parameters(module: nn.Module) -> list[tuple[nn.Parameter, Split]]:
+    slice_guard.stop()  # our own code is about to use them
     return [(parameter, split) for parameter in module.parameters() if (split := split_of(parameter))]
 
 
@@ -212,19 +217,6 @@ def _swap_attribute(module: nn.Module | None, name: str, value: object) -> objec
     if value is not _ABSENT:
         attributes[name] = value
     return previous
-
-
-_deferring = ContextVar("deferring", default=False)
-
-
-@contextmanager
-def deferring_gathers() -> Iterator[None]:
-    """Let `state_dict()` list the split parameters themselves, and not communicate."""
-    token = _deferring.set(True)
-    try:
-        yield
-    finally:
-        _deferring.reset(token)
 
 
 def require_all_ranks(split: Split, what: str, patient: bool = False) -> None:
@@ -251,6 +243,7 @@ class _Hook:
     def _split_entries(
         self, module: nn.Module, state: dict[str, Any], prefix: str
     ) -> Iterator[tuple[str, Tensor, Split]]:
+        slice_guard.stop()
         for name, split in self._splits.items():
             parameter = getattr(module, name)
             if isinstance(state.get(prefix + name), Tensor) and parameter.shape != split.full_shape:
@@ -270,11 +263,8 @@ class _GatherHook(_Hook):
         for key, parameter, split in self._split_entries(module, state, prefix):
             if state[key] is parameter or parameter.is_meta:  # `keep_vars`
                 continue
-            if _deferring.get() and split_of(parameter):
-                state[key] = parameter
-            else:
-                require_all_ranks(split, "`state_dict()`")
-                state[key] = split.all_gather(state[key]).to(parameter.device)
+            require_all_ranks(split, "`state_dict()`")
+            state[key] = split.all_gather(state[key]).to(parameter.device)
 
 
 class _SliceHook(_Hook):
@@ -333,6 +323,35 @@ def gathered_on_use(module: nn.Module) -> Iterator[None]:
         gatherer.write_back()
 
 
+def state_dict_with_slices(module: nn.Module) -> dict[str, Any]:
+    """`module.state_dict()`, with each split parameter itself in place of its full value.
+
+    The user's hooks and overrides see full tensors. It communicates only for those that they compute with.
+    """
+    gatherers = [_GatherOnUse(local, split, in_state_dict=True) for local, split in split_parameters(module)]
+    with _replaced(module, {id(each.local): each.full for each in gatherers}):
+        state = module.state_dict()
+    entries = {id(each.full): each.full.detach() if each.is_gathered else each.local for each in gatherers}
+    for key, value in state.items():
+        state[key] = entries.get(id(value), value)
+    return state
+
+
+def unsplit_copy(module: nn.Module) -> nn.Module:
+    """Return a plain deep copy of a sharded or split module, with its parameters on the CPU. Every rank calls it."""
+    if slices := split_parameters(module):
+        require_all_ranks(slices[0][1], "Saving a module", patient=True)
+    full_tensors = {
+        id(p): nn.Parameter(
+            (split.all_gather(p) if (split := split_of(p)) else p.detach()).to("cpu", copy=True), p.requires_grad
+        )
+        for p in module.parameters()
+    }
+    with _replaced(module, full_tensors):
+        memo = {key: full for old, full in full_tensors.items() for key in (old, id(full))}
+        return copy.deepcopy(module, memo)
+
+
 @contextmanager
 def _replaced(module: nn.Module, full_tensors: dict[int, nn.Parameter]) -> Iterator[None]:
     with ExitStack() as stack:
@@ -348,53 +367,41 @@ def _refuse_gradient(_: Tensor) -> NoReturn:
 class _GatherOnUse:
     """Provides the full form of one split parameter, and all-gathers it when its values are first needed."""
 
-    def __init__(self, local: Tensor, split: Split) -> None:
-        self._local = local
+    def __init__(self, local: Tensor, split: Split, in_state_dict: bool = False) -> None:
+        self.local = local
+        self._in_state_dict = in_state_dict
         self._split = split
-        self.full = nn.Parameter(local.new_full((), torch.nan).expand(split.full_shape), local.requires_grad)
+        self.full = nn.Parameter(local.new_empty(0), local.requires_grad)
+        self.full.data = placeholder(local.new_full((), torch.nan), split.full_shape)
         self.full.__class__ = ShardedParameter
         providers[id(self.full)] = self
 
     def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if function in _FILLS and self._split.dim == 0 and self.full.ndim > 2:
+        if self._in_state_dict:
+            if function is Tensor.detach:
+                return self.full
+            require_all_ranks(self._split, "A state-dict hook that computes", patient=True)
+        elif function in _FILLS and self._split.dim == 0 and self.full.ndim > 2:
             self._fill_row_by_row(function, args[1:], {k: v for k, v in kwargs.items() if v is not self.full})
             return self.full
         self.full.__class__ = nn.Parameter
-        self.full.data = self._split.all_gather(self._local)
+        self.full.data = self._split.all_gather(self.local)
+        self.full.requires_grad &= not self._in_state_dict  # it may stand for its own `detach()`
         return function(*args, **kwargs)
 
     def _fill_row_by_row(self, fill: Callable[..., Any], args: Any, kwargs: Any) -> None:
         """Every rank draws every row, so that the values do not depend on the split, and keeps only its own."""
-        local = self._local.new_zeros(self._split.local_shape)
+        local = self.local.new_zeros(self._split.local_shape)
         rows = {start + i: offset + i for start, offset, length in self._split.spans() for i in range(length)}
         discarded = torch.empty_like(local[0])
         for index in range(len(self.full)):
             fill(local[rows[index]] if index in rows else discarded, *args, **kwargs)
-        self._local.copy_(local)
+        self.local.copy_(local)
+
+    @property
+    def is_gathered(self) -> bool:
+        return type(self.full) is nn.Parameter
 
     def write_back(self) -> None:
-        if type(self.full) is nn.Parameter:
-            self._local.copy_(self._split.slice(self.full.data))
-
-
-def check_loss(loss: Tensor, model: nn.Module) -> None:
-    """Raise if the loss depends directly on a local slice.
-
-    A split layer's output reaches the loss through a collective, which is a custom autograd function. So the search
-    stops at those, and any split parameter that it still reaches was used directly.
-    """
-    pending: list[Any] = [loss.grad_fn]
-    seen = set()
-    while pending:
-        node = pending.pop()
-        if node is None or node in seen or isinstance(node, BackwardCFunction):
-            continue
-        seen.add(node)
-        if split_of(local := getattr(node, "variable", None)):
-            name = next((name for name, parameter in model.named_parameters() if parameter is local), "A parameter")
-            raise RuntimeError(
-                f"`{name}` is split over ranks, and the loss uses it, or an activation inside its layer, directly. "
-                "Each rank would count only its own part. Use the optimizer's `weight_decay` in place of a penalty, "
-                "skip parameters whose `placement(p).split_dim` is set, or leave that layer whole."
-            )
-        pending += (child for child, _ in node.next_functions)
+        if self.is_gathered:
+            self.local.copy_(self._split.slice(self.full.data))

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lightning_zero import _private_torch
 from lightning_zero.core.layout import BucketEntry, Sharding, TensorLayout, is_dense
-from lightning_zero.core.placement import placement
+from lightning_zero.core.placement import placement_of
 
 NEVER = sys.maxsize
 
@@ -44,7 +44,7 @@ class ParamInfo:
         return Sharding.SLICED if is_plain else Sharding.REPLICATED
 
     def entry(self, sharding: Sharding, optimizer_ids: tuple[int, ...], trains: bool) -> BucketEntry:
-        where = placement(self.parameter)
+        where = placement_of(self.parameter)
         unit = self.unit if sharding < Sharding.REPLICATED else None
         return BucketEntry(
             self.key, self.layout, sharding, optimizer_ids, unit, trains, where._replicas, where._divisor
@@ -77,12 +77,17 @@ def mark_shared_memory(infos: list[ParamInfo]) -> None:
     """Keep parameters replicated if their memory overlaps, since an update of one also changes the other."""
     reach = 0
     reacher = None
-    for info in sorted(
-        (info for info in infos if info.sharded_layout is None), key=lambda info: info.parameter.data_ptr()
-    ):
+    plain = (info for info in infos if info.sharded_layout is None)
+    for info in sorted(plain, key=lambda info: info.parameter.data_ptr()):
         start = info.parameter.data_ptr()
         if start and start < reach and reacher is not None:
             info.stays_replicated = reacher.stays_replicated = True
-        if start and start + info.parameter.nbytes > reach:
-            reach = start + info.parameter.nbytes
+        if start and (stop := start + _bytes_spanned(info.parameter)) > reach:
+            reach = stop
             reacher = info
+
+
+def _bytes_spanned(tensor: Tensor) -> int:
+    """The distance from the first element to the end of the last, which includes any gaps."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.itemsize

@@ -101,6 +101,17 @@ def placement(parameter: Tensor) -> Placement:
     if not isinstance(parameter, Tensor):
         raise TypeError(f"placement() takes a parameter, such as `layer.weight`, not a {type(parameter).__name__}.")
     if PLACEMENT in vars(parameter):
+        vars(parameter)[PLACEMENT]._model_parallel.known_to_user.add(id(parameter))
+    return placement_of(parameter)
+
+
+def is_known_to_user(parameter: Tensor) -> bool:
+    """Whether the user's code has asked for this split parameter's placement, and so knows that it has a slice."""
+    return id(parameter) in vars(parameter)[PLACEMENT]._model_parallel.known_to_user
+
+
+def placement_of(parameter: Tensor) -> Placement:
+    if PLACEMENT in vars(parameter):
         return vars(parameter)[PLACEMENT]
     if not (dist.is_available() and dist.is_initialized()):
         return Placement(None, 1, None, 1)

@@ -15,7 +15,7 @@ from lightning_zero.comm.mesh import Mesh, Partition
 from lightning_zero.comm.sync.consensus import first_failure, gather_objects, same_everywhere
 from lightning_zero.core.layout import TensorLayout
 from lightning_zero.core.param_info import synchronized_parameters
-from lightning_zero.core.placement import placement
+from lightning_zero.core.placement import placement_of
 from lightning_zero.core.sharded_param import ShardedParameter
 from lightning_zero.errors import SetupError
 
@@ -68,7 +68,7 @@ def broadcast_parameters(values: Iterable[tuple[Tensor, Tensor]], comm: CommCont
     """For each (parameter, value) pair, broadcast the value from the first of that parameter's replicas."""
     by_replicas: dict[Partition | None, list[Tensor]] = {}
     for parameter, value in values:
-        by_replicas.setdefault(placement(parameter)._replicas, []).append(value)
+        by_replicas.setdefault(placement_of(parameter)._replicas, []).append(value)
     for among, tensors in by_replicas.items():
         broadcast_from_rank_0(tensors, comm, among)
 

@@ -10,7 +10,6 @@ from typing import Literal, get_args
 
 import torch
 
-from lightning_zero.comm.sync.timeouts import RANK_TIMEOUT
 from lightning_zero.errors import SetupError
 
 OptimizerKind = Literal["elementwise", "tensorwise", "global"]
@@ -33,7 +32,7 @@ class Settings:
     broadcast_buffers: bool = True
     master_weights: bool = False
     units: Sequence[str | type[torch.nn.Module]] | None = None
-    rank_timeout: timedelta = RANK_TIMEOUT
+    rank_timeout: timedelta | None = None
     shard_size: int | None = None
     compression: Compression | None = None
 
@@ -45,7 +44,9 @@ class Settings:
         self._require("units", self.units is None or self.stage == 3, "None below stage 3")
         self._require("units", self.units is None or _names_modules(self.units), "a list of module classes or names")
         is_duration = isinstance(self.rank_timeout, timedelta) and self.rank_timeout > timedelta(0)
-        self._require("rank_timeout", is_duration, "a positive `datetime.timedelta`")
+        self._require(
+            "rank_timeout", self.rank_timeout is None or is_duration, "a positive `datetime.timedelta` or None"
+        )
         self._require("full_gradients", isinstance(self.full_gradients, bool | None), "True, False or None")
         self._require("broadcast_buffers", isinstance(self.broadcast_buffers, bool), "True or False")
         self._require("bucket_size_mb", size is None or is_size, "a positive number, or None for the backend's default")

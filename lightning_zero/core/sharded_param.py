@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -42,7 +42,7 @@ _NEEDS_NO_VALUES = frozenset(
 class ShardedParameter(nn.Parameter):
     """A parameter that answers for its shape and dtype locally. Any use of its values all-gathers them first.
 
-    Its data is one NaN, expanded, so that compiled code that bypasses this class cannot compute a plausible result.
+    Code that bypasses this class, such as TorchScript or `torch.tensor`, is caught through its `placeholder`.
     """
 
     @classmethod
@@ -82,3 +82,23 @@ def _with_values(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             "`with lightning_zero.gathered(model):` on every rank, while the model that it belongs to exists."
         )
     return provider.run(function, args, kwargs)
+
+
+def placeholder(nan: Tensor, shape: Sequence[int]) -> Tensor:
+    """Return the data of a `ShardedParameter`, on which any operator runs as it would through that class.
+
+    Its memory is this one NaN, so that a kernel that takes its address cannot compute a plausible result.
+    """
+    _private_torch.intercept_operators(_run_operator, _OPERATORS_WITHOUT_VALUES)
+    return _private_torch.intercepted(nan, shape)
+
+
+_OPERATORS_WITHOUT_VALUES = [
+    *(f"new_{name}" for name in ("empty", "zeros", "ones", "full")),
+    *(f"{name}_like" for name in ("empty", "zeros", "ones", "full", "rand", "randn")),
+    "is_set_to",
+]
+
+
+def _run_operator(operator: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return _with_values(operator, args, kwargs)

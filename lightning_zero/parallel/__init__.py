@@ -12,14 +12,13 @@ from datetime import timedelta
 from torch import nn
 
 from lightning_zero.comm.mesh import Mesh
-from lightning_zero.comm.sync.timeouts import RANK_TIMEOUT
 from lightning_zero.core.model_parallel import ModelParallel
 from lightning_zero.parallel.expert.dispatch import split_experts
 from lightning_zero.parallel.tensor.parallelize import split_layers
 
 
 def plan_model_parallel(
-    model: nn.Module, mesh: Mesh, tensor_plan: Mapping[str, str] | None, rank_timeout: timedelta = RANK_TIMEOUT
+    model: nn.Module, mesh: Mesh, tensor_plan: Mapping[str, str] | None, rank_timeout: timedelta | None = None
 ) -> ModelParallel:
     """Collect the splits that the mesh calls for, without changing the model or communicating."""
     model_parallel = ModelParallel(model, mesh, rank_timeout)

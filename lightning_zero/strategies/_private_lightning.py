@@ -209,12 +209,12 @@ def do_nothing(*args: Any, **kwargs: Any) -> None:
     pass
 
 
-_METRICS = Feature("Tensor parallelism")
+_METRICS = Feature("A sharded or split model")
 
 
 @contextmanager
-def gathering_every(step: int) -> Iterator[None]:
-    """Make torchmetrics gather the states of only every `step`-th rank: one of each tensor-parallel group.
+def around_metric_gathers(before: Callable[[], None], step: int) -> Iterator[None]:
+    """Call `before` ahead of each all-gather of torchmetrics, and keep the states of only every `step`-th rank.
 
     A metric with its own `process_group` or `dist_sync_fn` is not affected. The patch is global because metrics are
     built at any time and kept anywhere, and some copy themselves, so configuring each one would miss some.
@@ -223,7 +223,10 @@ def gathering_every(step: int) -> Iterator[None]:
     original = _METRICS.resolve("torchmetrics.metric:gather_all_tensors")
 
     def gather(result: Tensor, group: Any = None) -> list[Tensor]:
-        return original(result, group)[:: step if group is None else 1]
+        if group is not None:
+            return original(result, group)
+        before()
+        return original(result, group)[::step]
 
     names["gather_all_tensors"] = gather
     try:

@@ -22,6 +22,7 @@ from torch.multiprocessing.spawn import ProcessException
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from lightning_zero.checkpoint import user_state
 from lightning_zero.checkpoint.load import Loader
 from lightning_zero.checkpoint.save import RunState, Saver
 from lightning_zero.comm.mesh import Mesh, Topology
@@ -30,8 +31,10 @@ from lightning_zero.comm.sync import liveness
 from lightning_zero.comm.sync.consensus import AllReduceMax
 from lightning_zero.comm.sync.store import fresh_store, store_outlives_ranks
 from lightning_zero.core.engine import Engine, engines, places_model
+from lightning_zero.core.model_parallel import model_parallels_of
 from lightning_zero.core.optim.optimizer import ShardedOptimizer
 from lightning_zero.core.params.init import has_meta_tensors
+from lightning_zero.core.params.sharded import sharded_parameters_of
 from lightning_zero.core.replicas import check_replicas
 from lightning_zero.core.settings import OptimizerKind
 from lightning_zero.errors import SetupError
@@ -70,6 +73,7 @@ class StrategyBase(DDPStrategy):
         self._loader = Loader(self._shards_model)
         self._shared_batches = SharedBatches(tensor_parallel_size, self._trainer_package)
         self._guard: RunGuard | None = None
+        self._patches: ExitStack | None = None
         super().__init__(**ddp_arguments)
 
     def __repr__(self) -> str:
@@ -132,6 +136,7 @@ class StrategyBase(DDPStrategy):
     @override
     def setup(self, trainer: Any) -> None:
         self._end_run()
+        self._materialize()
         if trainer.state.fn == "fit":
             self._set_up_fit(trainer)
         elif self._shards_model:
@@ -142,6 +147,10 @@ class StrategyBase(DDPStrategy):
             trainer.callbacks.insert(0, self._callback_class())
         with self._setup_errors():
             self._shared_batches.start(trainer, self._runtime, self.root_device)
+            if self._shards_model:
+                before = partial(self._before_collective, "a metric's all-gather")
+                self._patches = ExitStack()
+                self._patches.enter_context(_private_lightning.around_metric_gathers(before, self._shared_batches.size))
 
     def _set_up_fit(self, trainer: Any) -> None:
         self.optimizers = []  # those of an earlier fit must not be sharded again
@@ -150,6 +159,10 @@ class StrategyBase(DDPStrategy):
             with self._setup_errors():
                 self._saver.require_shared([os.fspath(folder) for folder in folders if folder], self._run_state)
         super().setup(trainer)  # it calls `model_to_device`, `configure_ddp` and `setup_optimizers`
+
+    def _materialize(self) -> None:
+        with self._setup_errors():
+            self._runtime.materialize(self._module, self.root_device)
 
     def _set_up_sharded_evaluation(self, trainer: Any) -> None:
         """Do the work of `DDPStrategy.setup`, which outside `fit` would broadcast the full model."""
@@ -370,6 +383,8 @@ class StrategyBase(DDPStrategy):
             return
         run = self._run_state
         with self._setup_errors():
+            if self._shards_model and run.can_communicate:
+                checkpoint = self._with_full_user_state(checkpoint)
             if self._saver.is_sharded:
                 if storage_options is not None:
                     raise TypeError("A sharded checkpoint takes no `storage_options`. Configure fsspec instead.")
@@ -381,6 +396,13 @@ class StrategyBase(DDPStrategy):
                     self._saver.save_full(checkpoint, filepath, run, self._may_save_in_background(), write_remote)
                 else:
                     super().save_checkpoint(checkpoint, filepath, storage_options)
+
+    def _with_full_user_state(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        checkpoint = user_state.with_full_modules(checkpoint)
+        for owner in sharded_parameters_of(self._module.parameters()):
+            owner.barrier("saving a checkpoint")  # one rank alone may have had a module to gather
+        user_state.refuse_local_slices(checkpoint, self._module, self.root_device)
+        return checkpoint
 
     @override
     def remove_checkpoint(self, filepath: str | Path) -> None:
@@ -423,6 +445,8 @@ class StrategyBase(DDPStrategy):
 
     @override
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        if self._loader.is_restoring:
+            self._materialize()  # so that all ranks load in the same way
         load = partial(super().load_model_state_dict, checkpoint, strict)
         with self._setup_errors():
             self._loader.load_model(self._module, checkpoint, strict, self._run_state, load)
@@ -456,7 +480,7 @@ class StrategyBase(DDPStrategy):
         if self._trainer is not None:
             self._trainer.callbacks = [c for c in self._trainer.callbacks if not isinstance(c, self._callback_class)]
         with ExitStack() as afterwards:
-            if module is not None and (module in engines or has_meta_tensors(module)):
+            if module is not None and _stays_distributed(module):
                 afterwards.enter_context(_private_lightning.staying_on_its_device(module))
             afterwards.callback(super().teardown)
             afterwards.callback(self._close_guard)
@@ -464,7 +488,9 @@ class StrategyBase(DDPStrategy):
                 self._saver.finish(self._run_state)
 
     def _end_run(self) -> None:
-        self._shared_batches.stop()
+        if self._patches is not None:
+            self._patches.close()
+            self._patches = None
         if self._runtime.engine is not None:
             self.model = self.lightning_module
         self._runtime.close(self._interrupted)
@@ -525,6 +551,11 @@ class StrategyBase(DDPStrategy):
 
 def _is_world(group: Any) -> bool:
     return group is None or group is dist.group.WORLD
+
+
+def _stays_distributed(module: Any) -> bool:
+    """Whether the module must not go to the CPU after a run, since its next use needs the device's collectives."""
+    return module in engines or has_meta_tensors(module) or bool(model_parallels_of(module.parameters()))
 
 
 def _is_lightnings(plugin: object, name: str) -> bool:

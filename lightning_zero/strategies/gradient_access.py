@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
+from lightning_zero import _private_torch
 from lightning_zero.core.grads.plan import GradientAccess
 from lightning_zero.core.settings import Settings
 
@@ -37,6 +38,8 @@ def find_gradient_reader(module: Any, trainer: Any) -> str | None:
     """Describe, for the log, the first place where user code can see gradients. Return None if there is none."""
     if not module.automatic_optimization:
         return "manual optimization"
+    if any(map(_private_torch.has_accumulation_hooks, module.parameters())):
+        return "a hook on accumulated gradients"
     owners = [module] if trainer is None else [module, *trainer.callbacks, trainer.precision_plugin, trainer.strategy]
     for owner in owners:
         for name, function in _user_methods(owner):

@@ -17,7 +17,7 @@ from lightning_zero.comm.sync.liveness import Progress
 from lightning_zero.comm.sync.store import BRIEF_SECONDS, Store
 from lightning_zero.core.optim.optimizer import ShardedOptimizer
 from lightning_zero.core.params.sharded import sharded_parameters_of
-from lightning_zero.core.placement import placement
+from lightning_zero.core.placement import placement_of
 from lightning_zero.errors import RanksAbsentError
 from lightning_zero.strategies import _private_lightning
 
@@ -70,8 +70,7 @@ class GuardedSave:
 
     def _require_all(self) -> None:
         way_out = "Call it on every rank, as DDP needs too."
-        position = self._progress.position()
-        self._barrier("`trainer.save_checkpoint()`", "they save together", way_out, self.in_run, position)
+        self._barrier("`trainer.save_checkpoint()`", "they save together", way_out, self.in_run)
 
     def _save_after_exception(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
         self._obstacle = self._obstacle or self._find_obstacle()
@@ -99,7 +98,7 @@ class GuardedSave:
         if _is_lost_peer(sys.exception()):
             return "another rank, or the link to it, was lost"
         state = {"step": self._trainer.global_step, "half": self._is_half_stepped(), "began": self.has_state}
-        if obstacle := self._barrier.after_failure(self._progress.position(), state):
+        if obstacle := self._barrier.after_failure(self._progress.own_position() | state):
             return f"that needs every rank, but {obstacle}"
         if not self.has_state:
             return "the run had not begun"
@@ -114,7 +113,7 @@ class GuardedSave:
         parameters = list(self._trainer.lightning_module.parameters())
         if not self.has_state or self._is_half_stepped():
             return "There were no sound weights to save either."
-        if sharded_parameters_of(parameters) or any(placement(parameter).split_size > 1 for parameter in parameters):
+        if sharded_parameters_of(parameters) or any(placement_of(parameter).split_size > 1 for parameter in parameters):
             return "No rank has the whole weights, so those were not saved either."
         try:
             writer = Store(self._barrier.name, BRIEF_SECONDS).setdefault("weights", f"{dist.get_rank()} {path}")
@@ -151,6 +150,8 @@ def _is_no_report_of_a_save(record: logging.LogRecord) -> bool:
 
 def _is_lost_peer(exception: BaseException | None) -> bool:
     """Gloo raises a plain RuntimeError, which names the source file of its transport."""
+    if isinstance(exception, RanksAbsentError):
+        exception = exception.__cause__
     return isinstance(exception, dist.DistError) or "gloo/transport" in str(exception)
 
 

@@ -48,6 +48,7 @@ class RunGuard:
         device = strategy.root_device
         timeout = _private_torch.group_timeout(world, strategy.root_device)
         barrier = MonitoredBarrier(world, device, timeout)
+        barrier.rank_timeout = strategy._runtime.settings.rank_timeout
         progress = Progress(device)
         self._trainer = trainer
         self._undo = ExitStack()

@@ -8,7 +8,6 @@ from __future__ import annotations
 import importlib
 import os
 import warnings
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -18,7 +17,6 @@ from torch import Tensor
 
 from lightning_zero.comm.mesh import Mesh, Topology
 from lightning_zero.runtime import Runtime
-from lightning_zero.strategies import _private_lightning
 
 _SAMPLER_HINT = "Leave the sampler to Lightning, or build yours with `**trainer.distributed_sampler_kwargs`."
 
@@ -30,7 +28,6 @@ class SharedBatches:
         self.size = size
         self._topology = Topology(size)
         self._fabric = "lightning_fabric" if trainer_package == "pytorch_lightning" else "lightning.fabric"
-        self._patches: ExitStack | None = None
 
     def start(self, trainer: Any, runtime: Runtime, device: torch.device) -> None:
         if self.size == 1:
@@ -38,15 +35,8 @@ class SharedBatches:
         module = trainer.lightning_module
         mesh = Mesh.of(self._topology)
         module.example_input_array = runtime.share_batches(mesh, device, _SAMPLER_HINT, module.example_input_array)
-        self._patches = ExitStack()
-        self._patches.enter_context(_private_lightning.gathering_every(self.size))
         if trainer.state.fn == "predict" and trainer.is_global_zero:
             self._warn_of_prediction_writers(trainer.callbacks)
-
-    def stop(self) -> None:
-        if self._patches is not None:
-            self._patches.close()
-            self._patches = None
 
     def sampler_arguments(self, num_replicas: int, rank: int) -> dict[str, Any]:
         mesh = Mesh(self._topology, num_replicas, rank)

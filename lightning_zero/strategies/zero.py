@@ -9,12 +9,13 @@ from typing_extensions import override
 
 from lightning_zero.checkpoint.save import CheckpointFormat, Saver
 from lightning_zero.comm.mesh import Topology
-from lightning_zero.comm.sync.timeouts import RANK_TIMEOUT
 from lightning_zero.core.optim.masters import hint_at_masters
+from lightning_zero.core.replicas import digest
 from lightning_zero.core.settings import STAGES, Compression, OptimizerKind, Settings
 from lightning_zero.errors import SetupError
 from lightning_zero.parallel.tensor.plans import check_plan
 from lightning_zero.runtime import Runtime, topology_of
+from lightning_zero.strategies import _private_lightning
 from lightning_zero.strategies.arguments import (
     StartMethod,
     check_launch_arguments,
@@ -25,6 +26,7 @@ from lightning_zero.strategies.arguments import (
 from lightning_zero.strategies.base import StrategyBase
 from lightning_zero.strategies.gradient_access import find_gradient_reader
 from lightning_zero.strategies.report import Memory, describe, memory_of
+from lightning_zero.strategies.resilience import SignalState
 
 _AVERAGING_CALLBACKS = frozenset({"StochasticWeightAveraging", "WeightAveraging"})
 
@@ -65,7 +67,7 @@ class ZeroBase(StrategyBase):
         broadcast_buffers: bool = True,
         master_weights: bool = False,
         units: list[str | type[torch.nn.Module]] | None = None,
-        rank_timeout: timedelta = RANK_TIMEOUT,
+        rank_timeout: timedelta | None = None,
         gather_after_run: bool | None = None,
         find_unused_parameters: bool = True,
         gradient_as_bucket_view: bool = False,
@@ -97,7 +99,8 @@ class ZeroBase(StrategyBase):
             broadcast_buffers: Whether rank 0's buffers are broadcast before a forward pass, as under DDP.
             master_weights: Whether 16-bit parameters are updated through float32 copies in the shards.
             units: At stage 3, the modules that are gathered as one: classes, class names or paths like "blocks.*".
-            rank_timeout: How long a forward pass waits for ranks that it needs, and that may never come.
+            rank_timeout: Raise once a forward pass or a gather has waited this long for ranks that may never come. By
+                default it waits for `timeout`, as under DDP.
             gather_after_run: Whether a sharded or split module is gathered to each rank's CPU after a run. By default
                 it is, unless it was built on the meta device.
             find_unused_parameters: Accepted as in DDP. It has no effect, since unused parameters always work.
@@ -182,6 +185,19 @@ class ZeroBase(StrategyBase):
     @override
     def _needs_callback(self, trainer: Any) -> bool:
         return self.stage == 3 or self._spreads_experts
+
+    @override
+    def optimizer_step(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        with self._runtime.optimizer_step(_private_lightning.real_optimizer(optimizer)):
+            return super().optimizer_step(optimizer, *args, **kwargs)
+
+    @override
+    def _share_signals(self, own: SignalState) -> SignalState:
+        """Compare the signals in the engine's own collective, which a rank that is still in its batch runs too."""
+        engine = self._runtime.engine
+        if engine is not None and engine.comm.size > 1 and engine.agree("the next training batch", digest(own)):
+            return own
+        return super()._share_signals(own)
 
     @override
     def _set_up_fit(self, trainer: Any) -> None:

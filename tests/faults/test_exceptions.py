@@ -94,7 +94,7 @@ def fail_and_linger_without_the_hard_exit():
 
 def exit_after_the_watchdog():
     """It stops once it has seen the failure. A hard exit would come before that, with code 1."""
-    while not (found := [each for each in threading.enumerate() if "watchdog" in each.name and each.is_alive()]):
+    while not (found := [each for each in threading.enumerate() if "zero-watchdog" in each.name and each.is_alive()]):
         time.sleep(0.01)
     found[0].join()
     time.sleep(2)  # in which the failed rank's report reaches the other's watchdog

@@ -116,7 +116,7 @@ def test_refuses_a_wrong_rank_and_nesting():
 
 
 @pytest.mark.parametrize("rank", [0, 1])
-def test_zero_uses_the_nccl_collectives(rank):
+def test_zero_uses_the_collectives_started(rank):
     with mock_backend(world_size=2, rank=rank) as record:
         Trainer(strategy="zero2", accelerator="cpu", devices=2, max_steps=2, barebones=True).fit(BoringModel())
     assert record.names.count("reduce_scatter") == 2

@@ -2,96 +2,91 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
+from lightning_zero.comm.sync import timeouts
 from lightning_zero.comm.sync.consensus import fresh_name, is_fake_backend
-from lightning_zero.comm.sync.liveness import LivenessProbe, Position
-from lightning_zero.comm.sync.store import Store, StoreLostError, backoff_loop
-from lightning_zero.comm.sync.timeouts import ALONE_SECONDS
+from lightning_zero.comm.sync.liveness import VERDICT_KEY, LivenessProbe
+from lightning_zero.comm.sync.store import StoreLostError, backoff_loop
+from lightning_zero.comm.sync.waiting import SyncPoint, Wait, with_caller
 from lightning_zero.errors import RanksAbsentError
 
-WAITING_KEY = "waiting"
-
 _ALL_CAME = "all came"
-_POST_AFTER_SECONDS = 0.2
-
-
-def verdict_key(number: int) -> str:
-    return f"{number}/verdict"
+_SLOW_SECONDS = 0.2
 
 
 class MonitoredBarrier:
     """A barrier that raises if a rank is missing. All ranks of the group must construct it together.
 
-    Each call has one *verdict* in the store. The first rank that knows the outcome writes it, and all ranks follow it.
+    Attributes:
+        rank_timeout: The user's limit. Only the first rank applies it, since `if rank == 0:` is the usual mistake, and
+            the others may be waiting for that rank to save or log.
     """
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device, timeout: timedelta) -> None:
-        self._rank = group.rank()
-        self._size = group.size()
-        self._seconds = timeout.total_seconds()
-        self.has_others = self._size > 1 and not is_fake_backend()
+        self.rank_timeout: timedelta | None = None
+        self.ranks = dist.get_process_group_ranks(group)
+        self.has_others = group.size() > 1 and not is_fake_backend()
         self.name = fresh_name(device, group)
-        self._number = 0
-        self._next_rank = dist.get_global_rank(group, (self._rank + 1) % self._size)
+        self._point = SyncPoint(self.name, self.ranks, timeout)
+        self._is_first = group.rank() == 0
+        self._next_rank = self.ranks[(group.rank() + 1) % group.size()]
 
-    def __call__(
-        self, call: str, reason: str, way_out: str, patient: bool = False, position: Position | None = None
-    ) -> None:
+    def sync_point(self, purpose: str) -> SyncPoint:
+        """Make a `SyncPoint` for a series of collectives among the same ranks."""
+        return SyncPoint(f"{self.name}/{purpose}", self.ranks, self._point.timeout)
+
+    def __call__(self, call: str, reason: str, way_out: str, patient: bool = False) -> None:
         """Return once every rank has arrived, or raise `RanksAbsentError`.
 
-        The message names the `call`, the `reason` that it needs every rank, and a `way_out`. Unless it is `patient`,
-        rank 0 gives up after `ALONE_SECONDS` if no other rank has arrived, since `if rank == 0:` is the usual cause.
-        With a `position`, the `Watchdog` of a rank that is already past it can end the wait.
+        The message names the `call`, the `reason` that it needs every rank, and a `way_out`. A `patient` call is one to
+        which all ranks are known to come, so `rank_timeout` does not apply.
         """
         if not self.has_others:
             return
-        store = Store(self.name, self._seconds)
+        limit = self.rank_timeout if self._is_first and not patient else None
         try:
-            while store.read(verdict_key(self._number)):  # skip the calls that failed without this rank
-                self._number += 1
-            absence = self._attend(store, self._seconds, not patient and self._rank == 0, position)
+            while (wait := self._next_wait(call, limit)).store().read(VERDICT_KEY):
+                pass  # that call has failed without this rank
+            absence = self._attend(wait)
         except StoreLostError as error:
             absence = str(error)
         if absence:
-            raise RanksAbsentError(f"{call} needs every rank, since {reason}, but {absence}. {way_out}")
+            raise RanksAbsentError(with_caller(f"{call} needs every rank, since {reason}, but {absence}. {way_out}"))
 
-    def after_failure(self, position: Position, state: Mapping[str, int]) -> str | None:
+    def after_failure(self, state: Mapping[str, int]) -> str | None:
         """Wait briefly for the other ranks after an exception.
 
-        Return None if all arrive with the same `position` and `state`, and otherwise a clause that says what is wrong.
+        Return None if all arrive with the same `state`, and otherwise a clause that says what is wrong.
         """
         if not self.has_others:
             return None
-        store = Store(self.name, seconds := min(ALONE_SECONDS, self._seconds))
+        wait = self._next_wait("A save after an exception", timedelta(seconds=timeouts.AFTER_FAILURE_SECONDS))
         try:
-            for name, value in {**position, **state}.items():
-                if store.setdefault(f"{self._number}/at/{name}", str(value)) != str(value):
-                    store.setdefault(verdict_key(self._number), "the ranks stopped at different places")
-            return self._attend(store, seconds, False, position)
+            store = wait.store()
+            for name, value in state.items():
+                if store.setdefault(f"at/{name}", str(value)) != str(value):
+                    store.setdefault(VERDICT_KEY, "the ranks stopped at different places")
+            return self._attend(wait)
         except StoreLostError as error:
             return str(error)
 
-    def _attend(self, store: Store, seconds: float, hasty: bool, position: Position | None) -> str | None:
-        number = self._number
-        self._number = self._number + 1
-        key = verdict_key(number)
-        count = f"{number}/present"
-        verdict = store.setdefault(key, _ALL_CAME) if store.add(count, 1) == self._size else ""
+    def _next_wait(self, call: str, limit: timedelta | None) -> Wait:
+        self._point.enter()
+        return Wait(self._point, call, limit, asks_after=_SLOW_SECONDS)
+
+    def _attend(self, wait: Wait) -> str | None:
+        store = wait.store()
+        if store.add("count", 1) == len(self.ranks):
+            store.setdefault(VERDICT_KEY, _ALL_CAME)
         probe = LivenessProbe(self._next_rank)
         for waited in backoff_loop():
-            if verdict := verdict or store.read(key):
+            if verdict := store.read(VERDICT_KEY) or (wait.check() if waited > _SLOW_SECONDS else ""):
                 break
-            if position is not None and waited > _POST_AFTER_SECONDS:
-                store.write(WAITING_KEY, json.dumps([number, self._rank, position]))
-                position = None
-            if waited > seconds or (hasty and waited > ALONE_SECONDS and store.add(count, 0) == 1):
-                store.setdefault(key, f"only {store.add(count, 0)} of {self._size} came within {waited:.0f} s")
             if failure := probe.failure():
-                store.setdefault(key, failure)
+                store.setdefault(VERDICT_KEY, f"{failure}, after {waited:.1f} s")
         return None if verdict == _ALL_CAME else verdict

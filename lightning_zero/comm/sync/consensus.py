@@ -18,11 +18,10 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from lightning_zero import _private_torch
 from lightning_zero.comm import streams
 from lightning_zero.comm.streams import Handle
-from lightning_zero.comm.sync import liveness
-from lightning_zero.comm.sync.store import BRIEF_SECONDS, Store, completes_on_device
+from lightning_zero.comm.sync import watchdog
+from lightning_zero.comm.sync.waiting import SyncPoint
 from lightning_zero.errors import RanksAbsentError, SetupError
 
 
@@ -32,8 +31,8 @@ class AllReduceMax:
     def __init__(self, values: Sequence[int], device: torch.device, group: dist.ProcessGroup | None = None) -> None:
         host = torch.frombuffer(array("q", values), dtype=torch.int64)
         self._values = streams.to_device(host, device)
-        work = dist.all_reduce(self._values, dist.ReduceOp.MAX, group, async_op=True)
-        self._handle = Handle([work], [self._values], device)
+        self.work = dist.all_reduce(self._values, dist.ReduceOp.MAX, group, async_op=True)
+        self._handle = Handle([self.work], [self._values], device)
         self._copied: torch.cuda.Event | None = None
 
     def prefetch(self) -> None:
@@ -113,10 +112,10 @@ def is_fake_backend() -> bool:
 
 
 class Claim(NamedTuple):
-    """A value that must be the same on every rank, and the error message for when it is not."""
+    """A value that the ranks compare, and the error message for when it differs. With None it may differ."""
 
     value: bytes
-    complaint: str
+    complaint: str | None
 
 
 class DesyncCheck:
@@ -124,13 +123,19 @@ class DesyncCheck:
 
     Before each backward pass and each step, every rank announces a few claims in one small all-reduce. These all have
     the same size, so they match even when the collectives that follow them would not.
+
+    Attributes:
+        is_unanimous: Whether all claims of the last verified announcement were the same on every rank.
     """
 
-    SIZE = 3
+    SIZE = 4
 
-    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+    def __init__(self, group: dist.ProcessGroup, device: torch.device, sync_point: SyncPoint) -> None:
+        self.is_unanimous = True
         self._group = group
         self._device = device
+        self._sync_point = sync_point
+        self._stream = torch.cuda.Stream(device, priority=-1) if streams.has_streams(device) else None
         self._pending: tuple[AllReduceMax, tuple[Claim, ...]] | None = None
         self._is_aborted = False
 
@@ -143,9 +148,14 @@ class DesyncCheck:
         """Verify the previous announcement and start a new one. The first claim identifies the collectives to come."""
         self.verify()
         digests = [zlib.crc32(claim.value) for claim in claims] + [0] * (self.SIZE - len(claims))
-        liveness.count(self._group)
-        maximum = AllReduceMax([*digests, *(-digest for digest in digests)], self._device, self._group)
-        maximum.prefetch()
+        self._sync_point.enter(self._group)
+        # Only a side stream waits for it. If the compute stream did, it could deadlock with another rank's, which waits
+        # for a bucket of another model that this rank has yet to reduce.
+        if self._stream is not None:
+            self._stream.wait_stream(torch.cuda.current_stream(self._device))
+        with _on(self._stream):
+            maximum = AllReduceMax([*digests, *(-digest for digest in digests)], self._device, self._group)
+            maximum.prefetch()
         self._pending = maximum, claims
 
     def verify_before_blocking(self) -> None:
@@ -153,107 +163,63 @@ class DesyncCheck:
         if not streams.has_streams(self._device):
             self.verify()
 
+    def wait_for_all(self, what: str, explain: Callable[[str], str]) -> None:
+        """Verify an announcement that other ranks may never make, since they may be in a collective of their own."""
+        assert self._pending is not None
+        self._sync_point.wait_for(self._pending[0].work, self._group, self._device, what, None, explain)
+        self.verify()
+
     def verify(self) -> None:
         """Raise if the ranks' last claims differ. On a GPU this waits only for work queued before the announcement."""
-        if self._pending is not None:
-            (maximum, claims) = self._pending
-            self._pending = None
+        if self._pending is None:
+            return
+        maximum, claims = self._pending
+        self._pending = None
+        with _on(self._stream):
             extremes = maximum.read()
-            for index, claim in enumerate(claims):
-                if extremes[index] != -extremes[index + self.SIZE]:
-                    if index == 0 and streams.has_streams(self._device):
-                        self._is_aborted = True
-                        self._group.abort()  # mismatched collectives are queued already, and would hang the device
-                    raise RuntimeError(claim.complaint)
+        differing = [index for index in range(len(claims)) if extremes[index] != -extremes[index + self.SIZE]]
+        self.is_unanimous = not differing
+        for index in differing:
+            if (complaint := claims[index].complaint) is not None:
+                if index == 0 and streams.has_streams(self._device):  # mismatched collectives are queued already
+                    self._is_aborted = True
+                    watchdog.abort_collectives(complaint, self._device)
+                raise RuntimeError(complaint)
 
 
-_SLOW = timedelta(seconds=0.5)
-
-
-def all_reduce_max_within(
-    limit: timedelta, tensor: torch.Tensor, group: dist.ProcessGroup, on_slow: Callable[[], None] = lambda: None
-) -> None:
-    """All-reduce in place, and raise RuntimeError if that takes longer than `limit`. The group is then unusable.
-
-    `on_slow` is called once the wait has lasted half a second.
-    """
-    work = _private_torch.all_reduce_max(tensor, group, limit)
-    try:
-        if not _completes(work, tensor.device, _SLOW):
-            on_slow()
-            if not _completes(work, tensor.device, limit):
-                raise RuntimeError("The all-reduce timed out.")
-        work.wait()
-    except RuntimeError:
-        if streams.has_streams(tensor.device):
-            group.abort()  # or NCCL's kernel would spin for ever
-        raise
-
-
-def _completes(work: Any, device: torch.device, limit: timedelta) -> bool:
-    if streams.has_streams(device):
-        return completes_on_device(work, limit)
-    with contextlib.suppress(RuntimeError):  # a real error comes again from the caller's own `wait`
-        work.wait(limit)
-        return True
-    return bool(work.is_completed())
+def _on(stream: torch.cuda.Stream | None) -> contextlib.AbstractContextManager[object]:
+    return contextlib.nullcontext() if stream is None else torch.cuda.stream(stream)
 
 
 class TimedAllReduce:
-    """Small all-reduces with a time limit. They have their own group and stream, so no queued work delays them."""
+    """Small all-reduces that can be given up. They have their own group and stream, so no queued work delays them."""
 
-    def __init__(self, name: str, device: torch.device, timeout: timedelta) -> None:
-        self._name = name
+    def __init__(self, sync_point: SyncPoint, device: torch.device) -> None:
+        self._sync_point = sync_point
         self._device = device
-        self._timeout = timeout
-        self._group = dist.new_group(timeout=timeout)
+        self._group = dist.new_group(timeout=sync_point.timeout)
         self._stream = torch.cuda.Stream(device, priority=-1) if streams.has_streams(device) else None
-        self._count = 0
         self.failure: str | None = None  # it is final, since the ranks no longer agree on which round this is
-        self.largest([0])  # NCCL connects on first use, and that cannot time out
+        self.largest([0], "Setting up")  # NCCL connects on first use, and that cannot time out
 
     def largest(
-        self, values: Sequence[int], limit: timedelta | None = None, explain: Callable[[str], str] = str
+        self, values: Sequence[int], what: str, limit: timedelta | None = None, explain: Callable[[str], str] = str
     ) -> list[int]:
-        """Return the elementwise maxima of the ranks' values.
-
-        If some rank does not arrive within `limit`, raise `RanksAbsentError`. `explain` makes its message from a clause
-        that says which ranks arrived.
-        """
+        """Return the elementwise maxima of the ranks' values. The other arguments are those of `SyncPoint.wait_for`."""
         if self.failure is not None:
             raise RanksAbsentError(self.failure)
         if self._group.size() == 1:
             return list(values)
-        self._count += 1
-        liveness.count(self._group)
-        limit = min(limit or self._timeout, self._timeout)
-        with torch.cuda.stream(self._stream) if self._stream is not None else contextlib.nullcontext():
+        self._sync_point.enter(self._group)
+        with _on(self._stream):
             tensor = streams.to_device(torch.tensor(values, dtype=torch.int64, device="cpu"), self._device)
+            work = dist.all_reduce(tensor, dist.ReduceOp.MAX, self._group, async_op=True)
             try:
-                all_reduce_max_within(limit, tensor, self._group, self._note_waiting)
-            except RuntimeError as error:
-                self.failure = explain(self._attendance(limit))
-                raise RanksAbsentError(self.failure) from error
+                self._sync_point.wait_for(work, self._group, self._device, what, limit, explain)
+            except RanksAbsentError as error:
+                self.failure = str(error)
+                raise
             if self._stream is not None:  # `tolist` alone would trip `torch.cuda.set_sync_debug_mode`
                 tensor, copied = streams.to_host(tensor)
                 copied.synchronize()
             return tensor.tolist()
-
-    def _note_waiting(self) -> None:
-        """Record in the store that this rank has arrived, so that a timeout can name the ranks that have not."""
-        with contextlib.suppress(RuntimeError):
-            Store(self._name, BRIEF_SECONDS).append(self._key, f"{self._group.rank()},")
-
-    @property
-    def _key(self) -> str:
-        return f"round/{self._count}"
-
-    def _attendance(self, limit: timedelta) -> str:
-        present = {self._group.rank()}
-        with contextlib.suppress(RuntimeError):  # the store may have gone with another rank
-            present |= {int(rank) for rank in Store(self._name, BRIEF_SECONDS).read(self._key).split(",") if rank}
-        absent = sorted(set(range(self._group.size())) - present)
-        return (
-            f"ranks {sorted(present)} came to it, and ranks {absent} had ended or did not come "
-            f"within {limit.total_seconds():g} s"
-        )

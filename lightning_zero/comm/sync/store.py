@@ -65,8 +65,10 @@ class StoreLostError(RuntimeError):
 class Store:
     """The store's keys under one prefix. Each call gives up after `seconds`, as torch's never do on a dead link."""
 
-    def __init__(self, name: str, seconds: float) -> None:
-        self._store = dist.PrefixStore(name, _private_torch.default_store())
+    def __init__(self, name: str, seconds: float, own_connection: bool = False) -> None:
+        """A connection serves one call at a time, so a thread that must not be held up asks for its own."""
+        store = _private_torch.default_store()
+        self._store = dist.PrefixStore(name, store.clone() if own_connection else store)
         self._seconds = seconds
 
     def read(self, key: str) -> str:

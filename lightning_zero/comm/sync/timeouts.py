@@ -1,14 +1,14 @@
 """How long a rank waits for ranks that may never come.
 
-The usual cause of such a wait is code under `if rank == 0:` that needs every rank. A limit of None means the process
-group's own timeout, for which DDP would wait too.
+By default it waits as DDP would, for the process group's own timeout, which a limit of None stands for. A user who
+would rather have an early error sets `rank_timeout`.
 """
 
 from dataclasses import dataclass
 from datetime import timedelta
 
-RANK_TIMEOUT = timedelta(seconds=20)  # the default of the `rank_timeout` argument
-ALONE_SECONDS = 20.0  # how long rank 0 waits at a monitored barrier that no other rank has reached
+SHORT_WAIT_SECONDS = 20.0  # after this, a waiting rank says for whom it waits
+AFTER_FAILURE_SECONDS = 20.0  # how long a rank that has raised waits for the others, to save a checkpoint with them
 _TRAINING_FACTOR = 3  # in training, a late rank is more likely to be loading data than to be missing
 
 
@@ -16,15 +16,15 @@ _TRAINING_FACTOR = 3  # in training, a late rank is more likely to be loading da
 class Timeouts:
     """The time limits that follow from the user's `rank_timeout`."""
 
-    rank_timeout: timedelta = RANK_TIMEOUT
+    rank_timeout: timedelta | None = None
 
     def for_forward(self, trains: bool, waits_for_rank_0: bool = False) -> timedelta | None:
         """Return the limit for a forward pass that needs other ranks.
 
         Args:
-            trains: Whether the pass records gradients.
+            trains: Whether to allow the longer wait of a training pass.
             waits_for_rank_0: Rank 0 may be saving or logging. Under DDP this rank would simply wait for it.
         """
-        if waits_for_rank_0:
+        if waits_for_rank_0 or self.rank_timeout is None:
             return None
         return _TRAINING_FACTOR * self.rank_timeout if trains else self.rank_timeout

@@ -5,20 +5,25 @@ from __future__ import annotations
 import atexit
 import contextlib
 import json
+import logging
 import os
 import threading
+import weakref
 from typing import Protocol
 
+import torch
 import torch.distributed as dist
 
-from lightning_zero.comm.sync.barrier import WAITING_KEY, verdict_key
-from lightning_zero.comm.sync.liveness import Progress
+from lightning_zero import _private_torch
+from lightning_zero.comm.sync.liveness import VERDICT_KEY, Progress, sync_points
 from lightning_zero.comm.sync.store import BRIEF_SECONDS, Store, StoreLostError
 
 POLL_SECONDS = 1.0
 LAST_SECONDS = 10.0  # the grace period in which a rank may notice a failure by itself, and clean up
 
 _FAILURE_KEY = "failure"
+_QUESTION_KEY = "waiting"
+_running: list[Watchdog] = []  # the newest one answers for this rank
 
 
 class MonitoredRun(Protocol):
@@ -34,26 +39,30 @@ class MonitoredRun(Protocol):
 
 
 class Watchdog:
-    """Ends this process if another rank has failed, and fails a `MonitoredBarrier` that this rank has skipped.
+    """Ends this process if another rank has failed, and tells a waiting rank that this one has gone on without it.
 
     Nothing can interrupt a collective, and NCCL may not notice a lost peer before its timeout, hence the hard exit.
-    `LIGHTNING_ZERO_WATCHDOG=0` in the environment turns that exit off.
+    `LIGHTNING_ZERO_WATCHDOG=0` in the environment turns that exit off. A plain loop has no `run`, and never gets it.
     """
 
-    def __init__(self, name: str, timeout_seconds: float, progress: Progress, run: MonitoredRun) -> None:
-        self._store = Store(name, timeout_seconds)
+    def __init__(self, name: str, timeout_seconds: float, progress: Progress, run: MonitoredRun | None) -> None:
+        self._store = Store(name, timeout_seconds, own_connection=True)
         self._brief = Store(name, BRIEF_SECONDS)
+        self._seconds = timeout_seconds
         self._progress = progress
         self._run = run
         self._rank = dist.get_rank()
-        self._answered = ""
+        self._world = weakref.ref(dist.group.WORLD)
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="lightning_zero-watchdog", daemon=True)
         self._thread.start()
+        _running.append(self)
         atexit.register(self.stop)  # a thread that returns from torch while Python shuts down aborts the process
 
     def stop(self) -> None:
         atexit.unregister(self.stop)
+        if self in _running:
+            _running.remove(self)
         self._stopped.set()
         self._thread.join(BRIEF_SECONDS)
 
@@ -69,27 +78,74 @@ class Watchdog:
         failure = None
         while not failure and self._pause(POLL_SECONDS):
             try:
-                self._answer_barrier()
-                failure = self._store.read(_FAILURE_KEY)
+                self._answer()
+                failure = None if self._run is None else self._store.read(_FAILURE_KEY)
             except StoreLostError as error:
-                if not self._run.needs_all:
+                if self._run is None or not self._run.needs_all:
                     return
                 failure = f"Another rank has failed: {error}."
-            except RuntimeError:  # a store in a file that has been removed, or a group that has been destroyed
+            except (RuntimeError, ValueError):  # a store in a file that has been removed, or a destroyed group
                 return
-        if failure and os.environ.get("LIGHTNING_ZERO_WATCHDOG") != "0" and self._pause(LAST_SECONDS):
-            os.write(2, f"{failure}\nRank {self._rank} cannot go on without it, and ends.\n".encode())
-            os._exit(1)
+        if failure and _may_exit() and self._pause(LAST_SECONDS):
+            _exit(f"{failure}\nRank {self._rank} cannot go on without it, and ends.")
 
     def _pause(self, seconds: float) -> bool:
-        """Sleep, and return whether there is still a run to watch."""
-        return not self._stopped.wait(seconds) and self._run.is_running
+        """Sleep, and return whether there is still something to watch."""
+        if self._stopped.wait(seconds):
+            return False
+        return self._is_in_its_world if self._run is None else self._run.is_running
 
-    def _answer_barrier(self) -> None:
-        if (notice := self._store.read(WAITING_KEY)) != self._answered:
-            number, rank, position = json.loads(notice)
-            if self._progress.is_past(position):  # if this rank did reach that barrier, its verdict is already set
-                self._store.setdefault(
-                    verdict_key(number), f"rank {rank} came, and rank {self._rank} went on without it"
-                )
-                self._answered = notice
+    @property
+    def _is_in_its_world(self) -> bool:
+        return dist.is_initialized() and self._world() is dist.group.WORLD
+
+    def ask(self, name: str, call: int) -> None:
+        self._store.write(_QUESTION_KEY, json.dumps([name, call, self._rank, self._progress.position()]))
+
+    def _answer(self) -> None:
+        """The ranks have parted if this one has not come to that call, and has started a collective instead."""
+        if question := self._store.read(_QUESTION_KEY):
+            name, call, rank, position = json.loads(question)
+            is_past = self._progress.is_past(position)  # first, since this rank may come at any moment
+            if is_past and (point := sync_points.get(name)) is not None and point.calls < call:
+                verdict = f"rank {rank} came, and rank {self._rank} went on without it"
+                Store(f"{name}/{call}", self._seconds).setdefault(VERDICT_KEY, verdict)
+
+
+def watch_plain_loop(name: str, timeout_seconds: float, device: torch.device) -> None:
+    """Start a watchdog that only answers, in place of an earlier one. Every rank calls it."""
+    for earlier in [each for each in _running if each._run is None]:
+        earlier.stop()
+    Watchdog(name, timeout_seconds, Progress(device), None)
+
+
+def ask_who_has_gone_on(name: str, call: int) -> None:
+    """Ask the other ranks' watchdogs about this call of a `SyncPoint`. An answer becomes the call's verdict."""
+    if _running and _running[-1]._is_in_its_world:
+        _running[-1].ask(name, call)
+
+
+def abort_collectives(message: str, device: torch.device) -> None:
+    """Abort NCCL's collectives, some of which will never be matched.
+
+    The abort may itself hang, before the caller can raise. So the message goes out first, and a hard exit is armed.
+    """
+    logging.getLogger("lightning_zero").error(message)
+    for each in _running[-1:]:
+        each.report(message)
+    last_resort = threading.Timer(LAST_SECONDS, _exit, [f"NCCL did not abort on rank {dist.get_rank()}, which ends."])
+    if _may_exit():
+        last_resort.start()
+    try:
+        _private_torch.abort_all_groups(device)
+    finally:
+        last_resort.cancel()
+
+
+def _may_exit() -> bool:
+    return os.environ.get("LIGHTNING_ZERO_WATCHDOG") != "0"
+
+
+def _exit(message: str) -> None:
+    os.write(2, f"{message}\n".encode())
+    os._exit(1)

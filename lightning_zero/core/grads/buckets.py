@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import sys
+import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_zero import _private_torch
-from lightning_zero.comm.collectives import Collectives
+from lightning_zero.comm.collectives import Collectives, as_real
 from lightning_zero.comm.hybrid import HybridCollectives
 from lightning_zero.comm.streams import Handle
 from lightning_zero.comm.sync.consensus import AllReduceMax
@@ -19,6 +21,8 @@ from lightning_zero.core.compression import ErrorFeedback
 from lightning_zero.core.flat_buffer import FlatBuffer, gather_full
 from lightning_zero.core.grads.sharded_grad import GradientShard, ShardedGrad, ShardStatus
 from lightning_zero.core.layout import Bucket, ParamShard
+
+_OWN_REFERENCES = max(map(sys.getrefcount, [object()]))  # to an object that only a list holds
 
 
 class MovedGradient(NamedTuple):
@@ -206,6 +210,7 @@ class ShardedGradBucket(GradBucket):
         comm_dtype: torch.dtype | None,
         names: Sequence[str],
         status: ShardStatus,
+        agree: Callable[[str], object],
     ) -> None:
         super().__init__(bucket, parameters, collectives, comm_dtype)
         self._buffer = FlatBuffer(bucket, collectives, self._comm_dtype)
@@ -213,11 +218,13 @@ class ShardedGradBucket(GradBucket):
         norm_dtype = torch.promote_types(bucket.dtype.to_real(), torch.float32)
         self._norms = self._bucket_shard.new_zeros(len(parameters), dtype=norm_dtype)
         self._status = status
+        self._agree = agree
+        status.bucket = weakref.ref(self)
         self._averages = {
             param_shard.position: param_shard.of_bucket_shard(self._bucket_shard) for param_shard in bucket.param_shards
         }
         self._shards = [
-            GradientShard(name, entry.layout, self._averages.get(position), norm, self._status)
+            GradientShard(name, position, entry.layout, self._averages.get(position), norm, self._status)
             for position, (name, entry, norm) in enumerate(zip(names, bucket.entries, self._norms, strict=True))
         ]
         self._sharded_grads = [ShardedGrad(shard, self._bucket_shard) for shard in self._shards]
@@ -232,16 +239,28 @@ class ShardedGradBucket(GradBucket):
         super().open()
         self._had_sharded_grad = self._has_sharded_grad()
         self._adds_to_shard = any(self._had_sharded_grad)
+        # This pass overwrites the bucket shard, so an old `p.grad` that the user has kept must not show it.
+        for position, references in enumerate(map(sys.getrefcount, self._sharded_grads)):
+            if references > _OWN_REFERENCES and not self._had_sharded_grad[position]:
+                self._retire(position)
         if not self._adds_to_shard:
             if self._buffer.dtype == self._bucket_shard.dtype:
                 self.collectives.expect(self._buffer.sizes, self.bucket.bounds, self._bucket_shard, self.bucket.key)
             return
-        for parameter, shard, held in zip(self.parameters, self._shards, self._had_sharded_grad, strict=True):
-            if held:
+        for parameter, shard, had in zip(self.parameters, self._shards, self._had_sharded_grad, strict=True):
+            # A hook would take this pass's gradient for the accumulated one. It gets the `ShardedGrad`, which raises.
+            if had and (shard.zeroed or not _private_torch.has_accumulation_hooks(parameter)):
                 parameter.grad = shard.local
                 shard.local = None
         if stale := [average for position, average in self._averages.items() if not self._had_sharded_grad[position]]:
             _private_torch.foreach_zero_(stale)
+
+    def _take(self) -> list[Tensor | None]:
+        if self._adds_to_shard:
+            for parameter, sharded_grad in zip(self.parameters, self._sharded_grads, strict=True):
+                if parameter.grad is sharded_grad:
+                    parameter.grad = sharded_grad.shard.local
+        return super()._take()
 
     def reduce(self) -> Handle:
         segments = self._buffer.pack(self._take_dense())
@@ -263,6 +282,7 @@ class ShardedGradBucket(GradBucket):
 
     def close(self, used: Sequence[int], accumulating: bool) -> None:
         self._status.accumulating = self.accumulating = accumulating
+        self._status.passes += 1
         for parameter, sharded_grad, is_used, held in zip(
             self.parameters, self._sharded_grads, used, self._had_sharded_grad, strict=True
         ):
@@ -305,8 +325,7 @@ class ShardedGradBucket(GradBucket):
     def move_in(self, position: int, gradient: MovedGradient) -> None:
         shard = self._shards[position]
         if shard.average is not None:
-            param_shard = self.bucket.param_shards[position - self.bucket.param_shards[0].position]
-            shard.average.copy_(param_shard.of_full(gradient.reduced))
+            shard.average.copy_(self._param_shard(position).of_full(gradient.reduced))
         shard.local = gradient.local
         self._status.accumulating = self.accumulating
         self.parameters[position].grad = self._sharded_grads[position]
@@ -315,6 +334,47 @@ class ShardedGradBucket(GradBucket):
         for parameter in self.parameters:
             if isinstance(parameter.grad, ShardedGrad):
                 parameter.grad = None
+
+    # `FullGradients`, for the user's code
+
+    @torch.no_grad()
+    def all_gather(self, position: int) -> Tensor:
+        shard = self._shards[position]
+        self._agree(f"a read of the gradient of `{shard.name}`")
+        flat = self._bucket_shard.new_zeros(shard.layout.numel)
+        if shard.average is not None:
+            self._param_shard(position).of_full(shard.layout.view(flat)).copy_(shard.average)
+        # The shards are uneven, so each rank adds its own to zeros.
+        dist.all_reduce(as_real(flat), group=self.collectives.group)
+        full = shard.layout.view(flat)
+        return full if shard.local is None else full.add_(shard.local)
+
+    @torch.no_grad()
+    def write(self, position: int, full: Tensor) -> None:
+        shard = self._shards[position]
+        if shard.average is not None:
+            shard.average.copy_(self._param_shard(position).of_full(full))
+        shard.norm.copy_(torch.linalg.vector_norm(full, dtype=self._norm_input_dtype))
+        shard.clamped = shard.zeroed = False
+        shard.writes += 1
+
+    def replace(self, position: int, full: Tensor) -> None:
+        if self.parameters[position].grad is self._sharded_grads[position]:
+            self.parameters[position].grad = full
+        self._retire(position).forward_to(full)
+
+    def _retire(self, position: int) -> GradientShard:
+        """Detach an entry's `ShardedGrad` from the bucket, and make a new one for later passes."""
+        old = self._shards[position]
+        self._shards[position] = GradientShard(old.name, position, old.layout, old.average, old.norm, self._status)
+        self._sharded_grads[position] = ShardedGrad(self._shards[position], self._bucket_shard)
+        old.average = None
+        old.norm = old.norm.clone()
+        old.status = ShardStatus(self._status.group)
+        return old
+
+    def _param_shard(self, position: int) -> ParamShard:
+        return self.bucket.param_shards[position - self.bucket.param_shards[0].position]  # they are consecutive
 
     @property
     def _norm_input_dtype(self) -> torch.dtype:

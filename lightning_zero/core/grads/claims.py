@@ -12,9 +12,14 @@ def operation(name: str) -> Claim:
     return Claim(
         name.encode(),
         f"The ranks are out of step: this one has come to {name}, and another to something else. Every rank must run "
-        "the same backward passes and optimizer steps. Decide on skipping a step together (all-reduce the condition), "
-        "and use `torch.autograd.grad` for gradients that only one rank wants.",
+        "the same backward passes, optimizer steps, closures and reads of `p.grad`. Decide on skipping a step together "
+        "(all-reduce the condition), and use `torch.autograd.grad` for gradients that only one rank wants.",
     )
+
+
+def may_differ(value: object) -> Claim:
+    """A value of which the ranks only want to know whether it is the same on all."""
+    return Claim(repr(value).encode(), None)
 
 
 def no_sync(accumulating: bool) -> Claim:

@@ -66,7 +66,7 @@ class BackwardWatcher:
 
         Holding the node also keeps every accumulation on one CUDA stream, and spares each forward pass a new one.
         """
-        with _private_torch.without_torch_function():
+        with _private_torch.without_torch_function(), _private_torch.without_interception():
             wanted = parameter.requires_grad
             node = get_gradient_edge(parameter.requires_grad_()).node
             parameter.requires_grad_(wanted)
@@ -88,6 +88,10 @@ class BackwardWatcher:
             self._pass = self._begin()
             self._await_end()
         return self._pass
+
+    def reached(self) -> list[int]:
+        """Return the keys of the parameters that the innermost running backward pass leads to."""
+        return [key for key, (node, _) in self._hooks.items() if _private_torch.will_execute(node)]
 
     def settle(self) -> None:
         """Clean up after a pass that an exception ended."""

@@ -42,7 +42,10 @@ class GradientAccess(NamedTuple):
 class BucketPlan:
     """Holds the current layout, and a `GradBucket` for each of its buckets that trains."""
 
-    def __init__(self, settings: Settings, comm: CommContext, make_grad_bucket: GradBucketFactory) -> None:
+    def __init__(
+        self, settings: Settings, comm: CommContext, make_grad_bucket: GradBucketFactory, agree: Callable[[str], object]
+    ) -> None:
+        """`agree` waits for all ranks, before they all-gather a gradient that the user's code reads."""
         collectives = comm.collectives
         self.layout: list[Bucket] = []
         self.buckets: list[GradBucket] = []
@@ -53,6 +56,7 @@ class BucketPlan:
         self._settings = settings
         self._collectives = collectives
         self._make_grad_bucket = make_grad_bucket
+        self._agree = agree
         self._order: list[int] = []  # parameter keys, in the order in which their gradients are expected
 
     def entries(self, infos: Sequence[ParamInfo], optimizers: Mapping[Optimizer, OptimizerKind]) -> list[BucketEntry]:
@@ -123,7 +127,7 @@ class BucketPlan:
             return self._make_grad_bucket(*arguments)
         status = ShardStatus(self._collectives.group, self.access.norms, is_split)
         return (HybridGradBucket if arguments[2].replicate_size > 1 else ShardedGradBucket)(
-            *arguments, [info.name for info in own], status
+            *arguments, [info.name for info in own], status, self._agree
         )
 
 

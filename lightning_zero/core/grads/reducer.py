@@ -20,6 +20,7 @@ from lightning_zero.comm.sync.consensus import AllReduceMax
 from lightning_zero.core.grads import claims
 from lightning_zero.core.grads.buckets import GradBucket, share_norms
 from lightning_zero.core.grads.hooks import BackwardPass, running_passes
+from lightning_zero.core.grads.users_collectives import UsersCollectives
 from lightning_zero.core.param_info import NEVER, ParamInfo
 
 
@@ -67,6 +68,7 @@ class Reducer(BackwardPass):
         infos: Sequence[ParamInfo],
         comm: CommContext,
         schedule: Schedule,
+        users_collectives: UsersCollectives,
         accumulating: bool,
         on_finish: Callable[[dict[int, Observation]], None],
     ) -> None:
@@ -84,9 +86,15 @@ class Reducer(BackwardPass):
         self._missing = [0] * len(buckets)  # by bucket: how many of its parameters are not ready
         self._late = [False] * len(buckets)
         self._expected: list[ParamInfo] = []
+        self._users_collectives = users_collectives
+        users_collectives.begin_pass()
+        self._is_first_pass = not any(grad_bucket.reductions for grad_bucket in buckets)
         with schedule.raw_access():
             comm.desync_check.announce(
-                claims.operation("a backward pass"), claims.no_sync(accumulating), claims.gradients_kept(self.buckets)
+                claims.operation("a backward pass"),
+                claims.no_sync(accumulating),
+                claims.gradients_kept(self.buckets),
+                claims.may_differ(users_collectives.reached() if self._is_first_pass else None),
             )
             for position, grad_bucket in enumerate(self.buckets):
                 self._expect(position, grad_bucket)
@@ -152,13 +160,26 @@ class Reducer(BackwardPass):
 
     @torch.no_grad()
     def _start_reduce(self, grad_bucket: GradBucket) -> None:
-        # If another model has unreduced buckets on this rank, other ranks may be blocked on those. To block on this
-        # model's collectives as well could deadlock.
-        may_wait = not any(other.has_unreduced_buckets() for other in running_passes() if other is not self)
         with record_function("lightning_zero::reduce"), self._schedule.raw_access():
-            if may_wait:
-                self.comm.desync_check.verify_before_blocking()
+            may_wait = self._may_wait()
             self.comm.in_flight.add(grad_bucket.reduce(), heavy=may_wait)
+
+    def _may_wait(self) -> bool:
+        """Whether this rank can block on its buckets, with no risk that another rank needs it elsewhere first."""
+        # If another model has unreduced buckets on this rank, other ranks may be blocked on those.
+        if any(other.has_unreduced_buckets() for other in running_passes() if other is not self):
+            return False
+        check = self.comm.desync_check
+        if self._schedule.is_fixed:  # no rank holds a bucket back
+            check.verify_before_blocking()
+            return True
+        if self._users_collectives.exist:
+            return False
+        if self._is_first_pass:  # the user's collectives are not known yet, so all ranks must have the same gradients
+            check.verify()
+            return check.is_unanimous
+        check.verify_before_blocking()
+        return True
 
     def has_unreduced_buckets(self) -> bool:
         return self.started < len(self.buckets)
@@ -173,6 +194,7 @@ class Reducer(BackwardPass):
     def finish(self) -> None:
         for running in (self, *running_passes()):
             running.flush()
+        self._users_collectives.end_pass()
         self.comm.desync_check.verify()
         report = self._schedule.agree(self, self._own_report())
         for grad_bucket in compress(self.buckets, report.late):

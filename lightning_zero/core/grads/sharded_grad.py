@@ -1,27 +1,47 @@
-"""The tensor subclass that `p.grad` is while each rank holds only its shard of the gradient."""
+"""The tensor subclass that `p.grad` is while each rank holds only its shard of the gradient.
+
+It answers for the L2 norm, scaling, clamping, zeroing and checks for NaN or infinity from what this rank has. Any other
+use all-gathers the gradient, so every rank must make it.
+"""
 
 from __future__ import annotations
 
+import math
 import warnings
+import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from dataclasses import dataclass
+from typing import Any, NoReturn, Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from lightning_zero import _private_torch
+from lightning_zero.core.grads.finite_mask import FINITE, INFINITE, NAN, FiniteMask
 from lightning_zero.core.layout import TensorLayout
 
-_WAY_OUT = "To work with whole gradients, pass `full_gradients=True` to `ZeroStrategy` or `shard`."
-_WAY_OUT_FOR_PARTS = (
+_SPLIT = (
     "This parameter is split over ranks, so no rank ever has its whole gradient. Leave its layer whole, or train "
-    "without splitting and with `full_gradients=True`."
+    "without splitting."
 )
 _ACCUMULATING = (
     "Stage 2 averages gradients after every micro-batch, where DDP would hold this rank's own until the last one. "
-    'Use the gradient just before the optimizer step, or use stage 1 ("zero1").'
+    'Use the gradient just before the optimizer step, or use stage 1 ("zero1") or `full_gradients=True`.'
 )
+
+
+class FullGradients(Protocol):
+    """What the bucket does for code that needs the full gradient of the entry at `position`."""
+
+    def all_gather(self, position: int) -> Tensor:
+        """Return it in new memory. Every rank must call it."""
+
+    def write(self, position: int, full: Tensor) -> None:
+        """Keep this rank's shard of new values."""
+
+    def replace(self, position: int, full: Tensor) -> None:
+        """Make this plain tensor the parameter's gradient."""
 
 
 class ShardStatus:
@@ -30,8 +50,13 @@ class ShardStatus:
     def __init__(self, group: dist.ProcessGroup, has_norms: bool = False, is_split: bool = False) -> None:
         self.group = group
         self.has_norms = has_norms
-        self.way_out = _WAY_OUT_FOR_PARTS if is_split else _WAY_OUT
+        self.is_split = is_split
         self.accumulating = False  # they were reduced under `no_sync`, where DDP would not have reduced them
+        self.passes = 0
+        self.bucket: Callable[[], FullGradients | None] = lambda: None  # weak, since it refers to the parameters
+
+
+_forwarding: weakref.WeakSet[GradientShard] = weakref.WeakSet()  # empty in most programs, which spares a search
 
 
 class GradientShard:
@@ -40,44 +65,57 @@ class GradientShard:
     It never refers to the parameter: the garbage collector cannot see a cycle that runs through `p.grad`.
     """
 
-    __slots__ = ("average", "clamped", "layout", "local", "name", "norm", "status", "zeroed")
-
     def __init__(
-        self, name: str, layout: TensorLayout, average: Tensor | None, norm: Tensor, status: ShardStatus
+        self, name: str, position: int, layout: TensorLayout, average: Tensor | None, norm: Tensor, status: ShardStatus
     ) -> None:
         self.name = name
+        self.position = position
         self.layout = layout
         self.status = status
         self.average = average
         self.norm = norm  # of the full gradient
         self.local: Tensor | None = None  # a full-size gradient that has not been reduced yet
-        self.clamped = self.zeroed = False
+        self.successor: Tensor | None = None  # the plain tensor that has become `p.grad`
+        self.clamped = False
+        self.zeroed = False
+        self.writes = 0
 
-    def refuse(self, what: str, way_out: str | None = None, first: str = "") -> NoReturn:
-        way_out = way_out or first + self.status.way_out
+    def refuse(self, what: str, way_out: str) -> NoReturn:
         raise RuntimeError(f"The gradient of `{self.name}` is sharded over the ranks, so {what}. {way_out}")
 
-    def known_norm(self) -> Tensor:
-        if self.clamped:
-            self.refuse("its norm is unknown after clamping")
-        if self.local is not None:
-            self.refuse("its norm is unknown after a backward pass that was not synchronized")
-        if not self.status.has_norms:
-            self.refuse("its norm is unknown here", first="Ask for it in `on_before_optimizer_step`. ")
-        if self.status.accumulating:
-            warnings.warn(f"This gradient norm differs from DDP's. {_ACCUMULATING}", stacklevel=1)
-        return self.norm
+    @property
+    def knows_norm(self) -> bool:
+        return self.status.has_norms and not self.clamped and self.local is None
+
+    def bucket_for(self, operation: str) -> FullGradients:
+        """Return the bucket, or raise if the full gradient would not be DDP's."""
+        if (bucket := self.status.bucket()) is None:
+            self.refuse("its values have gone with a later backward pass", "Keep `p.grad.clone()` instead.")
+        if self.status.is_split:
+            self.refuse(f"`{operation}` is not possible", _SPLIT)
+        if self.status.accumulating or _private_torch.in_backward():
+            self.refuse(f"`{operation}` between micro-batches would not give DDP's result", _ACCUMULATING)
+        return bucket
+
+    def all_gather(self, operation: str) -> Tensor:
+        return self.bucket_for(operation).all_gather(self.position) if self.successor is None else self.successor
+
+    def unshard(self, operation: str) -> Tensor:
+        """Make the full gradient `p.grad`, for a view through which the user may write at any time."""
+        if self.successor is None:
+            self.bucket_for(operation).replace(self.position, self.all_gather(operation))
+        assert self.successor is not None
+        return self.successor
+
+    def forward_to(self, full: Tensor) -> None:
+        self.successor = full
+        _forwarding.add(self)
 
 
 class ShardedGrad(Tensor):
-    """A gradient of full shape that supports its L2 norm, scaling, clamping and zeroing, and raises on the rest.
-
-    None of that communicates, except `GradScaler`'s check for overflow, which every rank makes.
-    """
+    """A gradient of full shape, of which this rank has a shard."""
 
     shard: GradientShard
-
-    __torch_function__ = _private_torch.disabled_torch_function
 
     @staticmethod
     def __new__(cls: type[ShardedGrad], shard: GradientShard, like: Tensor) -> ShardedGrad:
@@ -86,23 +124,24 @@ class ShardedGrad(Tensor):
         return sharded_grad
 
     @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """`isfinite` would reach the dispatcher as four other operators."""
+        if func in _VALUE_TESTS and args and (mask := _test_values(args[0], func)) is not None:
+            return mask
+        return _private_torch.disabled_torch_function(func, types, args, kwargs or {})
+
+    @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if _forwarding:
+            args, kwargs = _private_torch.map_tensors(_successor_of, (args, kwargs))
+            if not _shards(_private_torch.flatten((args, kwargs))):
+                return func(*args, **(kwargs or {}))
         handler = _HANDLERS.get(func.overloadpacket.__name__)
         result = handler(*args, **(kwargs or {})) if handler else NotImplemented
-        if result is NotImplemented:
-            culprit = next(value for value in _private_torch.flatten((args, kwargs)) if isinstance(value, ShardedGrad))
-            culprit._refuse(func.overloadpacket.__name__)
-        return result
-
-    def _refuse(self, operation: str) -> NoReturn:
-        if operation == "_to_copy":
-            self.shard.refuse("it cannot be moved or cast", first="Call `zero_grad()` before you move the model. ")
-        self.shard.refuse(
-            f"`{operation}` is not possible in this form: it gives its L2 norm, and takes `mul_` and `div_` by a "
-            "scalar, `clamp_` and `zero_`"
-        )
+        return _on_full_gradients(func, args, kwargs or {}) if result is NotImplemented else result
 
     # Returning `self` keeps `p.grad = p.grad.detach()` and `p.grad.data *= 2` from replacing the `ShardedGrad`.
+
     def detach(self) -> ShardedGrad:
         return self
 
@@ -112,27 +151,91 @@ class ShardedGrad(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        if value is not self:
-            self._refuse("data =")
+        if self.shard.successor is not None:
+            self.shard.successor.data = _successor_of(value)
+        elif value is not self:
+            self.shard.bucket_for("data =").replace(self.shard.position, value.detach())
 
     # These would bypass the dispatcher.
-    def tolist(self) -> NoReturn:
-        self._refuse("tolist")
 
-    def numpy(self, *, force: bool = False) -> NoReturn:
-        self._refuse("numpy")
+    def tolist(self) -> Any:
+        return self.shard.all_gather("tolist").tolist()
 
-    def __deepcopy__(self, memo: Any) -> NoReturn:
-        self._refuse("deepcopy")
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.shard.unshard("numpy").numpy(force=force)
 
-    def __reduce_ex__(self, protocol: Any) -> NoReturn:
-        self._refuse("pickle")
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.shard.all_gather("deepcopy").clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.shard.all_gather("pickle").__reduce_ex__(protocol)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"<sharded gradient of {self.shard.name}, shape {tuple(self.shape)}, {self.dtype}>"
 
 
 _private_torch.allow_foreach(ShardedGrad)
+
+
+def _successor_of(tensor: Tensor) -> Tensor:
+    successor = tensor.shard.successor if isinstance(tensor, ShardedGrad) else None
+    return tensor if successor is None else successor
+
+
+def _on_full_gradients(operator: Any, args: Any, kwargs: Any) -> Any:
+    """Run an operator on all-gathered gradients. They are freed again, unless the result is a view of one."""
+    name = operator.overloadpacket.__name__
+    aliased = _shards(_private_torch.aliased_arguments(operator, args, kwargs))
+    full: dict[GradientShard, Tensor] = {}
+    for shard in _shards(_private_torch.flatten((args, kwargs))):
+        if shard not in full:
+            stays = shard in aliased and (operator.is_view or shard.local is not None)
+            full[shard] = shard.unshard(name) if stays else shard.all_gather(name)
+    args, kwargs = _private_torch.map_tensors(
+        lambda tensor: full[tensor.shard] if isinstance(tensor, ShardedGrad) else tensor, (args, kwargs)
+    )
+    result = operator(*args, **kwargs)
+    for shard in aliased:
+        if shard.successor is None:
+            shard.bucket_for(name).write(shard.position, full[shard])
+    return result
+
+
+_VALUE_TESTS = {
+    getattr(owner, name): frozenset([kind])
+    for owner in (torch, Tensor)
+    for name, kind in (("isnan", NAN), ("isinf", INFINITE), ("isfinite", FINITE))
+}
+
+
+@dataclass(frozen=True)
+class _AsTested:
+    """Gives a `FiniteMask` the full gradient, unless that has changed since it was tested."""
+
+    shard: GradientShard
+    writes: int
+    passes: int
+
+    def __call__(self) -> Tensor:
+        if (self.shard.writes, self.shard.status.passes) != (self.writes, self.passes):
+            self.shard.refuse("a mask of its NaNs is lost once it changes", "Use the mask first, or clone it.")
+        return self.shard.all_gather("isfinite")
+
+
+def _test_values(gradient: ShardedGrad, test: Callable[[Tensor], Tensor]) -> Tensor | None:
+    """Answer `isnan`, `isinf` or `isfinite` from the norm, which is NaN or infinite if an element is."""
+    shard = gradient.shard
+    if not shard.status.has_norms or (shard.clamped and not shard.norm.isfinite()):
+        return None
+    kinds = _VALUE_TESTS[test]
+    if math.isfinite(norm := shard.norm.item()):
+        if shard.local is not None:
+            return test(shard.local)
+        return torch.full(gradient.shape, FINITE in kinds, device=gradient.device)
+    if shard.status.accumulating:
+        warnings.warn(f"Every rank sees this NaN or infinity. {_ACCUMULATING}", stacklevel=1)
+    present = {NAN: True} if math.isnan(norm) else {NAN: False, INFINITE: True}
+    return FiniteMask.of(gradient, kinds, present, _AsTested(shard, shard.writes, shard.status.passes))
 
 
 def _shards(gradients: Sequence[Tensor]) -> list[GradientShard]:
@@ -162,9 +265,12 @@ def _refuse_while_accumulating(shards: Sequence[GradientShard], what: str) -> No
 
 
 def _norms(gradients: Sequence[Tensor], ord: float = 2, dtype: torch.dtype | None = None) -> Any:
-    if ord != 2:
-        _shards(gradients)[0].refuse(f"only its L2 norm is known, not that of order {ord}")
-    known = torch.stack([shard.known_norm() for shard in _shards(gradients)])
+    shards = _shards(gradients)
+    if ord != 2 or not all(shard.knows_norm for shard in shards):
+        return NotImplemented
+    if any(shard.status.accumulating for shard in shards):
+        warnings.warn(f"This gradient norm differs from DDP's. {_ACCUMULATING}", stacklevel=1)
+    known = torch.stack([shard.norm for shard in shards])
     answers = iter(known.to(dtype or gradients[0].dtype.to_real()).unbind())
     return [
         next(answers) if isinstance(gradient, ShardedGrad) else torch.linalg.vector_norm(gradient, dtype=dtype)
@@ -175,8 +281,9 @@ def _norms(gradients: Sequence[Tensor], ord: float = 2, dtype: torch.dtype | Non
 def _norm(gradient: Tensor, ord: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
     if dim and len(dim) < gradient.ndim:
         return NotImplemented
-    (norm,) = _norms([gradient], ord, dtype)
-    return norm.reshape([1] * gradient.ndim) if keepdim else norm
+    if (norms := _norms([gradient], ord, dtype)) is NotImplemented:
+        return NotImplemented
+    return norms[0].reshape([1] * gradient.ndim) if keepdim else norms[0]
 
 
 def _scale(scale_: Callable[..., None]) -> Callable[..., Any]:
@@ -200,10 +307,11 @@ def _clamp(gradients: Sequence[Tensor], min: Any = None, max: Any = None) -> Any
         return NotImplemented
     shards = _shards(gradients)
     _refuse_while_accumulating(shards, "clamping it")
+    if any(shard.local is not None for shard in shards):
+        return NotImplemented
     for shard in shards:
-        if shard.local is not None:
-            shard.refuse("it cannot be clamped after a backward pass that was not synchronized")
         shard.clamped = True
+        shard.writes += 1
     held = _held(gradients)
     if held and min is not None:
         _private_torch.foreach_clamp_min_(held, min)
@@ -218,6 +326,7 @@ def _zero(gradients: Sequence[Tensor]) -> None:
         shard.local = None
         shard.clamped = False
         shard.zeroed = True
+        shard.writes += 1
     _private_torch.foreach_zero_([*_held(gradients), *(shard.norm for shard in shards)])
 
 

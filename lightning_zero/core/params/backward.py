@@ -75,7 +75,7 @@ class UnshardSchedule(Schedule):
     @override
     def agree(self, reducer: Reducer, own: Report) -> Report:
         self._manager.end_phase()
-        maxima = self._prefetcher.timed_all_reduce.largest(own.flatten())
+        maxima = self._prefetcher.timed_all_reduce.largest(own.flatten(), "The end of a backward pass")
         reducer.comm.in_flight.drain()
         return own.with_values(maxima)
 

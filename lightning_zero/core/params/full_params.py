@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_zero.core.model_parallel import deferring_gathers, require_all_ranks
+from lightning_zero.core.model_parallel import require_all_ranks, state_dict_with_slices
 from lightning_zero.core.params.manager import ParamManager
 from lightning_zero.core.params.sharded import ShardedParameters, sharded_parameters_of
 from lightning_zero.core.params.unit import Unit
@@ -49,13 +49,15 @@ def summon_full_params(owner: ShardedParameters, parameters: Iterable[Tensor]) -
 
 def deferred_state_dict(model: nn.Module, owners: Iterable[ShardedParameters]) -> dict[str, Any]:
     """`model.state_dict()` without communication: sharded and split parameters appear as they are, not gathered."""
-    with deferring_gathers(), ExitStack() as deferrals:
+    with ExitStack() as deferrals:
         for owner in owners:
             deferrals.enter_context(owner.access.deferring_detach())
-        return model.state_dict()
+        return state_dict_with_slices(model)
 
 
-def gather_state_dict(model: nn.Module, keep: bool, patient: bool, copy: bool = False) -> dict[str, Any]:
+def gather_state_dict(
+    model: nn.Module, keep: bool, patient: bool, copy: bool = False, call: str = "`trainer.save_checkpoint()`"
+) -> dict[str, Any]:
     """`model.state_dict()`, with sharded and split parameters gathered to the CPU a few at a time.
 
     Ranks that don't `keep` them get meta tensors. With `copy`, all other tensors are copied to the CPU too.
@@ -72,14 +74,14 @@ def gather_state_dict(model: nn.Module, keep: bool, patient: bool, copy: bool = 
 
     for manager in (owner.manager for owner in owners):
         if units := manager.units_of(state.values()):
-            _barrier_on(manager, "gathering the model's state", units, patient)
+            _barrier_on(manager, call, units, patient)
         for unsharded in (each for unit in units for each in unit.start_all_gather().wait()):
             for parameter, view in zip(unsharded.bucket_shard.parameters, unsharded.views, strict=True):
                 collect(parameter, view)
     parts = {id(value): (value, split) for value in state.values() if (split := split_of(value))}
     for number, (part, split) in enumerate(parts[key] for key in list(parts) if key not in full_tensors):
         if number == 0:
-            require_all_ranks(split, "Gathering the model's state", patient)
+            require_all_ranks(split, call, patient)
         collect(part, part)
     copies: dict[object, Tensor] = {}  # so that tied tensors stay tied
     for name, value in list(state.items()):

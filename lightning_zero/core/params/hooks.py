@@ -19,11 +19,13 @@ from torch.nn import functional as F
 from torch.utils.hooks import RemovableHandle
 
 from lightning_zero import _private_torch
+from lightning_zero.core import slice_guard
 from lightning_zero.core.layout import SIXTEEN_BITS
-from lightning_zero.core.lazy_tensor import LazyTensor, drop_pages
+from lightning_zero.core.lazy_tensor import LazyTensor, drop_pages, is_mapped
 from lightning_zero.core.params.manager import ParamManager
 from lightning_zero.core.params.prefetch import ExecutionOrder
 from lightning_zero.core.params.wrap_policy import ROOT_UNIT, UnitMap
+from lightning_zero.core.placement import split_of
 from lightning_zero.core.sharded_param import ShardedParameter, sharded_among
 
 
@@ -33,7 +35,7 @@ def hook_modules(model: nn.Module, units: UnitMap, access: ParamAccess) -> list[
     outer = {"", *(name.rsplit(".", up)[0] for name in numbers for up in range(1, name.count(".") + 1))}
     handles = []
     for name, module in model.named_modules():
-        if name in numbers or name in outer:
+        if (name in numbers or name in outer) and not isinstance(module, torch.jit.ScriptModule):
             inside = sorted({units.of_parameter.get(id(p), ROOT_UNIT) for p in module.parameters()})
             own = [numbers[name]] if name in numbers else []
             call = ModuleCall(
@@ -148,22 +150,41 @@ class ParamAccess:
             self._defers_detach = False
 
     def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if args and self.manager.manages(args[0]) and (result := self._without_gather(function, args, kwargs)):
+        manager = self.manager
+        if args and manager.manages(args[0]) and (result := self._without_gather(function, args, kwargs)):
             return result[0]
         sharded = sharded_among((args, kwargs))
-        units = self.manager.units_of(sharded)
+        units = manager.units_of(sharded)
         if torch.is_grad_enabled() and not _private_torch.in_backward():
             for unit in units:
                 if not unit.pins:
-                    self.manager.visit(unit)
-        self.manager.prefetcher.has_loaded |= function is Tensor.copy_ and args[0] is sharded[0]
-        with self.manager.pinned(units), saving_weights(self.manager):
+                    manager.visit(unit)
+        manager.prefetcher.has_loaded |= function is Tensor.copy_ and args[0] is sharded[0]
+        outside = [each for each in sharded if manager.manages(each) and not manager.locations[id(each)].unit.pins]
+        with manager.pinned(units), saving_weights(manager):
             if function in _AUTOCAST:
                 args = [self._cast(argument) for argument in args]
-            if any(type(each) is ShardedParameter and not self.manager.manages(each) for each in sharded):
+            if any(type(each) is ShardedParameter and not manager.manages(each) for each in sharded):
                 return function(*args, **kwargs)  # dispatches again, to unshard another model's parameters
             with _private_torch.without_torch_function():
-                return function(*args, **kwargs)
+                return self._run_and_watch(function, args, kwargs, outside)
+
+    def _run_and_watch(self, function: Callable[..., Any], args: Any, kwargs: Any, outside: list[Tensor]) -> Any:
+        """Run a function on pinned parameters, and note what it does to those that are `outside` their forward pass."""
+        manager = self.manager
+        versions = list(map(_private_torch.version, outside))
+        result = slice_guard.run(function, args, kwargs)
+        if function is Tensor.data_ptr:
+            manager.addressed.append(args[0].data)
+        if function is Tensor.copy_ and _is_from_file(args[1]):
+            return result
+        views = (each for each in _private_torch.flatten(result) if type(each) is Tensor and not each.requires_grad)
+        viewed = {id(found[0]) for each in views if (found := manager.locate(each))}
+        for parameter, version in zip(outside, versions, strict=True):
+            is_written = function == _SET_DATA or _private_torch.version(parameter) != version
+            if is_written or id(parameter) in viewed:
+                manager.watch_writes(parameter, is_written)
+        return result
 
     def _without_gather(self, function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any] | None:
         """Return the result in a 1-tuple if the operation needs no all-gather, and otherwise None."""
@@ -181,6 +202,8 @@ class ParamAccess:
         if is_load and is_at_rest and args[1].shape == parameter.shape and not torch.is_grad_enabled():
             self.manager.prefetcher.has_loaded = True
             self.manager.bucket_shard_of(parameter).write(location.position, args[1])
+            if not (_is_from_file(args[1]) or split_of(parameter)):
+                self.manager.writes.record(self.manager.key_of(parameter), args[1].to(parameter.dtype))
             drop_pages(args[1])
             increment_version(parameter)
             return (parameter,)
@@ -196,6 +219,11 @@ class ParamAccess:
         cast = self.manager.full(argument).to(torch.get_autocast_dtype(device))
         setattr(cast, CAST_OF, argument)
         return cast
+
+
+def _is_from_file(source: object) -> bool:
+    """Whether a checksum of these values would read all of them from the disk, where a rank needs only its shard."""
+    return isinstance(source, LazyTensor) or (type(source) is Tensor and is_mapped(source))
 
 
 def saving_weights(manager: ParamManager) -> Any:
@@ -248,7 +276,10 @@ class _ForCheckpoint:
     pack: Callable[[Tensor], Any]
 
     def __call__(self, tensor: Tensor) -> Any:
-        return self.pack(self.manager.full(tensor).detach() if self.manager.manages(tensor) else tensor)
+        if self.manager.manages(tensor):
+            with _private_torch.hidden_from_transforms():
+                tensor = self.manager.full(tensor).detach()
+        return self.pack(tensor)
 
 
 def _packer(manager: ParamManager, otherwise: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:

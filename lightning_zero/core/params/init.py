@@ -17,6 +17,7 @@ from lightning_zero.core.model_parallel import gathered_on_use
 from lightning_zero.core.param_info import ParamInfo
 from lightning_zero.core.params.base import Parameters
 from lightning_zero.core.params.manager import ParamManager
+from lightning_zero.core.params.meta_loading import replace_tensor
 from lightning_zero.core.params.sharded import ShardedParameters
 from lightning_zero.core.placement import full_shape_of
 from lightning_zero.errors import SetupError
@@ -57,11 +58,8 @@ def leave_meta_device(model: nn.Module, infos: Sequence[ParamInfo], device: torc
             real = torch.full((), torch.nan, dtype=tensor.dtype, device=device).expand(tensor.shape)
         else:
             real = torch.full_like(tensor, _unset_value(tensor), device=device)
-        if isinstance(tensor, nn.Parameter):
-            real = nn.Parameter(real, tensor.requires_grad)
-        vars(real).update(vars(tensor))
-        vars(real).pop("_is_hf_initialized", None)  # or else transformers would skip its initialization
-        torch.utils.swap_tensors(tensor, real)
+        vars(tensor).pop("_is_hf_initialized", None)  # or else transformers would skip its initialization
+        replace_tensor(tensor, real)
     return set(unset)
 
 

@@ -15,6 +15,8 @@ from lightning_zero.comm.context import CommContext
 from lightning_zero.comm.sync.timeouts import Timeouts
 from lightning_zero.core.params.prefetch import BarrierResult, ExecutionOrder, ForwardRecord, Prefetcher
 from lightning_zero.core.params.unit import BucketShard, BufferPool, Unit, UnshardedBucket
+from lightning_zero.core.params.writes import WriteLog
+from lightning_zero.core.placement import split_of
 from lightning_zero.core.routes import Routes
 
 _MOST_VISITS = 100_000  # a bound, since forward passes may never be followed by a backward pass
@@ -38,6 +40,7 @@ class ParamManager:
         visits: The numbers of the units that forward passes have entered and left since the last reduction.
         step_name: The Lightning step that is running. If it uses a unit outside any phase, it begins a phase of its
             own.
+        addressed: Views of the parameters whose address the user has taken. They keep it valid until the next barrier.
         enter_backward: Begins the phase of the running backward pass.
     """
 
@@ -53,7 +56,8 @@ class ParamManager:
         pool = BufferPool(comm.device)
         self.units = [Unit(number, name, pool) for number, name in enumerate(names)]
         self.locations: dict[int, ParamLocation] = {}  # by the id of the parameter
-        self.prefetcher = Prefetcher(self.units, comm.timed_all_reduce(), timeouts.rank_timeout)
+        self.writes = WriteLog()
+        self.prefetcher = Prefetcher(self.units, comm.timed_all_reduce(), timeouts.rank_timeout, self.writes)
         self.timeouts = timeouts
         self.comm = comm
         self.routes = routes
@@ -62,6 +66,7 @@ class ParamManager:
         self.records_visits = False  # if set, visits count even without gradients, as in reentrant checkpointing
         self.step_name: str | None = None
         self.enter_backward = enter_backward
+        self.addressed: list[Tensor] = []
         self._live: list[Unit] = []
         self._storages: dict[int, tuple[UnshardedBucket, int]] = {}
 
@@ -91,17 +96,27 @@ class ParamManager:
             return tensor, 0
         if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.is_nested:
             return None
-        copy, segment = self._storages.get(_private_torch.storage_id(tensor.untyped_storage()), (None, 0))
+        copy, position = self._storages.get(_private_torch.storage_id(tensor.untyped_storage()), (None, 0))
         if copy is None or tensor.dtype != copy.bucket_shard.bucket.dtype or not tensor.numel() or tensor.is_conj():
             return None
-        position = copy.entry_at(segment, offset := int(tensor.storage_offset()))
-        return copy.bucket_shard.parameters[position], offset - int(copy.views[position].storage_offset())
+        return copy.bucket_shard.parameters[position], int(tensor.storage_offset())
 
     def full(self, parameter: Tensor) -> Tensor:
         if (location := self.locations.get(id(parameter))) is None or location.unit.pins:
             with _private_torch.without_torch_function():
                 return parameter.data
         return self.unshard(location.unit)[location.bucket_index].views[location.position]
+
+    def key_of(self, parameter: Tensor) -> int:
+        return self.bucket_shard_of(parameter).bucket.entries[self.locations[id(parameter)].position].key
+
+    def watch_writes(self, parameter: Tensor, is_written: bool) -> None:
+        """See `WriteLog.watch`. The local slices of a split parameter are meant to differ."""
+        location = self.locations[id(parameter)]
+        if location.unit.copies is not None and not split_of(parameter):
+            full = location.unit.copies[location.bucket_index].views[location.position]
+            with _private_torch.hidden_from_transforms():
+                self.writes.watch(self.key_of(parameter), full, is_written)
 
     # Unsharding and resharding
 
@@ -112,8 +127,9 @@ class ParamManager:
             elif self.prefetcher.phase is None and self.step_name is not None:
                 guess = ExecutionOrder(tuple(each.number for each in self.units[unit.number :] if each.bucket_shards))
                 self.begin_phase((self.step_name, unit.number), guess, f"A use of {unit.name}", self.prefetcher.limit)
-            self.reshard()
-            self.install(unit, self.prefetcher.get(unit))
+            with _private_torch.hidden_from_transforms():
+                self.reshard()
+                self.install(unit, self.prefetcher.get(unit))
         assert unit.copies is not None
         return unit.copies
 
@@ -138,8 +154,8 @@ class ParamManager:
         unit.copies = copies
         self._live.append(unit)
         for copy in copies:
-            for segment, storage in enumerate(copy.storages):
-                self._storages[_private_torch.storage_id(storage)] = copy, segment
+            for position, storage in enumerate(copy.storages):
+                self._storages[_private_torch.storage_id(storage)] = copy, position
 
     def reshard(self) -> None:
         """Copy any writes back to the bucket shards, and free the full copies that nobody uses."""
@@ -151,6 +167,7 @@ class ParamManager:
     def forget(self, unit: Unit, copies: list[UnshardedBucket]) -> None:
         self._live.remove(unit)
         for copy in copies:
+            self.writes.collect(entry.key for entry in copy.bucket_shard.bucket.entries)
             for storage in copy.storages:
                 del self._storages[_private_torch.storage_id(storage)]
 
@@ -166,15 +183,18 @@ class ParamManager:
     # Phases and barriers
 
     def begin_phase(self, key: object, guess: ExecutionOrder, what: str, limit: timedelta | None) -> None:
-        self.reshard()
-        self.prefetcher.begin(key, ExecutionOrder(()) if self.has_backward_collectives else guess, what, limit)
+        with _private_torch.hidden_from_transforms():
+            self.reshard()
+            self.prefetcher.begin(key, ExecutionOrder(()) if self.has_backward_collectives else guess, what, limit)
 
     def end_phase(self) -> None:
-        if not self.visits:  # otherwise backward will start with the units that forward ended with
-            self.reshard()
-        self.prefetcher.end()
+        with _private_torch.hidden_from_transforms():
+            if not self.visits:  # otherwise backward will start with the units that forward ended with
+                self.reshard()
+            self.prefetcher.end()
 
     def barrier(self, what: str, value: int = 0, limit: timedelta | None = None) -> BarrierResult:
+        self.addressed = []
         self.reshard()
         return self.prefetcher.barrier(what, value, limit)
 
@@ -198,6 +218,7 @@ class ParamManager:
         """
         for unit in self._live:
             unit.follow_assignments()
+        self.addressed = []
         self.reshard()
         any_in_use = self.prefetcher.barrier(what, bool(self._live)).largest
         self.visits = []

@@ -20,6 +20,7 @@ from typing import NamedTuple, Protocol
 
 from lightning_zero.comm.sync.consensus import TimedAllReduce
 from lightning_zero.core.params.unit import Unit, UnshardedBucket, UnshardHandle
+from lightning_zero.core.params.writes import WriteLog
 from lightning_zero.core.replicas import digest
 
 _REMEMBERED = 64
@@ -87,6 +88,28 @@ class BucketReductions(Protocol):
         """Let the buckets due by then be reduced as soon as they are complete. Later ones count as not reduced."""
 
     def observed(self) -> tuple[tuple[int, int], ...]: ...
+
+
+_SOME_HAVE_LOADED = (
+    "Only some ranks have loaded values into sharded parameters, and each holds just its own piece. Load on every "
+    "rank; or load on one inside `gathered()`, and broadcast before you leave it."
+)
+_DIFFERENT_WRITES = (
+    "The ranks have written different values to sharded parameters, and each keeps only its own piece. Make the same "
+    "change on every rank. If they differ only for a while, as under SAM or with an average swapped in on one rank, do "
+    "that inside `lightning_zero.gathered(model)`, or use stage 2."
+)
+
+
+class _Extremes(NamedTuple):
+    """The range of one number over the ranks."""
+
+    smallest: int
+    largest: int
+
+    @property
+    def are_equal(self) -> bool:
+        return self.smallest == self.largest
 
 
 class RoundResult(NamedTuple):
@@ -188,7 +211,10 @@ class Prefetcher:
         has_loaded: This rank has loaded values into its bucket shards since the ranks last all made the same request.
     """
 
-    def __init__(self, units: Sequence[Unit], timed_all_reduce: TimedAllReduce, limit: timedelta) -> None:
+    def __init__(
+        self, units: Sequence[Unit], timed_all_reduce: TimedAllReduce, limit: timedelta | None, writes: WriteLog
+    ) -> None:
+        self._writes = writes
         self.phase: Phase | None = None
         self.orders = ExecutionOrderCache()
         self.patient_once = self.has_loaded = False
@@ -272,21 +298,24 @@ class Prefetcher:
             return (
                 f"{what} needs every rank, since the parameters are sharded: {attendance}. Run it on every rank; or "
                 "enter `with lightning_zero.gathered(model):` on every rank, and run it inside on some. For "
-                "transformers' `generate`, pass `synced_gpus=True`. If ranks are merely slow, raise `rank_timeout`."
+                "transformers' `generate`, pass `synced_gpus=True`."
             )
 
         patient = self.patient_once
         self.patient_once = False
-        most, least, largest, smallest, some_loaded, some_did_not = self.timed_all_reduce.largest(
-            [request, -request, value, -value, self.has_loaded, not self.has_loaded],
-            None if patient else limit,
-            explain,
+        # A rank that asks for a unit may be in the middle of writes that the others have finished.
+        writes = self._writes.digest() if request < _UNSHARD else 0
+        own = [request, value, self.has_loaded, writes]
+        extremes = self.timed_all_reduce.largest(
+            [*own, *(-each for each in own)], what, None if patient else limit, explain
         )
-        if most == -least:
+        requests, values, loads, digests = (_Extremes(-extremes[len(own) + i], extremes[i]) for i in range(len(own)))
+        if requests.are_equal:
             self.has_loaded = False
-            if some_loaded and some_did_not:
-                raise RuntimeError(
-                    "Only some ranks have loaded values into sharded parameters, and each holds just its own piece. "
-                    "Load on every rank; or load on one inside `gathered()`, and broadcast before you leave it."
-                )
-        return RoundResult(most, -least, largest, -smallest)
+            if request < _UNSHARD:
+                self._writes.clear()
+            if not loads.are_equal:
+                raise RuntimeError(_SOME_HAVE_LOADED)
+            if not digests.are_equal:
+                raise RuntimeError(_DIFFERENT_WRITES)
+        return RoundResult(requests.largest, requests.smallest, values.largest, values.smallest)

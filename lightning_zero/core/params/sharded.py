@@ -6,9 +6,13 @@ time, and every rank makes the same calls.
 
 from __future__ import annotations
 
+import gc
+import warnings
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
+from itertools import compress
 from typing import Any
 
 import torch
@@ -17,6 +21,7 @@ from typing_extensions import override
 
 from lightning_zero import _private_torch
 from lightning_zero.comm.context import CommContext
+from lightning_zero.comm.sync.consensus import AllReduceMax
 from lightning_zero.comm.sync.timeouts import Timeouts
 from lightning_zero.core import replicas
 from lightning_zero.core.grads.hooks import BackwardPass, notify_of_exchange
@@ -37,10 +42,47 @@ from lightning_zero.core.sharded_param import providers
 def assign_units(model: nn.Module, infos: Sequence[ParamInfo], settings: Settings) -> UnitMap:
     """Give a unit to each parameter that can be sharded. Quantized and other special ones stay replicated."""
     units = find_units(model, settings.units)
+    # TorchScript takes no hooks, and its fused kernels read memory directly.
+    scripted = {
+        id(p) for part in model.modules() if isinstance(part, torch.jit.ScriptModule) for p in part.parameters()
+    }
     for info in infos:
-        if type(info.parameter) is nn.Parameter and info.finest_sharding is Sharding.SLICED:
+        is_plain = type(info.parameter) is nn.Parameter and info.finest_sharding is Sharding.SLICED
+        if is_plain and id(info.parameter) not in scripted:
             info.unit = units.of_parameter[id(info.parameter)]
     return units
+
+
+def _leave_viewed_unsharded(infos: Sequence[ParamInfo], comm: CommContext) -> None:
+    """Take the unit from parameters whose memory another tensor shares on some rank. That would stop following them."""
+    if any(_are_viewed(infos, comm.device)):
+        gc.collect()
+    viewed = AllReduceMax([0, *_are_viewed(infos, comm.device)], comm.device, comm.group).read()[1:]
+    names = [info.name for info in compress(infos, viewed)]
+    for info in compress(infos, viewed):
+        info.unit = None
+    if names and comm.rank == 0:
+        warnings.warn(
+            f"Stage 3 keeps {len(names)} parameters whole on every rank, such as `{names[0]}`, since other "
+            "tensors share their memory, as a view or a `state_dict()` does. To shard them, delete or clone those.",
+            stacklevel=1,
+        )
+
+
+def _are_viewed(infos: Sequence[ParamInfo], device: torch.device) -> list[bool]:
+    """A parameter that moves to another device leaves its views behind under DDP too."""
+    storages = {
+        info.key: info.parameter.untyped_storage()
+        for info in infos
+        if type(info.parameter) is nn.Parameter and info.parameter.device == device
+    }
+    parameters = Counter(map(_private_torch.storage_id, storages.values()))
+    return [
+        info.unit is not None
+        and (storage := storages.get(info.key)) is not None
+        and _private_torch.storage_users(storage) > parameters[_private_torch.storage_id(storage)] + 1  # and `storage`
+        for info in infos
+    ]
 
 
 class ShardedParameters(Parameters):
@@ -63,6 +105,7 @@ class ShardedParameters(Parameters):
     ) -> None:
         super().__init__(has_backward_collectives)
         units = assign_units(model, infos, settings)
+        _leave_viewed_unsharded(infos, comm)
         timeouts = Timeouts(settings.rank_timeout)
         self.manager = ParamManager(units.names, comm, routes, timeouts, has_backward_collectives, enter_backward)
         self.access = ParamAccess(self.manager)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -17,7 +16,7 @@ from lightning_zero.comm.streams import Handle
 from lightning_zero.core.heap import HeapTrimmer
 from lightning_zero.core.layout import LARGE_BYTES, Bucket
 from lightning_zero.core.lazy_tensor import shard_of
-from lightning_zero.core.sharded_param import ShardedParameter
+from lightning_zero.core.sharded_param import ShardedParameter, placeholder
 from lightning_zero.errors import SetupError
 
 
@@ -105,13 +104,19 @@ class UnshardedBucket:
         elif (shared_start := max(start, low)) < (shared_stop := min(stop, high)):
             self._copied.append(segment[shared_start - start : shared_stop - start])
             self._originals.append(flat[shared_start - low : shared_stop - low])
-        # The views get a storage object of their own, so that its use count leaves out what the collectives hold.
-        byte = segment.storage_offset() * segment.itemsize
-        storage = segment.untyped_storage()[byte : byte + segment.nbytes]
-        lent = flat.new_empty(0).set_(storage)
-        self.views += [bucket.entries[i].layout.view(lent, bucket.offsets[i] - start) for i in range(first, end)]
         self._segments.append(segment)
-        self.storages.append(storage)
+        # Each parameter gets a storage object of its own, as under DDP: safetensors and `torch.save` go by storages.
+        # Its use count also leaves out what the collectives hold.
+        memory = segment.untyped_storage()
+        origin = int(segment.storage_offset()) - start
+        size = segment.itemsize
+        for position in range(first, end):
+            shape, stride, _ = bucket.entries[position].layout
+            storage = memory[
+                (origin + bucket.offsets[position]) * size : (origin + bucket.offsets[position + 1]) * size
+            ]
+            self.views.append(flat.new_empty(0).set_(storage, 0, shape, stride))
+            self.storages.append(storage)
 
     def gather(self) -> Handle:
         self.reload_own()
@@ -126,16 +131,9 @@ class UnshardedBucket:
     def is_borrowed(self) -> bool:
         return [_private_torch.storage_users(storage) for storage in self.storages] != self._own_users
 
-    def is_borrowed_at(self, position: int, attached: Sequence[bool]) -> bool:
-        """Whether an entry's segment has views other than the parameters that `attached` says point at it."""
-        segment = bisect_right(self.bucket_shard.first_entries, position) - 1
-        ours = sum(attached[slice(*self.bucket_shard.first_entries[segment : segment + 2])])
-        return _private_torch.storage_users(self.storages[segment]) > self._own_users[segment] + ours
-
-    def entry_at(self, segment: int, offset: int) -> int:
-        """The position of the entry that contains the element at `offset` in a segment."""
-        offsets = self.bucket_shard.bucket.offsets
-        return bisect_right(offsets, offsets[self.bucket_shard.first_entries[segment]] + offset) - 1
+    def is_borrowed_at(self, position: int) -> bool:
+        """Whether an entry has views besides its parameter, which must point at it."""
+        return _private_torch.storage_users(self.storages[position]) > self._own_users[position] + 1
 
 
 def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
@@ -181,8 +179,8 @@ class Unit:
         for bucket_shard in bucket_shards:
             nan = bucket_shard.flat.new_full((), torch.nan)
             for parameter, entry in zip(bucket_shard.parameters, bucket_shard.bucket.entries, strict=True):
-                self._placeholders[id(parameter)] = nan.expand(entry.layout.shape)
-                self._release(parameter)
+                self._placeholders[id(parameter)] = placeholder(nan, entry.layout.shape)
+        self._release()
 
     @torch.inference_mode(False)
     @torch.no_grad()
@@ -202,7 +200,7 @@ class Unit:
         self.pins = self.pins + 1
         self._exposed = True
         if self.pins == 1:
-            with _private_torch.without_torch_function():
+            with _private_torch.without_torch_function(), _private_torch.hidden_from_transforms():
                 for copy in self.copies:
                     for parameter, view in zip(copy.bucket_shard.parameters, copy.views, strict=True):
                         parameter.data = view
@@ -213,13 +211,12 @@ class Unit:
         if self.pins > 1:
             self.pins -= 1
             return
-        try:
-            self.follow_assignments()
-        finally:
-            self.pins = 0
-            for bucket_shard in self.bucket_shards:
-                for parameter in bucket_shard.parameters:
-                    self._release(parameter)
+        with _private_torch.hidden_from_transforms():
+            try:
+                self.follow_assignments()
+            finally:
+                self.pins = 0
+                self._release()
 
     def write_back(self) -> None:
         if self.copies is not None and self._exposed:
@@ -241,13 +238,13 @@ class Unit:
         """Copy what the user has assigned with `p.data = ...` into the full copies, and point `p` at those again."""
         with _private_torch.without_torch_function():
             for copy in self.copies if self.pins and self.copies else ():
-                pairs = zip(copy.bucket_shard.parameters, copy.views, strict=True)
-                attached = [parameter.is_set_to(view) for parameter, view in pairs]
-                for position in (position for position, is_attached in enumerate(attached) if not is_attached):
-                    self._take_assigned(copy, position, attached)
-                    attached[position] = True
+                for position, (parameter, view) in enumerate(
+                    zip(copy.bucket_shard.parameters, copy.views, strict=True)
+                ):
+                    if not parameter.is_set_to(view):
+                        self._take_assigned(copy, position)
 
-    def _take_assigned(self, copy: UnshardedBucket, position: int, attached: list[bool]) -> None:
+    def _take_assigned(self, copy: UnshardedBucket, position: int) -> None:
         parameter = copy.bucket_shard.parameters[position]
         view = copy.views[position]
         assigned = parameter.data.clone()
@@ -257,14 +254,16 @@ class Unit:
                 f"A sharded parameter of {self.name} cannot change its shape, dtype or device, not even in "
                 "`gathered()`. Do that before sharding, or to a `copy.deepcopy` of the model."
             )
-        if copy.is_borrowed_at(position, [*attached[:position], True, *attached[position + 1 :]]):
+        if copy.is_borrowed_at(position):
             raise RuntimeError(
                 f"Assigning to `.data` of a sharded parameter of {self.name} would overwrite a view of its old value "
                 "that is still in use. Keep a `.clone()` instead, or swap and swap back inside one `gathered()`."
             )
         view.copy_(assigned)
 
-    def _release(self, parameter: Tensor) -> None:
+    def _release(self) -> None:
         with _private_torch.without_torch_function():
-            parameter.data = self._placeholders[id(parameter)]
-        parameter.__class__ = ShardedParameter
+            for bucket_shard in self.bucket_shards:
+                for parameter in bucket_shard.parameters:
+                    parameter.data = self._placeholders[id(parameter)]
+                    parameter.__class__ = ShardedParameter

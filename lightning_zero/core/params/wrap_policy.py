@@ -49,7 +49,8 @@ def _blocks(module: nn.Module, total: int, no_split: set[str]) -> Iterator[nn.Mo
     """The outermost repeated blocks, and large layers outside them, such as embeddings."""
     for child in module.children():
         is_leaf = next(child.children(), None) is None
-        if type(child).__name__ in no_split and _numel(child):
+        # As a unit, `SyncBatchNorm` makes a rank join the all-gathers that it has skipped, before its own collective.
+        if (type(child).__name__ in no_split or isinstance(child, nn.SyncBatchNorm)) and _numel(child):
             yield child
         elif is_leaf and not isinstance(child, nn.ParameterList | nn.ParameterDict):
             in_sequence = isinstance(module, _CONTAINERS) and any(p.ndim > 1 for p in child.parameters())

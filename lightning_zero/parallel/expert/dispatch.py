@@ -11,9 +11,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from lightning_zero._private_torch import in_backward
+from lightning_zero._private_torch import hidden_from_transforms, in_backward
 from lightning_zero.comm import streams
 from lightning_zero.comm.sync.timeouts import Timeouts
+from lightning_zero.core import slice_guard
 from lightning_zero.core.model_parallel import ModelParallel
 from lightning_zero.core.params.sharded import before_exchange
 from lightning_zero.errors import SetupError
@@ -95,17 +96,19 @@ class Dispatch:
 
     @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        slice_guard.stop()
         hidden, index, weights = self._checked(args, kwargs)
         permutation = TokenPermutation(index, self._count)
         rows = permutation.rows(hidden)
-        flag = permutation.bounds.new_full((1,), rows.requires_grad)
-        exchange = self.schedule.take(
-            self._call_with(hidden), torch.cat([flag, permutation.bounds[:1], permutation.bounds.diff()])
-        )
+        with hidden_from_transforms():
+            flag = permutation.bounds.new_full((1,), rows.requires_grad)
+            numbers = torch.cat([flag, permutation.bounds[:1], permutation.bounds.diff()])
+            exchange = self.schedule.take(self._call_with(hidden), numbers)
         return permutation.combine(self._round_trip(rows, exchange), weights)
 
     @torch.no_grad()
     def serve(self, exchange: Exchange) -> None:
+        slice_guard.stop()
         call = exchange.call
         device = self.schedule.axis.device
         autocast = torch.autocast(device.type, _DTYPES[call.autocast_dtype], enabled=bool(call.autocast_dtype))
@@ -188,7 +191,10 @@ class _AllToAll(torch.autograd.Function):
     def forward(ctx: Any, rows: Tensor, route: _Route) -> Tensor:
         ctx.route = route
         arrived = rows.new_empty(sum(route.received), rows.shape[1])
-        dist.all_to_all_single(arrived, rows.contiguous(), route.received, route.sent, route.layer.schedule.axis.group)
+        with hidden_from_transforms():
+            dist.all_to_all_single(
+                arrived, rows.contiguous(), route.received, route.sent, route.layer.schedule.axis.group
+            )
         return arrived
 
     @staticmethod

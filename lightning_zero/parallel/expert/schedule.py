@@ -18,12 +18,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from lightning_zero import _private_torch
 from lightning_zero.comm.mesh import MeshAxis
-from lightning_zero.comm.sync.consensus import all_reduce_max_within
 from lightning_zero.comm.sync.timeouts import Timeouts
 from lightning_zero.core.params.sharded import ShardedParameters, before_exchange, sharded_parameters_of
-from lightning_zero.errors import RanksAbsentError
 
 _LEAST_WIDTH = 256  # tables are padded to this, so that the all-reduces of different models match in size
 
@@ -72,21 +69,18 @@ def all_gather_calls(
     table[axis.rank, :fields].copy_(own, non_blocking=True)
     if numbers is not None:
         table[axis.rank, fields : fields + len(numbers)] = numbers
-    limit = limit or _private_torch.group_timeout(axis.group, axis.device)
-    try:
-        all_reduce_max_within(limit, table, axis.group)
-    except RuntimeError as error:
-        raise _absent(limit) from error
+    axis.sync_point.enter(axis.group)
+    work = dist.all_reduce(table, dist.ReduceOp.MAX, axis.group, async_op=True)
+    axis.sync_point.wait_for(work, axis.group, axis.device, "A pass through experts", limit, _explain_absence)
     host = table.cpu()
     return CallTable([Call(*row) for row in host[:, :fields].tolist()], host[:, fields:], table[:, fields:])
 
 
-def _absent(limit: timedelta) -> RanksAbsentError:
-    return RanksAbsentError(
-        "A pass through experts needs every rank that holds some of them, and some had ended or did not come within "
-        f"{limit.total_seconds():g} s. Run it on every rank; or enter `with lightning_zero.gathered(model):` on every "
-        "rank, and run it inside on some. For transformers' `generate`, pass `synced_gpus=True`. If ranks are merely "
-        "slow, raise `rank_timeout`."
+def _explain_absence(absence: str) -> str:
+    return (
+        f"A pass through experts needs every rank that holds some of them, but {absence}. Run it on every rank; or "
+        "enter `with lightning_zero.gathered(model):` on every rank, and run it inside on some. For transformers' "
+        "`generate`, pass `synced_gpus=True`."
     )
 
 

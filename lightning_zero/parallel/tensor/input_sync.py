@@ -24,6 +24,7 @@ from lightning_zero import _private_torch
 from lightning_zero.comm.mesh import Mesh, MeshAxis
 from lightning_zero.comm.sync.consensus import gather_objects
 from lightning_zero.comm.sync.timeouts import Timeouts
+from lightning_zero.core import slice_guard
 from lightning_zero.core.replicas import digest
 from lightning_zero.errors import RanksAbsentError, SetupError
 from lightning_zero.parallel.tensor.rng import Level, end_fork, fork, generator_of, is_forked
@@ -100,13 +101,10 @@ class InputSync:
             generator.set_state(state.clone())  # `set_state` ignores a view's offset
 
     def _all_gather(self, message: Tensor, what: str, limit: timedelta | None) -> list[Tensor]:
-        try:
-            return self._mesh.tensor.all_gather_on_cpu(message, limit)
-        except RuntimeError as error:
-            reason = "has ended or timed out"
-            if limit is not None:
-                reason = f"has ended, or did not come within {limit.total_seconds():g} s (see `rank_timeout`)"
-            raise RanksAbsentError(f"{self._needs_all(what)}, but one of them {reason}. {_ALL_CALL}") from error
+        def explain(absence: str) -> str:
+            return f"{self._needs_all(what)}, but {absence}. {_ALL_CALL}"
+
+        return self._mesh.tensor.all_gather_on_cpu(message, what, limit, explain)
 
     def _compare(self, what: str, headers: list[list[int]]) -> None:
         if len({header[0] for header in headers}) > 1:
@@ -122,6 +120,9 @@ class InputSync:
         return f"{what} needs ranks {ranks}, which each hold a part of the layers"
 
 
+_stop_guarding = torch.compiler.disable(slice_guard.stop)  # before a compiled block can see the parameters' class
+
+
 class InputSyncForward:
     """Wraps a model's `forward` to synchronize the peers, unless an enclosing step or model has done so already."""
 
@@ -134,6 +135,7 @@ class InputSyncForward:
         self.__wrapped__ = forward  # `generate` reads its signature
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        _stop_guarding()
         model = self._model
         _refuse_attention_weights(model, kwargs)
         limit = self._timeouts.for_forward(torch.is_grad_enabled(), waits_for_rank_0=self._input_sync.tensor_rank > 0)

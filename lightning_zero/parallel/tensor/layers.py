@@ -16,6 +16,7 @@ from torch.nn import functional as F
 
 from lightning_zero import _private_torch
 from lightning_zero.comm.mesh import MeshAxis, all_reduce_activation
+from lightning_zero.core import slice_guard
 from lightning_zero.core.placement import Split
 from lightning_zero.parallel.tensor.checks import FirstCalls
 from lightning_zero.parallel.tensor.rng import Level, end_fork, fork, generator_of
@@ -154,6 +155,7 @@ class _Linear:
     is_transposed: bool
 
     def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        slice_guard.stop()
         return F.linear(x, self.layer.weight.t() if self.is_transposed else self.layer.weight, bias)
 
     def _check_replicated(self, x: Tensor) -> None:
@@ -220,6 +222,7 @@ class Vocabulary:
 
     @torch.compiler.disable
     def __call__(self, input: Tensor) -> Tensor:
+        slice_guard.stop()
         axis = self.region.axis
         size = self.split.full_shape[0]
         self.region.first_calls.check_replicated(self.name, self.layer.training, input)

@@ -1,0 +1,49 @@
+"""Finds out whether the user's own layers run collectives in the backward pass, as `SyncBatchNorm` does.
+
+A rank normally waits for a bucket once a few are in flight, which bounds the memory of gradients. With such layers that
+can deadlock: a rank that lacks a gradient holds its bucket back and waits in the layer's collective, which the others
+never reach. So these models, like DDP, wait for no bucket before the end of the pass.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from lightning_zero import _private_torch
+from lightning_zero.comm.sync.consensus import is_fake_backend
+
+
+class UsersCollectives:
+    """Watches the backward passes of one model for collectives on the default process group.
+
+    Attributes:
+        exist: The model has such a layer. It may become True in any pass, and stays so.
+        reached: Returns the keys of the parameters that the running backward pass will reach.
+    """
+
+    def __init__(self, module: nn.Module, device: torch.device, reached: Callable[[], list[int]]) -> None:
+        self.exist = any(isinstance(part, nn.SyncBatchNorm) for part in module.modules())
+        self.reached = reached
+        self._device = device
+        self._backend = _private_torch.backend_name(_world(), device)
+        self._before = 0
+
+    def begin_pass(self) -> None:
+        self._before = self._count()
+
+    def end_pass(self) -> None:
+        self.exist |= self._count() != self._before
+
+    def _count(self) -> int:
+        if self._backend not in ("gloo", "nccl") or is_fake_backend():
+            return 0
+        return _private_torch.collectives_started(_world(), self._device, self._backend)
+
+
+def _world() -> dist.ProcessGroup:
+    assert dist.group.WORLD is not None
+    return dist.group.WORLD
