@@ -1,9 +1,11 @@
 """The strategies for `lightning.pytorch.Trainer`."""
 
-from lightning.pytorch import Callback
+from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
+from lightning_zero.core.params.meta_loading import load_remembered
+from lightning_zero.strategies._private_lightning import before_moving
 from lightning_zero.strategies.bagua import AverageFirst, BaguaBase
 from lightning_zero.strategies.moe import MoEBase
 from lightning_zero.strategies.zero import BarrierAfterEvaluation, ZeroBase
@@ -39,6 +41,7 @@ class BaguaStrategy(BaguaBase, DDPStrategy):  # type: ignore[misc]
     _trainer_package = "lightning.pytorch"
 
 
+before_moving(LightningModule, load_remembered)
 BaguaStrategy.register_strategies(StrategyRegistry)
 MoEStrategy.register_strategies(StrategyRegistry)
 ZeroStrategy.register_strategies(StrategyRegistry)

@@ -4,7 +4,6 @@ import gc
 import pickle
 import warnings
 import weakref
-from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +13,6 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from lightning_zero import full_state_dict, no_sync, placement, shard
-from lightning_zero.comm.sync import barrier
 from lightning_zero.testing import mock_backend, spawn
 from tests.models import (
     TINY_BUCKET_MB,
@@ -366,7 +364,7 @@ def test_optimizer_state_dict_on_rank_0_alone_is_an_error_and_not_a_hang():
     def body(rank):
         _, (_, optimizer) = pair()
         if rank == 0:
-            with mock.patch.object(barrier, "ALONE_SECONDS", 0.2), pytest.raises(RuntimeError, match="on every rank"):
+            with pytest.raises(RuntimeError, match=r"rank 1 went on without it.*on every rank.*test_api.py:\d+"):
                 optimizer.state_dict()
         dist.barrier()
         assert optimizer.state_dict()["state"] == {}

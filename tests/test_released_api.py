@@ -95,6 +95,10 @@ def describe_flags():
     }
 
 
+# The old limit ended jobs that were merely slow.
+CORRECTED_DEFAULTS = [("rank_timeout", "datetime.timedelta(seconds=20)", "None")]
+
+
 def breaches(released, current):
     """Why a call that suited the released signature could fail, or mean something else."""
     by_name = {name: (kind, default) for name, kind, default in current}
@@ -104,6 +108,8 @@ def breaches(released, current):
     for name, kind, default in released:
         if kind.startswith("VAR") and kind not in (kind for kind, _ in by_name.values()):
             yield f"*{name} is gone"
+        elif (name, default, by_name.get(name, [None])[-1]) in CORRECTED_DEFAULTS:
+            continue
         elif not kind.startswith("VAR") and (name not in by_name or default not in (None, by_name[name][1])):
             yield f"{name}={default} became {by_name.get(name)}"
     for name in by_name.keys() - {name for name, _, _ in released}:

@@ -15,6 +15,7 @@ from lightning_zero.comm.mesh import Mesh, Partition
 from lightning_zero.comm.streams import InFlightQueue
 from lightning_zero.comm.sync.barrier import MonitoredBarrier
 from lightning_zero.comm.sync.consensus import AllReduceMax, DesyncCheck, TimedAllReduce, fresh_name
+from lightning_zero.comm.sync.waiting import SyncPoint
 from lightning_zero.comm.sync.watchdog import watch_plain_loop
 
 
@@ -74,6 +75,10 @@ class CommContext:
 
     def release(self) -> None:
         self._holder = None
+
+    def new_sync_point(self) -> SyncPoint:
+        """Every rank calls it."""
+        return self._barrier.sync_point(fresh_name(self.device, self.group))
 
     def start_watchdog(self) -> None:
         """For a plain loop, which has no Trainer run to start one. Every rank calls it."""

@@ -51,6 +51,18 @@ def staying_on_its_device(module: Any) -> AbstractContextManager[None]:
     return replaced(module, "cpu", lambda: module)
 
 
+def before_moving(module_class: type[Any], first: Callable[[Any], None]) -> None:
+    """Call `first(module)` ahead of `LightningModule.to`, for good. `load_from_checkpoint` ends with that call."""
+    move = module_class.to
+
+    @functools.wraps(move)
+    def to(module: Any, *args: Any, **kwargs: Any) -> Any:
+        first(module)
+        return move(module, *args, **kwargs)
+
+    module_class.to = to
+
+
 @contextmanager
 def any_launcher_in_notebooks() -> Iterator[None]:
     """Hide the notebook from the Trainer, which there refuses all launchers but fork, even if it launches nothing."""

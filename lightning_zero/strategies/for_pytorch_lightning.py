@@ -1,9 +1,11 @@
 """The strategies for `pytorch_lightning.Trainer`."""
 
-from pytorch_lightning import Callback
+from pytorch_lightning import Callback, LightningModule
 from pytorch_lightning.strategies import DDPStrategy, StrategyRegistry
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
+from lightning_zero.core.params.meta_loading import load_remembered
+from lightning_zero.strategies._private_lightning import before_moving
 from lightning_zero.strategies.bagua import AverageFirst, BaguaBase
 from lightning_zero.strategies.moe import MoEBase
 from lightning_zero.strategies.zero import BarrierAfterEvaluation, ZeroBase
@@ -37,6 +39,7 @@ class BaguaStrategy(BaguaBase, DDPStrategy):
     _trainer_package = "pytorch_lightning"
 
 
+before_moving(LightningModule, load_remembered)
 BaguaStrategy.register_strategies(StrategyRegistry)
 MoEStrategy.register_strategies(StrategyRegistry)
 ZeroStrategy.register_strategies(StrategyRegistry)

@@ -54,6 +54,8 @@ class GuardedSave:
         elif self._trainer.interrupted:
             self._save_after_exception(filepath, *args, **kwargs)
         else:
+            # At stage 3 a rank that has yet to come may first need this rank's shards, as for an export of its own.
+            self._trainer.strategy._runtime.barrier("`trainer.save_checkpoint()`", evaluates=False)
             self._require_all()
             self._save(filepath, *args, **kwargs)
 

@@ -18,11 +18,12 @@ from lightning_zero.comm.context import CommContext
 from lightning_zero.comm.mesh import Mesh, Topology
 from lightning_zero.comm.streams import CudaCommStream, Handle
 from lightning_zero.comm.sync.consensus import AllReduceMax, Claim, DesyncCheck
+from lightning_zero.comm.sync.waiting import SyncPoint
 from lightning_zero.core.grads.reducer import Schedule
 from lightning_zero.core.params.unit import UnshardHandle
 from lightning_zero.testing import spawn
 from tests.algorithms.helpers import module_for
-from tests.comm.fake_cuda import fake_cuda
+from tests.comm.fake_cuda import PATIENCE, fake_cuda
 from tests.models import (
     TINY_BUCKET_MB,
     Net,
@@ -121,7 +122,7 @@ def test_a_bucket_is_sent_again_only_once_it_has_arrived():
 def test_collectives_that_will_never_pair_up_are_aborted():
     def body(rank):
         with fake_cuda(), mock.patch.object(dist.ProcessGroup, "abort") as abort:
-            desync_check = DesyncCheck(dist.group.WORLD, torch.device("cpu"))
+            desync_check = DesyncCheck(dist.group.WORLD, torch.device("cpu"), SyncPoint("test", [0, 1], PATIENCE))
             same, differs = Claim(b"", "same"), Claim(bytes([rank]), "differs")
             for aborts, claims in enumerate([(same, differs), (differs, same)]):
                 desync_check.announce(*claims)

@@ -17,7 +17,7 @@ from pytorch_lightning.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from pytorch_lightning.utilities import rank_zero_only
 from torch.utils.data import DataLoader
 
-from lightning_zero.comm.sync import barrier, watchdog
+from lightning_zero.comm.sync import timeouts, watchdog
 from tests.faults.families import FAMILIES
 from tests.faults.nursery import ROOT
 from tests.models import Module, batches, loss_of, quiet_trainer
@@ -146,7 +146,7 @@ class Program:
     def become_rank(self):
         rank_zero_only.rank = int(os.environ.get("RANK", os.environ.get("SLURM_PROCID", 0)))  # read at import
         warnings.filterwarnings("error", ".*runs unsharded")
-        watchdog.POLL_SECONDS, barrier.ALONE_SECONDS = 0.1, 5.0
+        watchdog.POLL_SECONDS, timeouts.AFTER_FAILURE_SECONDS = 0.1, 5.0
 
     def build(self):
         family = FAMILIES[self.family]

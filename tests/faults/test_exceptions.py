@@ -6,6 +6,7 @@ import re
 import threading
 import time
 from dataclasses import dataclass
+from datetime import timedelta
 
 import pytest
 import torch.distributed as dist
@@ -14,7 +15,7 @@ from pytorch_lightning.callbacks import OnExceptionCheckpoint
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from lightning_zero import ZeroStrategy
-from lightning_zero.comm.sync import barrier, watchdog
+from lightning_zero.comm.sync import timeouts, watchdog
 from lightning_zero.testing import spawn
 from tests.checkpoint.tools import read
 from tests.faults import program
@@ -136,7 +137,8 @@ LONE_SAMPLE = [("zero2", *LONE_SAVES[2])]
 @pytest.mark.parametrize(("family", "hook", "rank", "weights_only"), sampled(dealt(LONE_SAVES), LONE_SAMPLE))
 def test_saving_on_one_rank_during_fit(family, hook, rank, weights_only, cluster):
     ranks = cluster.fail(SavesAlone(family, rescue="last", hook=hook, rank=rank, weights_only=weights_only))
-    assert re.search(rf"but rank {rank} came, and rank . went on without it. Call it on every", ranks[rank].output)
+    parted = rf"rank {rank} came, and rank . went on without it|this one has come to `trainer.save_checkpoint\(\)`"
+    assert re.search(parted, ranks[rank].output)
     assert not (cluster.disks[0] / "alone.ckpt").exists()
 
 
@@ -144,7 +146,7 @@ def test_in_live_ranks(tmp_path):
     """Cases that leave the ranks able to go on, and so share one launch."""
 
     def body(rank):
-        watchdog.POLL_SECONDS, barrier.ALONE_SECONDS = 0.02, 0.3
+        watchdog.POLL_SECONDS, timeouts.SHORT_WAIT_SECONDS = 0.02, 0.3
         a_slow_rank_is_waited_for(rank, tmp_path)
         saving_on_rank_0_after_fit_is_refused(rank, tmp_path)
         a_failed_resume_keeps_the_checkpoint(tmp_path)
@@ -166,21 +168,21 @@ def a_slow_rank_is_waited_for(rank, folder):
 
 def saving_on_rank_0_after_fit_is_refused(rank, folder):
     for kind, weights_only in ("elementwise", True), ("global", False):  # neither gathers anything
-        trainer = quiet_trainer(ZeroStrategy(optimizer_kind=kind))
+        trainer = quiet_trainer(ZeroStrategy(optimizer_kind=kind, rank_timeout=timedelta(seconds=1)))
         trainer.fit(Module())
         if rank == 0:
-            with pytest.raises(RuntimeError, match=r"save_checkpoint\(\)` needs every rank.* only 1 of 2 came"):
+            with pytest.raises(
+                RuntimeError, match=r"save_checkpoint\(\)` needs every rank.*ranks \[1\] did not within 1\."
+            ):
                 trainer.save_checkpoint(folder / f"{kind}.ckpt", weights_only)
             assert not (folder / f"{kind}.ckpt").exists()
         dist.barrier()
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(barrier, "ALONE_SECONDS", 60)
-            trainer.save_checkpoint(folder / f"{kind}.ckpt", weights_only)
+        time.sleep(0.3 * (rank == 0))  # so that rank 0 does not wait, however busy the machine is
+        trainer.save_checkpoint(folder / f"{kind}.ckpt", weights_only)
         assert read(folder / f"{kind}.ckpt")["global_step"] == 8
 
 
 def a_failed_resume_keeps_the_checkpoint(folder):
-    barrier.ALONE_SECONDS = 60
     rescue, before = OnExceptionCheckpoint(folder, "slow"), (folder / "slow.ckpt").read_bytes()
     trainer = quiet_trainer("zero2", callbacks=[rescue], enable_checkpointing=True, default_root_dir=folder)
     with pytest.raises(MisconfigurationException, match=r"(?s)does not fit.*not saved: the run had not begun"):

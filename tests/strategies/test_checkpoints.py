@@ -1,5 +1,4 @@
 import copy
-from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +9,6 @@ from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from torch import nn
 
 from lightning_zero import ZeroStrategy
-from lightning_zero.comm.sync import barrier
 from lightning_zero.testing import spawn
 from tests.checkpoint.tools import full_disk
 from tests.models import (
@@ -119,20 +117,17 @@ def test_a_failed_save_raises_everywhere_and_keeps_the_earlier_file(tmp_path):
     on_ranks(body)
 
 
-def test_saving_on_rank_0_alone_is_an_error_and_not_a_hang(tmp_path):
+def test_saving_on_rank_0_alone_is_an_error_once_the_other_rank_has_ended(tmp_path):
     def body(rank):
         trainer = train(2, tmp_path / "first.ckpt")
         if rank == 0:
-            with (
-                mock.patch.object(barrier, "ALONE_SECONDS", 0.2),
-                pytest.raises(RuntimeError, match="only 1 of 2 came"),
-            ):
+            with pytest.raises(RuntimeError, match="rank 1 has ended"):
                 trainer.save_checkpoint(tmp_path / "alone.ckpt")
-        dist.barrier()
-        trainer.save_checkpoint(tmp_path / "second.ckpt")
+        else:
+            dist.destroy_process_group()
 
     spawn(body)
-    assert_same(torch.load(tmp_path / "second.ckpt"), torch.load(tmp_path / "first.ckpt"), 0)
+    assert not (tmp_path / "alone.ckpt").exists()
 
 
 def test_saving_when_every_rank_raises(tmp_path):

@@ -12,7 +12,7 @@ import logging
 import sys
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -78,6 +78,35 @@ class SyncPoint:
             work.wait()
         except RuntimeError as error:
             raise RanksAbsentError(with_caller(explain(wait.after_lost_connection()))) from error
+
+    @contextlib.contextmanager
+    def supervising(self, call: int, groups: Sequence[Any], explain: Callable[[str], str]) -> Iterator[None]:
+        """A context for a wait on gloo's sends and receives, which cannot be polled.
+
+        The watchdog asks on this rank's behalf. On proof that a rank will not come to that `call`, it closes the groups.
+        """
+        start = time.monotonic()
+        verdict = ""
+
+        def check() -> None:
+            nonlocal verdict
+            if time.monotonic() - start > timeouts.SHORT_WAIT_SECONDS:
+                watchdog.ask_who_has_gone_on(self.name, call)
+                if verdict := Store(f"{self.name}/{call}", self.timeout.total_seconds()).read(liveness.VERDICT_KEY):
+                    for group in groups:
+                        liveness.close_connections(group)
+
+        watchdog.checks.append(check)
+        try:
+            yield
+        except RuntimeError as error:
+            if verdict:
+                raise RanksAbsentError(
+                    with_caller(explain(f"{verdict}, for {time.monotonic() - start:.0f} s"))
+                ) from error
+            raise
+        finally:
+            watchdog.checks.remove(check)
 
 
 class Wait:

@@ -9,6 +9,7 @@ import logging
 import os
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Protocol
 
 import torch
@@ -23,6 +24,7 @@ LAST_SECONDS = 10.0  # the grace period in which a rank may notice a failure by 
 
 _FAILURE_KEY = "failure"
 _QUESTION_KEY = "waiting"
+checks: list[Callable[[], None]] = []  # run at each poll, for a thread that is blocked and cannot poll
 _running: list[Watchdog] = []  # the newest one answers for this rank
 
 
@@ -79,6 +81,8 @@ class Watchdog:
         while not failure and self._pause(POLL_SECONDS):
             try:
                 self._answer()
+                for check in list(checks):
+                    check()
                 failure = None if self._run is None else self._store.read(_FAILURE_KEY)
             except StoreLostError as error:
                 if self._run is None or not self._run.needs_all:

@@ -250,6 +250,7 @@ class _SavedWeight(NamedTuple):
     shape: torch.Size
     stride: tuple[int, ...]
     offset: int
+    assignments: int | None  # None for the parameter itself, which follows `p.data = ...` under DDP too
 
 
 class SavedWeights(torch.autograd.graph.saved_tensors_hooks):
@@ -290,7 +291,10 @@ def _packer(manager: ParamManager, otherwise: Callable[[Tensor], Any]) -> Callab
                 parameter, offset = found
                 stride = manager.stride(parameter) if tensor is parameter else tensor.stride()
                 version = _private_torch.version(parameter)
-                return _SavedWeight(manager, parameter, version, tensor.dtype, tensor.shape, stride, offset)
+                assignments = None if tensor is parameter else manager.assignments(parameter)
+                return _SavedWeight(
+                    manager, parameter, version, tensor.dtype, tensor.shape, stride, offset, assignments
+                )
         return otherwise(tensor)
 
     vars(pack)["manager"] = manager
@@ -302,6 +306,14 @@ def _unpacker(otherwise: Callable[[Any], Tensor]) -> Callable[[Any], Tensor]:
         if type(saved) is not _SavedWeight:
             return otherwise(saved)
         _check_unchanged(saved.parameter, saved.version)
+        if saved.assignments is not None and saved.manager.assignments(saved.parameter) not in (
+            saved.assignments,
+            None,
+        ):
+            raise RuntimeError(
+                "A sharded parameter's `.data` was assigned to between its use and the backward pass, which needs the "
+                "old values. Stage 3 keeps only the new ones. Assign before the use, or after the backward pass."
+            )
         full = saved.manager.full(saved.parameter).to(saved.dtype)
         return full.as_strided(saved.shape, saved.stride, full.storage_offset() + saved.offset)
 

@@ -57,7 +57,7 @@ class ParamManager:
         self.units = [Unit(number, name, pool) for number, name in enumerate(names)]
         self.locations: dict[int, ParamLocation] = {}  # by the id of the parameter
         self.writes = WriteLog()
-        self.prefetcher = Prefetcher(self.units, comm.timed_all_reduce(), timeouts.rank_timeout, self.writes)
+        self.prefetcher = Prefetcher(self.units, comm, timeouts.rank_timeout, self.writes)
         self.timeouts = timeouts
         self.comm = comm
         self.routes = routes
@@ -109,6 +109,10 @@ class ParamManager:
 
     def key_of(self, parameter: Tensor) -> int:
         return self.bucket_shard_of(parameter).bucket.entries[self.locations[id(parameter)].position].key
+
+    def assignments(self, parameter: Tensor) -> int | None:
+        location = self.locations.get(id(parameter))
+        return None if location is None else location.unit.assignments[id(parameter)]
 
     def watch_writes(self, parameter: Tensor, is_written: bool) -> None:
         """See `WriteLog.watch`. The local slices of a split parameter are meant to differ."""

@@ -44,6 +44,24 @@ def _remember(module: nn.Module, state: Mapping[str, Any], prefix: str) -> None:
             vars(module).get(_LOADED, {}).pop(name, None)
 
 
+def _take_remembered(model: nn.Module) -> dict[int, Tensor]:
+    """Return the values for tensors that are still meta, by their ids."""
+    return {
+        id(tensor): values[name]
+        for module in model.modules()
+        if (values := vars(module).pop(_LOADED, None))
+        for name, tensor in _own_tensors(module)
+        if name in values and tensor.is_meta
+    }
+
+
+def load_remembered(model: nn.Module) -> None:
+    """Make real, on the CPU, the meta tensors that were loaded into. It does not communicate."""
+    if loaded := _take_remembered(model):
+        for tensor in [each for each in (*model.parameters(), *model.buffers()) if id(each) in loaded]:
+            replace_tensor(tensor, torch.empty_like(tensor, device="cpu").copy_(loaded.pop(id(tensor)).detach()))
+
+
 def take_rank_0s_values(model: nn.Module, device: torch.device) -> bool:
     """Make real the meta tensors that rank 0 has values for. Every rank calls it.
 
@@ -51,13 +69,7 @@ def take_rank_0s_values(model: nn.Module, device: torch.device) -> bool:
     which costs nothing until it is written. A tensor that rank 0 has no values for is meta on all ranks
     afterwards. Return whether some rank had a parameter on the meta device.
     """
-    loaded = {
-        id(tensor): values[name]
-        for module in model.modules()
-        if (values := vars(module).pop(_LOADED, None))
-        for name, tensor in _own_tensors(module)
-        if name in values and tensor.is_meta
-    }
+    loaded = _take_remembered(model)
     tensors: dict[str, Tensor] = {**dict(model.named_parameters()), **dict(model.named_buffers())}
     has_meta = any(tensor.is_meta for tensor in tensors.values())
     has_others = dist.is_initialized() and not is_fake_backend()

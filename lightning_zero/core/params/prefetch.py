@@ -16,9 +16,11 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
 from datetime import timedelta
+from functools import partial
 from typing import NamedTuple, Protocol
 
-from lightning_zero.comm.sync.consensus import TimedAllReduce
+from lightning_zero.comm.context import CommContext
+from lightning_zero.comm.sync.waiting import SyncPoint
 from lightning_zero.core.params.unit import Unit, UnshardedBucket, UnshardHandle
 from lightning_zero.core.params.writes import WriteLog
 from lightning_zero.core.replicas import digest
@@ -139,7 +141,12 @@ class Phase:
     """
 
     def __init__(
-        self, key: Hashable, order: ExecutionOrder | None, units: Sequence[Unit], reductions: BucketReductions | None
+        self,
+        key: Hashable,
+        order: ExecutionOrder | None,
+        units: Sequence[Unit],
+        reductions: BucketReductions | None,
+        sync_point: SyncPoint,
     ) -> None:
         self.key = key
         self.is_common = order is not None
@@ -148,7 +155,8 @@ class Phase:
         self._gathers = order.gathers if order else ()
         self._units = units
         self._next = 0
-        self._in_flight: dict[int, UnshardHandle] = {}
+        self._sync_point = sync_point
+        self._in_flight: dict[int, tuple[UnshardHandle, int]] = {}  # by place, with its number at the sync point
 
     @property
     def has_order(self) -> bool:
@@ -184,12 +192,13 @@ class Phase:
         return bool(places)
 
     def abandon(self) -> None:
-        for handle in self._in_flight.values():
+        for handle, _ in self._in_flight.values():
             handle.wait()
 
     def prefetch(self, place: int) -> None:
         if place < len(self._gathers) and place not in self._in_flight:
-            self._in_flight[place] = self._units[self._gathers[place]].start_all_gather()
+            self._sync_point.enter()
+            self._in_flight[place] = self._units[self._gathers[place]].start_all_gather(), self._sync_point.calls
 
     def _step(self) -> list[UnshardedBucket]:
         place = self._next
@@ -200,7 +209,13 @@ class Phase:
         self.prefetch(place + 1)
         if self.reductions is not None:
             self.reductions.allow(self._next + (self._next == len(self._gathers)))
-        return self._in_flight.pop(place).wait()
+        handle, call = self._in_flight.pop(place)
+        unit = self._units[self._gathers[place]]
+        groups = [each.collectives.group for each in unit.bucket_shards if each.collectives.blocks_host]
+        if not groups:
+            return handle.wait()
+        with self._sync_point.supervising(call, groups, partial(_explain_absence, f"The all-gather of {unit.name}")):
+            return handle.wait()
 
 
 class Prefetcher:
@@ -211,14 +226,13 @@ class Prefetcher:
         has_loaded: This rank has loaded values into its bucket shards since the ranks last all made the same request.
     """
 
-    def __init__(
-        self, units: Sequence[Unit], timed_all_reduce: TimedAllReduce, limit: timedelta | None, writes: WriteLog
-    ) -> None:
+    def __init__(self, units: Sequence[Unit], comm: CommContext, limit: timedelta | None, writes: WriteLog) -> None:
         self._writes = writes
         self.phase: Phase | None = None
         self.orders = ExecutionOrderCache()
         self.patient_once = self.has_loaded = False
-        self.timed_all_reduce = timed_all_reduce
+        self.timed_all_reduce = comm.timed_all_reduce()
+        self._gathers = comm.new_sync_point()
         self.limit = limit
         self._units = units
 
@@ -228,11 +242,11 @@ class Prefetcher:
         while (result := self._round(request, 0, what, limit)).granted >= _UNSHARD:
             pass
         order = self.orders.get(key) or guess if result.is_unanimous else None
-        self.phase = Phase(key, order, self._units, None)
+        self.phase = Phase(key, order, self._units, None, self._gathers)
 
     def begin_backward(self, key: Hashable, order: ExecutionOrder, reductions: BucketReductions) -> Phase:
         """Begin a backward phase without a round. The ranks must have just agreed on it in a barrier."""
-        self.phase = Phase(key, order, self._units, reductions)
+        self.phase = Phase(key, order, self._units, reductions, self._gathers)
         self.phase.prefetch(0)
         reductions.allow(0 if order.gathers else 1)
         return self.phase
@@ -294,13 +308,7 @@ class Prefetcher:
         return result
 
     def _all_reduce(self, request: int, value: int, what: str, limit: timedelta | None) -> RoundResult:
-        def explain(attendance: str) -> str:
-            return (
-                f"{what} needs every rank, since the parameters are sharded: {attendance}. Run it on every rank; or "
-                "enter `with lightning_zero.gathered(model):` on every rank, and run it inside on some. For "
-                "transformers' `generate`, pass `synced_gpus=True`."
-            )
-
+        explain = partial(_explain_absence, what)
         patient = self.patient_once
         self.patient_once = False
         # A rank that asks for a unit may be in the middle of writes that the others have finished.
@@ -319,3 +327,11 @@ class Prefetcher:
             if not digests.are_equal:
                 raise RuntimeError(_DIFFERENT_WRITES)
         return RoundResult(requests.largest, requests.smallest, values.largest, values.smallest)
+
+
+def _explain_absence(what: str, absence: str) -> str:
+    return (
+        f"{what} needs every rank, since the parameters are sharded: {absence}. Run it on every rank; or enter "
+        "`with lightning_zero.gathered(model):` on every rank, and run it inside on some. Before a collective of your "
+        "own, call `trainer.strategy.barrier()`. For transformers' `generate`, pass `synced_gpus=True`."
+    )

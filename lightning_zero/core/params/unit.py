@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -167,6 +168,7 @@ class Unit:
         self.bucket_shards: list[BucketShard] = []
         self.copies: list[UnshardedBucket] | None = None
         self.pins = 0
+        self.assignments: Counter[int] = Counter()  # how often `p.data` has been assigned to, by the id of `p`
         self._exposed = False  # user code may have written to the copies
         self._placeholders: dict[int, Tensor] = {}
 
@@ -260,6 +262,7 @@ class Unit:
                 "that is still in use. Keep a `.clone()` instead, or swap and swap back inside one `gathered()`."
             )
         view.copy_(assigned)
+        self.assignments[id(parameter)] += 1
 
     def _release(self) -> None:
         with _private_torch.without_torch_function():

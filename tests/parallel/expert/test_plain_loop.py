@@ -234,7 +234,7 @@ def mismatches():
             assert_close(model.blocks[0](x), reference.blocks[0](x))
     if rank == 0:
         start = time.monotonic()
-        with torch.no_grad(), pytest.raises(RanksAbsentError, match=r"within 1 s.*gathered.*synced_gpus"):
+        with torch.no_grad(), pytest.raises(RanksAbsentError, match=r"within 1\.\d s.*gathered.*synced_gpus"):
             model.blocks[0](x)
         assert time.monotonic() - start < 20
     dist.barrier()
