@@ -1,22 +1,19 @@
 """Every use of `torch.distributed.checkpoint` (DCP), including its private names.
 
-Import this module late, since that takes a second. We drive DCP's writer directly, because `dcp.save` communicates
-while it writes, and does not replace `.metadata` atomically. We avoid DCP's reader, which unpickles whatever a file
-says.
+Import this module late, since that takes a second. We use only DCP's classes for `.metadata`. `dcp.save` communicates
+while it writes and does not replace `.metadata` atomically, and DCP's reader unpickles whatever a file says.
 """
 
 from __future__ import annotations
 
 import io
 import pickle
-from collections.abc import Sequence
+import zlib
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.distributed.checkpoint import DefaultSavePlanner, filesystem
+from torch.distributed.checkpoint import filesystem
 from torch.distributed.checkpoint import metadata as md
-from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
 
 from lightning_zero.checkpoint.format import OUTLINE, VERSION, Index, SavedBlock, SavedTensor, Span
 from lightning_zero.compatibility import Feature
@@ -24,13 +21,13 @@ from lightning_zero.errors import SetupError
 
 SHARDED_FORMAT = Feature("A sharded checkpoint")
 
-_FsspecWriter = SHARDED_FORMAT.needs("torch.distributed.checkpoint._fsspec_filesystem:FsspecWriter")
 _StorageInfo = SHARDED_FORMAT.needs("torch.distributed.checkpoint.filesystem:_StorageInfo")
-_StoragePrefix = SHARDED_FORMAT.needs("torch.distributed.checkpoint.filesystem:_StoragePrefix")
 _MemoryFormat = SHARDED_FORMAT.needs("torch.distributed.checkpoint.metadata:_MEM_FORMAT_ENCODING")
 _get_layout = SHARDED_FORMAT.needs("torch.serialization:_get_layout")
 
 _VERSION_KEY = "lightning_zero.version"
+_CHECKSUMS_KEY = "lightning_zero.checksums"
+_TRAILER = b"lightning_zero.crc32"  # it follows the pickle, where other readers have stopped, and precedes its checksum
 _DCP_VERSION = "1.0.0"  # of the layout that we write, whichever torch is installed
 _ALLOWED: dict[tuple[str, str], Any] = {
     **{
@@ -53,48 +50,27 @@ _ALLOWED: dict[tuple[str, str], Any] = {
 }
 
 
-class _Planner(DefaultSavePlanner):
-    """Hands DCP's writer the values to write, each named by its index in the list."""
-
-    def __init__(self, values: Sequence[Tensor | bytes]) -> None:
-        self._values = values
-
-    def resolve_data(self, write_item: WriteItem) -> Tensor | io.BytesIO:
-        value = self._values[int(write_item.index.fqn)]
-        return io.BytesIO(value) if isinstance(value, bytes) else value
-
-
-def write_file(folder: str, prefix: str, values: Sequence[Tensor | bytes]) -> list[Span]:
-    """Write one data file, and return where each value lies."""
-    writer = _FsspecWriter(folder, sync_files=False, per_thread_copy_ahead=0)  # its sync may flush every file system
-    plan = SavePlan([_item(*each) for each in enumerate(values)], _StoragePrefix(prefix))
-    results = {int(each.index.fqn): each.storage_data for each in writer.write_data(plan, _Planner(values)).wait()}
-    return [_span(results[number]) for number in range(len(values))]
-
-
-def _item(number: int, value: Tensor | bytes) -> WriteItem:
-    if isinstance(value, bytes):
-        return WriteItem(md.MetadataIndex(str(number)), WriteItemType.BYTE_IO)
-    chunk = md.ChunkStorageMetadata(torch.Size([0] * value.ndim), value.shape)
-    data = TensorWriteData(chunk, md.TensorProperties(value.dtype), value.shape)
-    return WriteItem(md.MetadataIndex(str(number)), WriteItemType.SHARD, tensor_data=data)
-
-
-def _span(info: Any) -> Span:
-    return Span(info.relative_path, info.offset, info.length)
-
-
 def dumps(index: Index) -> bytes:
     items: dict[str, Any] = {OUTLINE: md.BytesStorageMetadata()}
-    storage = {md.MetadataIndex(OUTLINE): _StorageInfo(*index.outline)}
+    storage = {md.MetadataIndex(OUTLINE): _storage_info(index.outline)}
     for key, (shape, dtype, blocks) in index.tensors.items():
         chunks = [md.ChunkStorageMetadata(torch.Size(block.offsets), torch.Size(block.sizes)) for block in blocks]
         items[key] = md.TensorStorageMetadata(md.TensorProperties(dtype), torch.Size(shape), chunks)
         for number, block in enumerate(blocks):
-            storage[md.MetadataIndex(key, block.offsets, number)] = _StorageInfo(*block.span)
-    metadata = md.Metadata(items, {_VERSION_KEY: VERSION}, storage)
+            storage[md.MetadataIndex(key, block.offsets, number)] = _storage_info(block.span)
+    checksums = {(span.file, span.start): span.checksum for span in index.spans()}
+    metadata = md.Metadata(items, {_VERSION_KEY: VERSION, _CHECKSUMS_KEY: checksums}, storage)
     metadata.version = _DCP_VERSION  # not an argument before torch 2.9, whose reader ignores it
-    return pickle.dumps(metadata, protocol=4)
+    pickled = pickle.dumps(metadata, protocol=4)
+    return pickled + _trailer_of(pickled)
+
+
+def _storage_info(span: Span) -> Any:
+    return _StorageInfo(span.file, span.start, span.length)
+
+
+def _trailer_of(pickled: bytes) -> bytes:
+    return _TRAILER + zlib.crc32(pickled).to_bytes(4, "little")
 
 
 class _Unpickler(pickle.Unpickler):
@@ -111,6 +87,8 @@ class _Unpickler(pickle.Unpickler):
 
 def loads(data: bytes) -> Index:
     SHARDED_FORMAT.check()
+    if data[:-4].endswith(_TRAILER) and not data.endswith(_trailer_of(data[: -4 - len(_TRAILER)])):
+        raise SetupError("its `.metadata` is damaged: the checksum does not match.")
     try:
         return _index_of(_Unpickler(io.BytesIO(data)).load())
     except SetupError:
@@ -125,7 +103,8 @@ def _index_of(metadata: md.Metadata) -> Index:
         raise SetupError("another program wrote it, with `torch.distributed.checkpoint`.")
     if version > VERSION:
         raise SetupError(f"it has format {version} of a newer lightning_zero. Upgrade it.")
-    spans = {(at.fqn, tuple(at.offset or ())): _span(info) for at, info in metadata.storage_data.items()}
+    checksums = metadata.planner_data.get(_CHECKSUMS_KEY, {})
+    spans = {(at.fqn, tuple(at.offset or ())): _span(info, checksums) for at, info in metadata.storage_data.items()}
     tensors = {}
     for key, item in metadata.state_dict_metadata.items():
         if isinstance(item, md.TensorStorageMetadata):
@@ -133,3 +112,8 @@ def _index_of(metadata: md.Metadata) -> Index:
             blocks = [SavedBlock(offsets, sizes, spans[key, offsets]) for offsets, sizes in boxes]
             tensors[key] = SavedTensor(tuple(item.size), item.properties.dtype, blocks)
     return Index(tensors, spans[OUTLINE, ()])
+
+
+def _span(info: Any, checksums: dict[tuple[str, int], int]) -> Span:
+    file = str(info.relative_path)
+    return Span(file, int(info.offset), int(info.length), checksums.get((file, info.offset)))

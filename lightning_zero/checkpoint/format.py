@@ -2,6 +2,8 @@
 
 The directory's `.metadata` lists the tensors, and where each of their blocks lies in the data files. One more item is
 the outline, as `torch.save` writes it, with `{REFERENCE: key, "stride": ...}` in place of each listed tensor.
+
+Checksums are an optional part of version 1: release 0.1.1 neither writes nor reads them.
 """
 
 from __future__ import annotations
@@ -21,11 +23,12 @@ REFERENCE = "lightning_zero.tensor"
 
 
 class Span(NamedTuple):
-    """A range of bytes in one data file."""
+    """A range of bytes in one data file, and their CRC-32 if the save recorded it."""
 
     file: str
     start: int
     length: int
+    checksum: int | None = None
 
 
 class SavedBlock(NamedTuple):

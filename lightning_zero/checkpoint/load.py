@@ -25,6 +25,8 @@ from lightning_zero.errors import SetupError
 
 Checkpoint = Mapping[str, Any]
 
+_WHOLE_CHECKPOINT = "Give every rank a whole checkpoint."
+
 
 class Loader:
     """Loads a checkpoint in steps: `read`, `load_model`, `load_optimizers` if it resumes training, and `end`.
@@ -41,6 +43,7 @@ class Loader:
         self._shards_model = shards_model
         self._backup: list[tuple[Tensor, Tensor]] = []  # each tensor of the model, and its values before the load
         self._deferred_weights: Checkpoint | None = None
+        self._sharded: ShardedCheckpoint | None = None
 
     def read(
         self,
@@ -51,7 +54,8 @@ class Loader:
         read_otherwise: Callable[[], dict[str, Any]],
     ) -> dict[str, Any]:
         """Open a checkpoint. `is_torch_file` is False if the user's own plugin has written it."""
-        with self._together(f"{path} could not be read", "Give every rank a whole checkpoint.", run):
+        self._sharded = None
+        with self._together(f"{path} could not be read", _WHOLE_CHECKPOINT, run):
             checkpoint = self._read_lazily(path, weights_only) if is_torch_file else None
             if checkpoint is None:
                 checkpoint = read_otherwise()
@@ -66,7 +70,8 @@ class Loader:
         source = StoragePath(path)
         if source.is_directory():
             lazy = ["optimizer_states", "state_dict"] if self._shards_model else ["optimizer_states"]
-            return ShardedCheckpoint(source).load(weights_only, lazy if self.is_restoring else ())
+            self._sharded = ShardedCheckpoint(source)
+            return self._sharded.load(weights_only, lazy if self.is_restoring else ())
         if self.is_restoring and source.is_local and zipfile.is_zipfile(source.path):
             return torch.load(source.path, "cpu", weights_only=weights_only, mmap=True)
         return None
@@ -107,6 +112,7 @@ class Loader:
     def end(self) -> None:
         self.is_restoring = False
         self._backup = []
+        self._sharded = None
 
     def undo(self) -> None:
         """Put back the weights from before an unfinished load."""
@@ -118,6 +124,8 @@ class Loader:
     @contextmanager
     def _together(self, problem: str, way_out: str, run: RunState) -> Iterator[None]:
         def describe(error: Exception) -> str:
+            if self._sharded is not None and self._sharded.failure:
+                return f"{self._sharded.failure}\n{_WHOLE_CHECKPOINT}"
             detail = str(error) if isinstance(error, SetupError) else f"{type(error).__name__}: {error}"
             return f"{problem}: {detail}\n{way_out}"
 

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import io
+import pickle
+import zipfile
+import zlib
 from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 
-from lightning_zero.checkpoint.format import REFERENCE, KeyPath, SavedBlock, Span, rebuilt
+from lightning_zero.checkpoint.format import OUTLINE, REFERENCE, KeyPath, SavedBlock, Span, rebuilt
 from lightning_zero.checkpoint.storage import METADATA, StoragePath
 from lightning_zero.core.layout import TensorLayout
 from lightning_zero.core.lazy_tensor import Block, LazyTensor
@@ -17,13 +20,18 @@ from lightning_zero.errors import SetupError
 
 
 class ShardedCheckpoint:
-    """An open sharded checkpoint. The constructor refuses one that is incomplete, truncated or of a newer format."""
+    """An open sharded checkpoint. The constructor refuses one that is incomplete, truncated or of a newer format.
+
+    Attributes:
+        failure: Why a block could not be read. It is kept because `load_state_dict` hides the errors of its copies.
+    """
 
     def __init__(self, folder: StoragePath) -> None:
         from lightning_zero.checkpoint import _private_dcp
 
         if METADATA not in (sizes := folder.listing()):
             raise SetupError(f"it is a directory without `{METADATA}`: an unfinished save, or no checkpoint.")
+        self.failure: str | None = None
         self._folder = folder
         self.index = _private_dcp.loads(folder.files.cat_file(folder.child(METADATA)))
         self.index.check(sizes)
@@ -39,13 +47,24 @@ class ShardedCheckpoint:
             is_extra = any(str(name).endswith("_extra_state") for name in path)
             key = node[REFERENCE]
             waits = path[0] in lazy and not is_extra
+            if key not in self.index.tensors:
+                raise SetupError(f"its `{METADATA}` is damaged: it does not list `{key}`.")
             if (key, waits) not in tensors:
                 saved = self.index.tensors[key]
                 stored = LazyTensor(TensorLayout(saved.shape, node["stride"], saved.dtype), partial(self._fill, key))
                 tensors[key, waits] = stored if waits else stored.read()
             return tensors[key, waits]
 
-        return rebuilt(self._read(self.index.outline, weights_only), resolve)
+        return rebuilt(self._read_outline(weights_only), resolve)
+
+    def _read_outline(self, weights_only: bool | None) -> Any:
+        span = self.index.outline
+        try:
+            return self._read(span, weights_only)
+        except pickle.UnpicklingError:  # the bytes are sound, and `weights_only` has refused an object
+            raise
+        except Exception as error:
+            raise SetupError(self._describe_failure(OUTLINE, span, error)) from error
 
     def _fill(self, key: str, wanted: Sequence[Block]) -> None:
         for saved in self.index.tensors[key].blocks:
@@ -62,10 +81,34 @@ class ShardedCheckpoint:
             if (values.shape, values.dtype) != (saved.sizes, self.index.tensors[key].dtype):
                 raise ValueError("another tensor lies in its place")
         except Exception as error:
-            where = f"{self._folder}/{saved.span.file}"
-            raise SetupError(f"`{key}` could not be read from {where}: {error}") from error
+            self.failure = self._describe_failure(key, saved.span, error)
+            raise SetupError(self.failure) from error
         return Block(saved.offsets, values)
 
     def _read(self, span: Span, weights_only: bool | None) -> Any:
-        data = self._folder.files.cat_file(self._folder.child(span.file), span.start, span.start + span.length)
-        return torch.load(io.BytesIO(data), "cpu", weights_only=weights_only)
+        # File systems differ in the order of these arguments.
+        data = self._folder.files.cat_file(
+            self._folder.child(span.file), start=span.start, end=span.start + span.length
+        )
+        _verify(data, span)
+        return torch.load(io.BytesIO(data), "cpu", weights_only=weights_only, mmap=False)
+
+    def _describe_failure(self, key: str, span: Span, error: Exception) -> str:
+        reason = str(error).partition("\n")[0].rstrip(".") or type(error).__name__
+        return f"`{key}` could not be read from {self._folder}/{span.file}: {reason}."
+
+
+def _verify(data: bytes, span: Span) -> None:
+    """Raise if these are not the bytes that were saved. `torch.load` checks nothing."""
+    if span.checksum is not None:
+        if zlib.crc32(data) != span.checksum:
+            raise ValueError("the checksum does not match, so the file is damaged or belongs to another save")
+        return
+    # Without a checksum of ours, the archive's own can still show damage. `set_crc32_options(False)` leaves them at 0.
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            for record in archive.infolist():
+                if record.CRC:
+                    archive.read(record)
+    except Exception as error:
+        raise ValueError(f"the file is damaged ({error})") from error

@@ -12,8 +12,9 @@ import io
 import json
 import os
 import secrets
+import zlib
 from collections.abc import Hashable, Iterator
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -27,7 +28,7 @@ from lightning_zero.core.layout import is_dense
 from lightning_zero.errors import SetupError
 
 BLOCK_BYTES = 16 * 2**20  # the largest block, since a reader must load a block entirely to use any of it
-FILE_BYTES = 2**30  # torch keeps its copies of a file's GPU tensors until that file is written
+FILE_BYTES = 2**30  # a rank begins a new file after so many, since object stores limit an upload's size
 VISIBILITY_SECONDS = 10.0  # a network file system may be slow to show another host's file
 
 _SMALL_BYTES = 2**16  # outside `state_dict`, smaller tensors stay in the outline
@@ -155,24 +156,45 @@ class Writer:
         for identity, key in plan.keys.items():
             for block in param_shards.blocks.get(identity, ()):
                 for offsets, values in block.no_larger_than(BLOCK_BYTES):
-                    self._items.append(
-                        Item(key, offsets, values.to("cpu", copy=True) if copies else _with_own_storage(values))
-                    )
+                    self._items.append(Item(key, offsets, values.to("cpu", copy=True) if copies else values))
 
     def write(self) -> None:
-        from lightning_zero.checkpoint import _private_dcp
-
         folder = self._folder
         items = self._items
         report = []
         self._items = []
         for number, batch in enumerate(_files(items)):
-            with storage.os_errors_unmasked():
-                spans = _private_dcp.write_file(folder.url, f"{self._prefix}{number}", [item.values for item in batch])
-            storage.sync(folder, folder.child(spans[0].file))
-            for (key, offsets, values), span in zip(batch, spans, strict=True):
-                report.append([key, offsets, getattr(values, "shape", ()), span])
+            name = f"{self._prefix}{number}.distcp"
+            with storage.os_errors_unmasked(), folder.files.open(folder.child(name), "wb") as file:
+                for key, offsets, values in batch:
+                    report.append([key, offsets, getattr(values, "shape", ()), _append(values, file, name)])
+            storage.sync(folder, folder.child(name))
         folder.files.pipe_file(folder.child(f"{self._prefix}report"), json.dumps(report).encode())
+
+
+class _ChecksummedStream:
+    """Passes bytes on to a file, and keeps their CRC-32."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.checksum = 0
+        self._file = file
+
+    def write(self, data: bytes) -> int:
+        self.checksum = zlib.crc32(data, self.checksum)
+        return self._file.write(data)
+
+    def flush(self) -> None:
+        """Do nothing, since torch calls this after every block, and closing the file flushes it."""
+
+
+def _append(values: Tensor | bytes, file: IO[bytes], name: str) -> Span:
+    start = file.tell()
+    stream = _ChecksummedStream(file)
+    if isinstance(values, bytes):
+        stream.write(values)
+    else:
+        torch.save(_with_own_storage(values.detach().cpu()), cast(IO[bytes], stream))
+    return Span(name, start, file.tell() - start, stream.checksum)
 
 
 def check_torch() -> None:
@@ -213,31 +235,24 @@ def new_stamp() -> str:
 
 
 def _with_own_storage(values: Tensor) -> Tensor:
-    """View the same memory through a storage of its own, since torch copies a view of a larger one to write it."""
-    if not (values.is_cpu and is_dense(values)):
-        return values
+    """Return the values in a storage that holds nothing else, since `torch.save` writes all of a view's storage."""
+    if not is_dense(values):
+        return values.clone()
     start = values.storage_offset() * values.itemsize
     storage = values.untyped_storage()[start : start + values.nbytes]
     return values.new_empty(0).set_(storage, 0, values.shape, values.stride())
 
 
 def _files(items: list[Item]) -> Iterator[list[Item]]:
-    """Group the items into files.
-
-    torch copies blocks that are not dense, and keeps the copies until their file is written, so a file gets few of
-    those.
-    """
+    """Group the items into files of about `FILE_BYTES`."""
     batch: list[Item] = []
-    total = copied = 0
+    total = 0
     for item in items:
         batch.append(item)
-        if isinstance(values := item.values, Tensor):
-            total += values.nbytes
-            copied += values.nbytes if values.is_cpu and not is_dense(values) else 0
-        if total >= FILE_BYTES or copied >= BLOCK_BYTES:
+        total += item.values.nbytes if isinstance(item.values, Tensor) else len(item.values)
+        if total >= FILE_BYTES:
             yield batch
             batch = []
             total = 0
-            copied = 0
     if batch:
         yield batch
