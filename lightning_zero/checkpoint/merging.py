@@ -63,7 +63,7 @@ def merge_checkpoint(source: ShardedCheckpoint, target: StoragePath, weights_onl
                 used = used + _aligned(node.nbytes)
             return full_tensors.get(id(node), node)
 
-        storage.save_file(rebuilt(checkpoint, read), target)
+        storage.save_file(rebuilt(checkpoint, read), target, may_buffer=False)
 
 
 def merge_weights(source: ShardedCheckpoint, target: StoragePath, weights_only: bool) -> None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
@@ -105,33 +105,17 @@ class Saver:
 
     # The full format
 
-    def save_full(
-        self,
-        checkpoint: dict[str, Any],
-        path: str | Path,
-        run: RunState,
-        may_defer: bool,
-        write_remote: Callable[[dict[str, Any], str | Path], None],
-    ) -> None:
+    def save_full(self, checkpoint: dict[str, Any], path: str | Path, run: RunState, may_defer: bool) -> None:
         """Rank 0 writes one file. With `may_defer`, it does so in the background."""
         background = self._background_for(path, may_defer)
         if run.mesh.rank > 0:
             return
         target = StoragePath(path)
         self._wait_for_earlier_saves(background, target, run)
-
-        def write(contents: dict[str, Any]) -> None:
-            # Lightning would write a local file in the temporary folder and move it. Across file systems that is a
-            # copy, which can fail midway.
-            if target.is_local:
-                storage.save_file(contents, target)
-            else:
-                write_remote(contents, path)
-
         if background is None:
-            write(checkpoint)
+            storage.save_file(checkpoint, target)
         else:
-            background.submit(target.url, partial(write, snapshot(checkpoint)), is_save=True)
+            background.submit(target.url, partial(storage.save_file, snapshot(checkpoint), target), is_save=True)
 
     @contextmanager
     def reporting_failure(self, path: str | Path, run: RunState) -> Iterator[None]:

@@ -1,12 +1,19 @@
-"""Replaces and removes files and directories, local or remote, so that a killed process leaves no half checkpoint."""
+"""Replaces and removes files and directories, local or remote, so that a killed process leaves no half checkpoint.
+
+fsspec's `rm`, `copy`, `cat` and default `mv` take a name with brackets for a pattern, so only its calls for one file are
+used here. In a directory, only files that a save has written are ever deleted. Any other is called a stray.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import glob
 import hashlib
+import io
+import itertools
+import logging
 import os
 import re
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -20,7 +27,10 @@ from lightning_zero.errors import SetupError
 
 METADATA = ".metadata"  # torch's name. A directory is a checkpoint once it has this file.
 
-_OURS = re.compile(r"\.metadata|\.[0-9a-f]+\.part|[0-9a-f]{8}_\d+_(\d+\.distcp|report)|[0-9a-f]{8}_begun")
+_REMOVED = ".removed"  # marks a directory that was a checkpoint, and that remains for the sake of its strays
+_DATA_FILE = re.compile(r"[0-9a-f]{8}_\d+_\d+\.distcp")
+_OTHER_FILE = re.compile(r"\.[0-9a-f]+\.part|[0-9a-f]{8}_\d+_report|[0-9a-f]{8}_begun")
+_OBJECT_STORES = frozenset({"s3", "gs", "gcs", "abfs", "az"})  # there, an upload appears complete or not at all
 # Linux: AT_FDCWD and RENAME_EXCHANGE
 _CURRENT_DIRECTORY = -100
 _EXCHANGE = 2
@@ -38,6 +48,15 @@ class StoragePath:
     def __str__(self) -> str:
         return self.url
 
+    @property
+    def is_object_store(self) -> bool:
+        protocols = self.files.protocol
+        return not _OBJECT_STORES.isdisjoint([protocols] if isinstance(protocols, str) else protocols)
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
     def child(self, name: str) -> str:
         return f"{self.path}/{name}"
 
@@ -49,13 +68,15 @@ class StoragePath:
         """The size of each entry of this directory, by name."""
         self.files.invalidate_cache()  # other ranks write here
         entries = (entry for entry in self.files.ls(self.path, detail=True) if entry["name"].rstrip("/") != self.path)
-        return {
-            # For a symbolic link, take the size of its target.
-            entry["name"].rstrip("/").rpartition("/")[2]: (
-                os.path.getsize(entry["name"]) if self.is_local and entry.get("islink") else entry["size"]
-            )
-            for entry in entries
-        }
+        return {entry["name"].rstrip("/").rpartition("/")[2]: self._size_of(entry) for entry in entries}
+
+    def _size_of(self, entry: dict[str, Any]) -> int:
+        is_live_link = self.is_local and entry.get("islink") and os.path.exists(entry["name"])
+        return os.path.getsize(entry["name"]) if is_live_link else entry["size"]
+
+    def sibling(self, name: str) -> StoragePath:
+        head, _, tail = self.url.rpartition(self.name)
+        return StoragePath(f"{head}{name}{tail}")
 
     def beside(self, suffix: str = "part") -> StoragePath:
         """A hidden temporary path next to this one.
@@ -63,33 +84,54 @@ class StoragePath:
         The name is the same each time, so a save replaces what a killed one left. It is a hash, because Lightning would
         take a name with "last" or "ckpt_" in it for a checkpoint.
         """
-        name = self.path.rpartition("/")[2]
-        head, _, tail = self.url.rpartition(name)
-        return StoragePath(f"{head}.{hashlib.sha256(name.encode()).hexdigest()[:16]}.{suffix}{tail}")
+        return self.sibling(f".{hashlib.sha256(self.name.encode()).hexdigest()[:16]}.{suffix}")
 
 
 def check_replaceable(target: StoragePath) -> None:
-    names = target.listing() if target.is_directory() and not is_link(target) else {}
-    if foreign := sorted(name for name in names if not is_ours(name)):
-        raise SetupError(f"it is a directory with other things in it, such as `{foreign[0]}`. Choose another name")
+    if (name := _foreign_entry(target)) is not None:
+        raise SetupError(f"it is a directory with other things in it, such as `{name}`. Choose another name")
+
+
+def _foreign_entry(place: StoragePath) -> str | None:
+    """If this is a directory that no save has made, name something in it. Other programs write `.metadata` too."""
+    names = place.listing() if _is_real_directory(place) else {}
+    if any(name == _REMOVED or _DATA_FILE.fullmatch(name) for name in names):
+        return None
+    return min((name for name in names if not is_ours(name)), default=None)
 
 
 def is_ours(name: str) -> bool:
     """Whether a sharded save gives its files such a name."""
-    return _OURS.fullmatch(name) is not None
+    return name in (METADATA, _REMOVED) or bool(_DATA_FILE.fullmatch(name) or _OTHER_FILE.fullmatch(name))
 
 
 def is_link(place: StoragePath) -> bool:
     return place.is_local and os.path.islink(place.path)
 
 
+def _is_real_directory(place: StoragePath) -> bool:
+    return not is_link(place) and place.is_directory()
+
+
+# Writing
+
+
 @contextlib.contextmanager
-def replacing(target: StoragePath) -> Iterator[IO[bytes]]:
-    """Open a temporary file that replaces the target once it is complete and synced to the disk."""
+def replacing(target: StoragePath, may_buffer: bool = False) -> Iterator[IO[bytes]]:
+    """Open a temporary file that replaces the target once it is complete and synced to the disk.
+
+    With `may_buffer`, the file for an object store is built in memory. Its parts are then uploaded in parallel, and
+    that needs no permission to read or delete.
+    """
+    if may_buffer and _takes_one_upload(target):
+        yield (buffer := io.BytesIO())
+        _make_parent(target)
+        target.files.pipe_file(target.path, buffer.getvalue())
+        return
     check_replaceable(target)
     partial = target.beside()
-    target.files.makedirs(target.path.rpartition("/")[0] or "/", exist_ok=True)
-    erase(partial)
+    _make_parent(target)
+    vacate(partial, target)
     try:
         with open(partial.path, "wb") if target.is_local else target.files.open(partial.path, "wb") as file:
             yield file
@@ -97,13 +139,28 @@ def replacing(target: StoragePath) -> Iterator[IO[bytes]]:
         move_over(partial, target)
     except BaseException:
         with contextlib.suppress(Exception):
-            erase(partial)
+            vacate(partial, target)
         raise
 
 
-def save_file(checkpoint: Any, target: StoragePath) -> None:
-    """Save to one file. Unlike Lightning, it does not build the file in memory first."""
-    with replacing(target) as file, os_errors_unmasked():
+def _takes_one_upload(target: StoragePath) -> bool:
+    try:
+        return target.is_object_store and not target.is_directory()
+    except PermissionError:  # a bucket may allow writing, and no listing
+        return True
+
+
+def _make_parent(place: StoragePath) -> None:
+    place.files.makedirs(place.path.rpartition("/")[0] or "/", exist_ok=True)
+
+
+def save_file(checkpoint: Any, target: StoragePath, may_buffer: bool = True) -> None:
+    """Save to one file.
+
+    Lightning's own function takes a refused write for a success. It also moves a local file from the temporary folder,
+    which across file systems is a copy that can fail midway.
+    """
+    with replacing(target, may_buffer) as file, os_errors_unmasked():
         torch.save(checkpoint, file)
 
 
@@ -118,46 +175,104 @@ def os_errors_unmasked() -> Iterator[None]:
         raise
 
 
+# Renaming
+
+
 def move_over(new: StoragePath, target: StoragePath) -> None:
     """Rename `new` to `target`, replacing what is there.
 
     Locally that is atomic, unless a directory is involved and the system cannot swap two names in one step.
     """
-    swaps = new.is_directory() or (target.is_directory() and not is_link(target))
+    swaps = new.is_directory() or _is_real_directory(target)
     if not target.is_local:
         if swaps:
-            erase(target)
-        target.files.mv(new.path, target.path, recursive=swaps)
+            vacate(target, target)
+        _rename(new, target)
         return
     if not (swaps and os.path.lexists(target.path)):
         os.replace(new.path, target.path)
     elif _exchange(new.path, target.path):
-        erase(new)
+        vacate(new, target)
     else:
-        erase(old := target.beside("old"))
+        vacate(old := target.beside("old"), target)
         os.rename(target.path, old.path)
         os.rename(new.path, target.path)
-        erase(old)
+        vacate(old, target)
     sync(target, str(Path(target.path).parent))
 
 
+def _rename(source: StoragePath, target: StoragePath) -> None:
+    """Rename a file or a directory. A remote directory moves one file at a time, `.metadata` last."""
+    if source.is_local:
+        os.rename(source.path, target.path)
+    elif source.is_directory():
+        target.files.makedirs(target.path, exist_ok=True)
+        for name in sorted(source.listing(), key=lambda name: name == METADATA):
+            _rename(StoragePath(f"{source}/{name}"), StoragePath(f"{target}/{name}"))
+        _remove_if_empty(source)
+    else:
+        _rename_remote_file(source, target)
+
+
+def _rename_remote_file(source: StoragePath, target: StoragePath) -> None:
+    if source.is_object_store or glob.has_magic(source.path):
+        with contextlib.suppress(NotImplementedError):  # one that cannot copy has its own `mv`, which takes no patterns
+            source.files.cp_file(source.path, target.path)
+            source.files.rm_file(source.path)
+            return
+    source.files.mv(source.path, target.path)
+
+
+# Removing
+
+
 def remove(place: StoragePath) -> None:
-    """Remove a checkpoint. A local directory is renamed first, so that nobody resumes from a half-deleted one."""
-    if place.is_local and place.is_directory() and not is_link(place):
-        erase(old := place.beside("old"))
+    """Remove a checkpoint. If its directory has strays, it remains, and a later save can use it again."""
+    if (name := _foreign_entry(place)) is not None:
+        _warn(f"{place} was not removed: it is no checkpoint, but a directory with other things, such as `{name}`.")
+    elif place.is_local and _is_real_directory(place) and all(map(is_ours, place.listing())):
+        # Rename it first, so that `ckpt_path="last"` never finds a half-deleted one.
+        vacate(old := place.beside("old"), place)
         os.rename(place.path, old.path)
-        place = old
-    erase(place)
+        vacate(old, place)
+    elif strays := erase(place):
+        place.files.pipe_file(place.child(_REMOVED), b"")
+        _warn(f"{place} was removed, except for what no save had written there, such as `{strays[0]}`.")
 
 
-def erase(place: StoragePath) -> None:
-    if is_link(place) or not place.is_directory():
+def vacate(place: StoragePath, checkpoint: StoragePath) -> None:
+    """Free a name that is needed. A directory with strays gets a new name, after the `checkpoint` that it served."""
+    if strays := erase(place):
+        names = (f"{checkpoint.name}.kept{number or ''}" for number in itertools.count())
+        kept = next(each for each in map(checkpoint.sibling, names) if not each.files.exists(each.path))
+        _rename(place, kept)
+        _warn(f"What no save had written in {checkpoint}, such as `{strays[0]}`, is now in {kept}.")
+
+
+def erase(place: StoragePath) -> list[str]:
+    """Delete a file, or our files in a directory, and the directory too unless it has strays. Return their names."""
+    if not _is_real_directory(place):
         if is_link(place) or place.files.exists(place.path):
             place.files.rm_file(place.path)
-    elif place.is_local:
-        shutil.rmtree(place.path)
-    else:
-        place.files.rm(place.path, recursive=True)
+        return []
+    # Without `.metadata`, what is left at any moment is refused on load.
+    for name in sorted(filter(is_ours, place.listing()), key=lambda name: name != METADATA):
+        place.files.rm_file(place.child(name))
+    _remove_if_empty(place)
+    return sorted(place.listing()) if place.is_directory() else []
+
+
+def _remove_if_empty(folder: StoragePath) -> None:
+    if not folder.is_object_store:  # it has no directories, and its `rmdir` is for buckets
+        with contextlib.suppress(OSError):
+            folder.files.rmdir(folder.path)
+
+
+def _warn(message: str) -> None:
+    logging.getLogger(__name__).warning(message)
+
+
+# Calls to the local system
 
 
 def sync(place: StoragePath, path: str) -> None:

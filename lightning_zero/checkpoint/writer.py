@@ -65,7 +65,7 @@ class Coordinator:
         self._folder = target.beside() if target.is_local or target.files.isfile(target.path) else target
         self.plan = SavePlan(self._folder.url, new_stamp(), self._keys)
         if self._folder is not target:
-            storage.erase(self._folder)
+            storage.vacate(self._folder, target)
         try:
             write_marker(self._folder, self.plan.stamp)
         except BaseException:
@@ -96,7 +96,7 @@ class Coordinator:
         index.check(folder.listing())
         names = {span.file for span in index.spans()}
         storage.sync(folder, folder.path)
-        with storage.replacing(StoragePath(f"{folder}/{METADATA}")) as file:
+        with storage.replacing(StoragePath(f"{folder}/{METADATA}"), may_buffer=True) as file:
             file.write(_private_dcp.dumps(index))
         _keep_only(names, folder)
         if folder is not target and target.is_local and target.is_directory() and not storage.is_link(target):
@@ -114,7 +114,7 @@ class Coordinator:
                 os.replace(self._folder.child(name), self._target.child(name))
             storage.sync(self._target, self._target.path)
         _keep_only(names, self._target)
-        storage.erase(self._folder)
+        storage.vacate(self._folder, self._target)
 
     def _collect_reports(self, world_size: int) -> Index:
         self._folder.files.invalidate_cache()
@@ -132,8 +132,10 @@ class Coordinator:
         """Delete the files of a failed save, as far as that is possible."""
         folder = self._folder
         with contextlib.suppress(Exception):
-            if folder is not self._target or METADATA not in folder.listing():
-                storage.erase(folder)
+            if folder is not self._target:
+                storage.vacate(folder, self._target)
+            elif METADATA not in folder.listing():
+                storage.remove(folder)
             elif self.plan.stamp.encode() not in folder.files.cat_file(folder.child(METADATA)):
                 for name in (name for name in folder.listing() if name.startswith(self.plan.stamp)):
                     folder.files.rm_file(folder.child(name))

@@ -377,8 +377,7 @@ class StrategyBase(DDPStrategy):
                 return
             with self._saver.reporting_failure(filepath, run):
                 if storage_options is None and self._has_lightnings_io:
-                    write_remote = self._innermost_io.save_checkpoint
-                    self._saver.save_full(checkpoint, filepath, run, self._may_save_in_background(), write_remote)
+                    self._saver.save_full(checkpoint, filepath, run, self._may_save_in_background())
                 else:
                     super().save_checkpoint(checkpoint, filepath, storage_options)
 
