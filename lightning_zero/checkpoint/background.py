@@ -9,17 +9,20 @@ import copy
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+import torch.distributed as dist
 from torch import Tensor
 
 from lightning_zero.checkpoint.format import KeyPath, rebuilt
 from lightning_zero.checkpoint.writer import Coordinator, Writer
-from lightning_zero.comm.sync.store import Store, backoff_loop
+from lightning_zero.comm.sync.store import Store, StoreLostError, backoff_loop
 from lightning_zero.errors import SetupError
 
 MOST_SAVES = 2  # each holds a copy, and `ModelCheckpoint` saves a best one and a last one in a row
-LAST_SECONDS = 20.0  # once the run has failed, the least that rank 0 waits for the others
+LAST_SECONDS = 20.0  # once the run has failed, the least that a rank waits for the others
+
+T = TypeVar("T")
 
 
 class _Job(NamedTuple):
@@ -80,40 +83,85 @@ class BackgroundSaver:
     ) -> None:
         """Write this rank's blocks, and report the outcome in the store.
 
-        Rank 0 waits up to `seconds` for all ranks' reports, and then commits.
+        Rank 0 waits for all ranks' reports, and then commits. Any rank may be late by up to `seconds`.
         """
         try:
-            self._write_and_commit(
-                writer, coordinator, Store(f"lightning_zero/save/{stamp}", LAST_SECONDS), size, seconds
-            )
+            start = time.monotonic()
+            failure = _try_to_write(writer)
+            reports = _Reports(stamp, seconds, time.monotonic() - start, self._is_ending)
+            reports.send(writer.rank, failure)
+            if coordinator is not None:
+                reports.wait_for_all(size)
+                coordinator.commit(size)
         except Exception:
             if coordinator is not None:
                 coordinator.abandon()
             raise
 
-    def _write_and_commit(
-        self, writer: Writer, coordinator: Coordinator | None, store: Store, size: int, seconds: float
-    ) -> None:
-        start = time.monotonic()
-        try:
-            writer.write()
-        except Exception as error:
-            store.setdefault("failure", f"on rank {writer.rank}: {describe_error(error)}")
-        store.add("done", 1)
-        if coordinator is not None:
-            self._wait_for_all(store, size, seconds, time.monotonic() - start)
-            if failure := store.read("failure"):
-                raise SetupError(failure)
-            coordinator.commit(size)
+    def _is_ending(self) -> bool:
+        return self._run_has_failed or not threading.main_thread().is_alive()
 
-    def _wait_for_all(self, store: Store, size: int, seconds: float, own_seconds: float) -> None:
-        for waited in backoff_loop():
-            if (done := store.add("done", 0)) >= size:
-                return
-            if self._run_has_failed or not threading.main_thread().is_alive():
-                seconds = min(seconds, waited + max(LAST_SECONDS, own_seconds))
-            if waited > seconds:
-                raise SetupError(f"only {done} of {size} ranks had written their pieces after {waited:.0f} s")
+
+def _try_to_write(writer: Writer) -> str | None:
+    try:
+        writer.write()
+    except Exception as error:
+        return f"on rank {writer.rank}: {describe_error(error)}"
+    return None
+
+
+class _Reports:
+    """The ranks' reports on one save, in the store. The store does not answer while rank 0, which serves it, is paused.
+
+    Args:
+        seconds: How long to wait in all.
+        own_seconds: How long this rank took to write.
+        is_ending: Whether the run has failed. The wait is then cut short, since the other ranks may be gone.
+    """
+
+    def __init__(self, stamp: str, seconds: float, own_seconds: float, is_ending: Callable[[], bool]) -> None:
+        self._store = Store(f"lightning_zero/save/{stamp}", min(seconds, LAST_SECONDS))
+        self._start = time.monotonic()
+        self._seconds = seconds
+        self._last_seconds = max(LAST_SECONDS, own_seconds)
+        self._is_ending = is_ending
+
+    def send(self, rank: int, failure: str | None) -> None:
+        if failure is not None:
+            self._ask(lambda: self._store.setdefault("failure", failure))
+        self._ask(lambda: self._store.append("done", f"{rank} "))
+
+    def wait_for_all(self, size: int) -> None:
+        """Raise if a rank has failed, or has not reported in time."""
+        for _ in backoff_loop():
+            is_last_try = self._time_is_up()  # decided first, so that our own pause cannot outdate the answer
+            done = self._ask(lambda: self._store.read("done"))
+            if not (missing := sorted(set(range(size)) - set(map(int, done.split())))):
+                break
+            if is_last_try:
+                raise SetupError(f"ranks {missing} had not written their shards after {self._waited:.0f} s")
+        if failure := self._ask(lambda: self._store.read("failure")):
+            raise SetupError(failure)
+
+    def _ask(self, call: Callable[[], T]) -> T:
+        """Repeat a call until the store answers. The earlier tries may still arrive, so a repeat must do no harm."""
+        while True:
+            try:
+                return call()
+            except StoreLostError as error:
+                if isinstance(error.__cause__, dist.DistNetworkError):  # the store has ended
+                    raise
+                if self._time_is_up():
+                    raise SetupError(f"the job's store had not answered after {self._waited:.0f} s") from error
+
+    @property
+    def _waited(self) -> float:
+        return time.monotonic() - self._start
+
+    def _time_is_up(self) -> bool:
+        if self._is_ending():
+            self._seconds = min(self._seconds, self._waited + self._last_seconds)
+        return self._waited > self._seconds
 
 
 def snapshot(checkpoint: dict[str, Any]) -> dict[str, Any]:
