@@ -8,11 +8,11 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from lightning_zero.checkpoint.borrowed import CAN_MAP, BorrowedTensors
 from lightning_zero.checkpoint.reader import ShardedCheckpoint
 from lightning_zero.checkpoint.save import RunState
 from lightning_zero.checkpoint.storage import StoragePath
@@ -31,6 +31,8 @@ _WHOLE_CHECKPOINT = "Give every rank a whole checkpoint."
 class Loader:
     """Loads a checkpoint in steps: `read`, `load_model`, `load_optimizers` if it resumes training, and `end`.
 
+    `release` follows once the caller has dropped the checkpoint's dict.
+
     Args:
         shards_model: The model will be sharded or split, so a rank keeps only some of each weight.
 
@@ -43,6 +45,7 @@ class Loader:
         self._shards_model = shards_model
         self._backup: list[tuple[Tensor, Tensor]] = []  # each tensor of the model, and its values before the load
         self._deferred_weights: Checkpoint | None = None
+        self._borrowed = BorrowedTensors()
         self._sharded: ShardedCheckpoint | None = None
 
     def read(
@@ -70,10 +73,10 @@ class Loader:
         source = StoragePath(path)
         if source.is_directory():
             lazy = ["optimizer_states", "state_dict"] if self._shards_model else ["optimizer_states"]
-            self._sharded = ShardedCheckpoint(source)
+            self._sharded = ShardedCheckpoint(source, self._borrowed.lazy)
             return self._sharded.load(weights_only, lazy if self.is_restoring else ())
-        if self.is_restoring and source.is_local and zipfile.is_zipfile(source.path):
-            return torch.load(source.path, "cpu", weights_only=weights_only, mmap=True)
+        if self.is_restoring and CAN_MAP and source.is_local and zipfile.is_zipfile(source.path):
+            return self._borrowed.load_mapped(source.path, weights_only)
         return None
 
     def load_model(
@@ -114,11 +117,16 @@ class Loader:
         self._backup = []
         self._sharded = None
 
+    def release(self) -> None:
+        """Make the tensors that the user's code has kept independent of the checkpoint's files."""
+        self._borrowed.release()
+
     def undo(self) -> None:
         """Put back the weights from before an unfinished load."""
         for tensor, before in self._backup:
             if tensor.shape == before.shape:
                 tensor.data.copy_(before)
+        self._borrowed = BorrowedTensors()  # the traceback holds the entire checkpoint, which must not be read for that
         self.end()
 
     @contextmanager

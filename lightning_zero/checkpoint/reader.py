@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import pickle
+import weakref
 import zipfile
 import zlib
 from collections.abc import Collection, Sequence
@@ -15,24 +16,28 @@ import torch
 from lightning_zero.checkpoint.format import OUTLINE, REFERENCE, KeyPath, SavedBlock, Span, rebuilt
 from lightning_zero.checkpoint.storage import METADATA, StoragePath
 from lightning_zero.core.layout import TensorLayout
-from lightning_zero.core.lazy_tensor import Block, LazyTensor
+from lightning_zero.core.lazy_tensor import Block, LazyTensor, LazyTensors
 from lightning_zero.errors import SetupError
 
 
 class ShardedCheckpoint:
     """An open sharded checkpoint. The constructor refuses one that is incomplete, truncated or of a newer format.
 
+    Args:
+        registry: Where its lazy tensors are listed.
+
     Attributes:
         failure: Why a block could not be read. It is kept because `load_state_dict` hides the errors of its copies.
     """
 
-    def __init__(self, folder: StoragePath) -> None:
+    def __init__(self, folder: StoragePath, registry: LazyTensors | None = None) -> None:
         from lightning_zero.checkpoint import _private_dcp
 
         if METADATA not in (sizes := folder.listing()):
             raise SetupError(f"it is a directory without `{METADATA}`: an unfinished save, or no checkpoint.")
         self.failure: str | None = None
         self._folder = folder
+        self._registry = weakref.WeakValueDictionary() if registry is None else registry
         self.index = _private_dcp.loads(folder.files.cat_file(folder.child(METADATA)))
         self.index.check(sizes)
 
@@ -51,7 +56,8 @@ class ShardedCheckpoint:
                 raise SetupError(f"its `{METADATA}` is damaged: it does not list `{key}`.")
             if (key, waits) not in tensors:
                 saved = self.index.tensors[key]
-                stored = LazyTensor(TensorLayout(saved.shape, node["stride"], saved.dtype), partial(self._fill, key))
+                layout = TensorLayout(saved.shape, node["stride"], saved.dtype)
+                stored = LazyTensor(layout, partial(self._fill, key), self._registry)
                 tensors[key, waits] = stored if waits else stored.read()
             return tensors[key, waits]
 

@@ -7,11 +7,12 @@ functions at the end handle tensors that are memory-mapped from a checkpoint fil
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import math
 import mmap
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
 from operator import add, ge, sub
 from typing import Any, NamedTuple
 
@@ -123,6 +124,7 @@ def _moved(index: Sequence[int], dim: int, by: int) -> Index:
 
 
 Fill = Callable[[Sequence[Block]], None]  # fills these blocks with the saved tensor's values
+LazyTensors = MutableMapping[int, "LazyTensor"]  # weak references, by id
 
 _PROPERTIES = "shape dtype device layout ndim nbytes itemsize requires_grad is_cpu is_cuda is_meta is_sparse"
 _METHODS = "size stride dim numel element_size is_floating_point is_complex __len__ __hash__"
@@ -138,19 +140,25 @@ class LazyTensor(Tensor):
     """A tensor of a sharded checkpoint that has not been read yet.
 
     Loading it reads only what this rank keeps. Any other use, such as by a hook, reads it in full and keeps the values.
+
+    Args:
+        registry: Where the tensor is listed for as long as it may depend on the file.
     """
 
     _fill: Fill
+    _registry: LazyTensors
     _kept_values: Tensor | None  # once set, these override the file: a hook may have written to them
 
-    def __new__(cls, layout: TensorLayout, fill: Fill) -> LazyTensor:
+    def __new__(cls, layout: TensorLayout, fill: Fill, registry: LazyTensors) -> LazyTensor:
         like = torch.empty(0, dtype=layout.dtype, device="cpu")
         stored = _private_torch.make_wrapper(cls, layout.shape, layout.stride, like)
         stored._fill = fill
         stored._kept_values = None
+        stored._registry = registry
+        registry[id(stored)] = stored
         return stored
 
-    def __init__(self, layout: TensorLayout, fill: Fill) -> None:
+    def __init__(self, layout: TensorLayout, fill: Fill, registry: LazyTensors) -> None:
         pass
 
     def read(self) -> Tensor:
@@ -179,6 +187,14 @@ class LazyTensor(Tensor):
         self._fill(in_full_tensor([Block.full(part)], split))
         return part
 
+    def become_plain(self) -> None:
+        """Read the values, and turn this very object into an ordinary tensor."""
+        values = self._kept()
+        self._registry.pop(id(self), None)
+        # torch refuses if another weak reference exists. The tensor then stays a wrapper of its values.
+        with contextlib.suppress(RuntimeError), _private_torch.without_torch_function(), torch.inference_mode(False):
+            torch.utils.swap_tensors(self, values.detach().requires_grad_(values.requires_grad))
+
     def _kept(self) -> Tensor:
         self._kept_values = self.read()
         return self._kept_values
@@ -188,6 +204,8 @@ class LazyTensor(Tensor):
         if func in NEEDS_NO_VALUES and args[0]._kept_values is None:
             with _private_torch.without_torch_function():
                 return func(*args, **(kwargs or {}))
+        if func is Tensor.detach:  # `nn.Parameter`, and so a load with `assign`, demands a result of the same type
+            args[0].become_plain()
         if func is Tensor.copy_ and len(args) == 2 and not isinstance(args[0], LazyTensor):
             return func(args[0], args[1].read(), **(kwargs or {}))
         return cls.__torch_dispatch__(func, types, args, kwargs)

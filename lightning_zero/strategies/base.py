@@ -291,6 +291,7 @@ class StrategyBase(DDPStrategy):
 
     @override
     def barrier(self, *args: Any, **kwargs: Any) -> None:
+        self._release_checkpoint()
         if args != (_private_lightning.SAVE_BARRIER,):
             self._before_collective("a barrier")
         elif self._run_state.can_communicate:
@@ -413,7 +414,7 @@ class StrategyBase(DDPStrategy):
 
     @override
     def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> dict[str, Any]:
-        self._loader.is_restoring = self._trainer is not None and self._trainer.ckpt_path == checkpoint_path
+        self._loader.is_restoring = self._running and self._trainer.ckpt_path == checkpoint_path
         read = partial(super().load_checkpoint, checkpoint_path, weights_only)
         with self._setup_errors():
             if self._loader.is_restoring:
@@ -435,6 +436,12 @@ class StrategyBase(DDPStrategy):
                 self.optimizers, checkpoint, self._run_state, super().load_optimizer_state_dict
             )
         self._loader.end()
+
+    def _release_checkpoint(self) -> None:
+        """Lightning has no hook for the end of a load, but it drops the checkpoint's dict and then calls `barrier`."""
+        if self._running and _private_lightning.loaded_step(self._trainer) is None:
+            with self._setup_errors():
+                self._loader.release()
 
     # The end of a run
 
