@@ -71,11 +71,13 @@ class Loader:
         if str(path).startswith(("http://", "https://")):
             return None
         source = StoragePath(path)
+        if not self.is_restoring:
+            return ShardedCheckpoint(source).load(weights_only) if source.is_directory() else None
         if source.is_directory():
             lazy = ["optimizer_states", "state_dict"] if self._shards_model else ["optimizer_states"]
             self._sharded = ShardedCheckpoint(source, self._borrowed.lazy)
-            return self._sharded.load(weights_only, lazy if self.is_restoring else ())
-        if self.is_restoring and CAN_MAP and source.is_local and zipfile.is_zipfile(source.path):
+            return self._sharded.load(weights_only, lazy)
+        if CAN_MAP and source.is_local and zipfile.is_zipfile(source.path):
             return self._borrowed.load_mapped(source.path, weights_only)
         return None
 

@@ -1,7 +1,7 @@
 """Replaces and removes files and directories, local or remote, so that a killed process leaves no half checkpoint.
 
-fsspec's `rm`, `copy`, `cat` and default `mv` take a name with brackets for a pattern, so only its calls for one file are
-used here. In a directory, only files that a save has written are ever deleted. Any other is called a stray.
+fsspec's `rm`, `copy`, `cat` and default `mv` take a name with brackets for a pattern, so we use its calls for single
+files. In a directory, only the files that a save has written are ever deleted. Any other is called a stray.
 """
 
 from __future__ import annotations
