@@ -4,8 +4,11 @@ import copy
 import os
 import pickle
 import shutil
+import signal
 import threading
+import time
 from contextlib import nullcontext
+from datetime import timedelta
 from functools import partial
 from unittest import mock
 
@@ -19,10 +22,21 @@ from pytorch_lightning.plugins import AsyncCheckpointIO, TorchCheckpointIO
 from pytorch_lightning.tuner import Tuner
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
-from lightning_zero import ZeroStrategy, full_state_dict
+from lightning_zero import ZeroStrategy, _private_torch, full_state_dict
 from lightning_zero.checkpoint import background, storage, writer
-from lightning_zero.testing import spawn
-from tests.checkpoint.tools import At, assert_same_state, fit, full_disk, read, sharded
+from lightning_zero.testing import RunIf, spawn
+from tests.checkpoint.tools import (
+    At,
+    assert_same_state,
+    fit,
+    flip_a_bit,
+    full_disk,
+    on_rank_0,
+    read,
+    run_cases,
+    saving_to,
+    sharded,
+)
 from tests.models import (
     Module,
     Net,
@@ -31,28 +45,6 @@ from tests.models import (
     blunt_adam,
     quiet_trainer,
 )
-from tests.ranks import on_ranks
-
-
-def run_cases(cases, tmp_path, device="cpu"):
-    def body():
-        for number, case in enumerate(cases):
-            (folder := tmp_path / str(number)).mkdir(exist_ok=True)
-            dist.barrier()
-            case(folder)
-
-    on_ranks(body, device=device)
-
-
-def on_rank_0(function, *args):
-    dist.barrier()
-    if dist.get_rank() == 0:
-        function(*args)
-    dist.barrier()
-
-
-def saving_to(path):
-    return At(on_train_end=lambda trainer: trainer.save_checkpoint(path))
 
 
 def resumes_like_ddp(stage, folder):
@@ -132,9 +124,13 @@ class Bucket(DirFileSystem):
         super().__init__(os.environ["BUCKET"], fsspec.filesystem("file"), skip_instance_cache=True)
 
 
-def keeps_top_k_and_last(strategy, folder, in_background=False, save_last=True, is_remote=False):
+def use_as_bucket(folder):
     os.environ["BUCKET"], Bucket.cachable = str(folder), False
     fsspec.register_implementation("bucket", Bucket, clobber=True)
+
+
+def keeps_top_k_and_last(strategy, folder, in_background=False, save_last=True, is_remote=False):
+    use_as_bucket(folder)
 
     def run(strategy, url, epochs, resume=None):
         manager = ModelCheckpoint(url, "{epoch}", "val_loss", save_last=save_last, save_top_k=2)
@@ -218,6 +214,49 @@ def test_background_saves(tmp_path, device):
     run_cases([*cases, a_rank_that_never_writes_is_not_awaited_after_an_exception], tmp_path, device)
 
 
+def a_paused_rank_0_delays_a_background_save(folder):
+    """Rank 0 serves a real store, and is stopped for several times as long as one call to it may take."""
+    server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False) if dist.get_rank() == 0 else None
+    dist.broadcast_object_list(address := [server and server.port, os.getpid()])
+    port, rank_0 = address
+    store, write = server or dist.TCPStore("127.0.0.1", port), writer.Writer.write
+
+    def write_and_pause_rank_0(self):
+        write(self)
+        if self.rank == 1:
+            threading.Timer(1, os.kill, (rank_0, signal.SIGCONT)).start()
+            os.kill(rank_0, signal.SIGSTOP)
+            time.sleep(0.1)
+
+    with (
+        mock.patch.object(_private_torch, "default_store", return_value=store),
+        mock.patch.object(background, "LAST_SECONDS", 0.2),
+        mock.patch.object(writer.Writer, "write", write_and_pause_rank_0),
+    ):
+        fit(sharded(), plugins=AsyncCheckpointIO(), callbacks=saving_to(folder / "a.ckpt"))
+    assert read(folder / "a.ckpt")["global_step"] == 4
+    dist.barrier()
+
+
+def a_rank_that_is_later_than_the_timeout_is_named(folder):
+    def save(trainer):
+        with mock.patch.object(_private_torch, "group_timeout", return_value=timedelta(seconds=0.6)):
+            trainer.save_checkpoint(folder / "a.ckpt")
+
+    silent = mock.patch.object(background.BackgroundSaver, "write_and_commit") if dist.get_rank() else nullcontext()
+    with (
+        silent,
+        pytest.raises(MisconfigurationException, match=r"ranks \[1\] had not written their shards after [1-9]"),
+    ):
+        fit(sharded(), plugins=AsyncCheckpointIO(), callbacks=At(on_train_end=save))
+    assert not os.listdir(folder)
+
+
+@RunIf(skip_windows=True)
+def test_background_saves_wait_for_late_ranks(tmp_path):
+    run_cases([a_paused_rank_0_delays_a_background_save, a_rank_that_is_later_than_the_timeout_is_named], tmp_path)
+
+
 def a_failed_save_keeps_the_earlier_checkpoint(folder):
     trainer, path = fit(sharded()), folder / "a.ckpt"
     trainer.save_checkpoint(path)
@@ -271,6 +310,50 @@ def test_saves_are_atomic(tmp_path):
     run_cases([*cases, a_failed_save_keeps_the_earlier_checkpoint, a_save_clears_what_a_killed_one_left], tmp_path)
 
 
+def strays_stop_nothing_and_are_kept(is_remote, folder):
+    use_as_bucket(folder)
+    path, trainer, full = folder / "a[1].ckpt", fit(sharded()), fit("zero2")
+    url = "bucket://a[1].ckpt" if is_remote else path
+    strays = {".DS_Store", "notes"}
+
+    def add_strays():
+        (path / ".DS_Store").touch()
+        (path / "notes").mkdir()
+        (path / "notes" / "best.txt").write_text("keep")
+
+    trainer.save_checkpoint(url)
+    on_rank_0(add_strays)
+    trainer.save_checkpoint(url)
+    assert strays < set(os.listdir(path))
+    on_rank_0(trainer.strategy.remove_checkpoint, url)
+    assert set(os.listdir(path)) == strays | {".removed"}
+    dist.barrier()
+    trainer.save_checkpoint(url)
+    assert read(url)["global_step"] == 4
+    assert len(os.listdir(path)) == len(strays) + 3
+    dist.barrier()
+    full.save_checkpoint(url)  # a file needs the directory's name
+    assert_same_state(read(url), {"state_dict": full.lightning_module.state_dict()}, 0)
+    assert sorted(os.listdir(folder)) == ["a[1].ckpt", "a[1].ckpt.kept"]
+    assert set(os.listdir(folder / "a[1].ckpt.kept")) == strays
+    assert (folder / "a[1].ckpt.kept" / "notes" / "best.txt").read_text() == "keep"
+
+
+def another_programs_directory_is_left_alone(folder):
+    names = [".metadata", "__0_0.distcp"]
+    on_rank_0(lambda: [(folder / name).touch() for name in names])
+    trainer = fit(sharded())
+    with pytest.raises(MisconfigurationException, match=r"other things in it, such as `__0_0\.distcp`"):
+        trainer.save_checkpoint(folder)
+    on_rank_0(trainer.strategy.remove_checkpoint, folder)
+    assert sorted(os.listdir(folder)) == names
+
+
+def test_only_our_own_files_are_deleted(tmp_path):
+    cases = [partial(strays_stop_nothing_and_are_kept, is_remote) for is_remote in (False, True)]
+    run_cases([*cases, another_programs_directory_is_left_alone], tmp_path)
+
+
 class Payload:
     def __init__(self, path):
         self.path = str(path)
@@ -315,6 +398,12 @@ def bad_checkpoints_change_nothing(stage, folder):
     refused(f"{named}mkdir`, which is not allowed", lambda: edit_metadata(lambda m: m.planner_data.update(code=code)))
     assert not (folder / "ran").exists()
     refused(f"could not be read from .*{data.name}", lambda: data.write_bytes(bytes(data.stat().st_size)))
+    mismatch = f"^(On rank .: )?`[^`]*` could not be read from .*{data.name}: the checksum does not match"
+    refused(mismatch, lambda: flip_a_bit(data, -1))
+    fit(sharded(), max_epochs=2).save_checkpoint(folder / "later.ckpt")
+    later = next(folder.glob("later.ckpt/*_1_*.distcp"))
+    assert later.stat().st_size == (good / data.name).stat().st_size
+    refused(mismatch, lambda: shutil.copyfile(later, data))
     refused("does not fit the model", net=Net(depth=4))
 
 

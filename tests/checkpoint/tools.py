@@ -4,12 +4,41 @@ import os
 from unittest import mock
 
 import torch
+import torch.distributed as dist
 from pytorch_lightning import Callback
 
 from lightning_zero import ZeroStrategy
 from lightning_zero.checkpoint.reader import ShardedCheckpoint
 from lightning_zero.checkpoint.storage import StoragePath
 from tests.models import TINY_BUCKET_MB, Module, assert_same, blunt_adam, quiet_trainer
+from tests.ranks import on_ranks
+
+
+def run_cases(cases, tmp_path, device="cpu"):
+    def body():
+        for number, case in enumerate(cases):
+            (folder := tmp_path / str(number)).mkdir(exist_ok=True)
+            dist.barrier()
+            case(folder)
+
+    on_ranks(body, device=device)
+
+
+def on_rank_0(function, *args):
+    dist.barrier()
+    if dist.get_rank() == 0:
+        function(*args)
+    dist.barrier()
+
+
+def saving_to(path):
+    return At(on_train_end=lambda trainer: trainer.save_checkpoint(path))
+
+
+def flip_a_bit(file, position):
+    data = bytearray(file.read_bytes())
+    data[position] ^= 1
+    file.write_bytes(data)
 
 
 def sharded(stage=2, **arguments):
@@ -23,12 +52,12 @@ def fit(strategy, module_class=Module, resume=None, **arguments):
     return trainer
 
 
-def read(path):
+def read(path, weights_only=True):
     """Either format."""
     if (place := StoragePath(path)).is_directory():
-        return ShardedCheckpoint(place).load(weights_only=True)
+        return ShardedCheckpoint(place).load(weights_only=weights_only)
     with place.files.open(place.path) as file:
-        return torch.load(file, weights_only=True)
+        return torch.load(file, weights_only=weights_only)
 
 
 def assert_same_state(actual, expected, tolerance=1e-5):

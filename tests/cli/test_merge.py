@@ -1,5 +1,7 @@
 import argparse
 import os
+import pickle
+import shutil
 
 import pytest
 import torch
@@ -7,9 +9,12 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 
 from lightning_zero.checkpoint import merging
+from lightning_zero.checkpoint.reader import ShardedCheckpoint
+from lightning_zero.checkpoint.storage import StoragePath
 from lightning_zero.cli.main import main
 from lightning_zero.testing import RunIf
-from tests.checkpoint.tools import assert_same_state, fit, sharded
+from tests.checkpoint.test_formats import FIXTURES
+from tests.checkpoint.tools import assert_same_state, fit, flip_a_bit, sharded
 from tests.models import Module, assert_same
 from tests.ranks import on_ranks
 
@@ -36,7 +41,11 @@ def saved(tmp_path_factory):
     def body():
         fit("ddp", Varied).save_checkpoint(folder / "ddp.ckpt")
         fit(sharded(3, gather_after_run=False), Varied).save_checkpoint(folder / "sharded.ckpt")
-        fit(sharded(), WithAnObject).save_checkpoint(folder / "object.ckpt")
+        torch.serialization.set_crc32_options(False)
+        try:
+            fit(sharded(), WithAnObject).save_checkpoint(folder / "object.ckpt")
+        finally:
+            torch.serialization.set_crc32_options(True)
 
     on_ranks(body)
     return folder
@@ -110,3 +119,31 @@ def test_bad_input_gets_one_line(saved, source, target, message, capsys):
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
     assert sorted(os.listdir(saved)) == ["ddp.ckpt", "object.ckpt", "sharded.ckpt"]
+
+
+@pytest.mark.parametrize("has_checksums", [True, False])
+@pytest.mark.parametrize("place", ["block", "outline", "metadata"])
+def test_a_damaged_file_is_named(saved, has_checksums, place, tmp_path, capsys):
+    source = saved / "sharded.ckpt" if has_checksums else FIXTURES / "v1" / "zero2-sharded.checkpoint"
+    shutil.copytree(source, folder := tmp_path / "a.ckpt")
+    index = ShardedCheckpoint(StoragePath(folder)).index
+    if place == "metadata":
+        name, marker, start = ".metadata", b"state_dict.", 0
+    else:
+        span = index.outline if place == "outline" else next(iter(index.tensors.values())).blocks[0].span
+        name, marker, start = span.file, b"global_step" if place == "outline" else b"FloatStorage", span.start
+    flip_a_bit(folder / name, (folder / name).read_bytes().index(marker, start))
+    with pytest.raises(SystemExit, match="2"):
+        merge(folder, tmp_path / "merged.ckpt")
+    (line,) = capsys.readouterr().err.splitlines()
+    assert name in line
+    assert "damaged" in line
+    assert os.listdir(tmp_path) == ["a.ckpt"]
+
+
+def test_a_checkpoint_without_any_crc_still_opens(saved, tmp_path):
+    shutil.copytree(saved / "object.ckpt", folder := tmp_path / "a.ckpt")
+    metadata = pickle.loads((folder / ".metadata").read_bytes())
+    del metadata.planner_data["lightning_zero.checksums"]
+    (folder / ".metadata").write_bytes(pickle.dumps(metadata))
+    merge(folder, tmp_path / "merged.ckpt", "--trust")
