@@ -94,7 +94,8 @@ def loads(data: bytes) -> Index:
     except SetupError:
         raise
     except Exception as error:
-        raise SetupError(f"its `.metadata` is truncated or damaged ({type(error).__name__}: {error}).") from error
+        reason = " ".join(f"{type(error).__name__}: {error}".split())  # on one line
+        raise SetupError(f"its `.metadata` is truncated or damaged ({reason}).") from error
 
 
 def _index_of(metadata: md.Metadata) -> Index:
@@ -108,6 +109,8 @@ def _index_of(metadata: md.Metadata) -> Index:
     tensors = {}
     for key, item in metadata.state_dict_metadata.items():
         if isinstance(item, md.TensorStorageMetadata):
+            if not isinstance(item.properties.dtype, torch.dtype):
+                raise TypeError(f"`{key}` has no dtype")
             boxes = [(tuple(chunk.offsets), tuple(chunk.sizes)) for chunk in item.chunks]
             blocks = [SavedBlock(offsets, sizes, spans[key, offsets]) for offsets, sizes in boxes]
             tensors[key] = SavedTensor(tuple(item.size), item.properties.dtype, blocks)
