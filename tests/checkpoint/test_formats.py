@@ -4,7 +4,6 @@ For a new format or strategy, add a line to `WRITERS` and run `python -m tests.c
 """
 
 from functools import partial
-from pathlib import Path
 
 import pytorch_lightning as pl
 import torch
@@ -17,11 +16,10 @@ from lightning_zero.checkpoint.format import VERSION
 from lightning_zero.cli.main import main
 from lightning_zero.moe import MoE
 from lightning_zero.testing import spawn
-from tests.checkpoint.tools import At, assert_same_state
+from tests.checkpoint.tools import FIXTURES, At, assert_same_state
 from tests.models import blunt_adam, quiet_trainer
 from tests.ranks import on_ranks
 
-FIXTURES = Path(__file__).with_name("fixtures")
 STEPS = 3
 
 SHARDING = {

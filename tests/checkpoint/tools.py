@@ -1,6 +1,7 @@
 import errno
 import io
 import os
+from pathlib import Path
 from unittest import mock
 
 import torch
@@ -12,6 +13,8 @@ from lightning_zero.checkpoint.reader import ShardedCheckpoint
 from lightning_zero.checkpoint.storage import StoragePath
 from tests.models import TINY_BUCKET_MB, Module, assert_same, blunt_adam, quiet_trainer
 from tests.ranks import on_ranks
+
+FIXTURES = Path(__file__).with_name("fixtures")
 
 
 def run_cases(cases, tmp_path, device="cpu"):

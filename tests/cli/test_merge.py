@@ -13,8 +13,7 @@ from lightning_zero.checkpoint.reader import ShardedCheckpoint
 from lightning_zero.checkpoint.storage import StoragePath
 from lightning_zero.cli.main import main
 from lightning_zero.testing import RunIf
-from tests.checkpoint.test_formats import FIXTURES
-from tests.checkpoint.tools import assert_same_state, fit, flip_a_bit, sharded
+from tests.checkpoint.tools import FIXTURES, assert_same_state, fit, flip_a_bit, sharded
 from tests.models import Module, assert_same
 from tests.ranks import on_ranks
 
