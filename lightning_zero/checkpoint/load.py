@@ -8,11 +8,11 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from lightning_zero.checkpoint.borrowed import CAN_MAP, BorrowedTensors
 from lightning_zero.checkpoint.reader import ShardedCheckpoint
 from lightning_zero.checkpoint.save import RunState
 from lightning_zero.checkpoint.storage import StoragePath
@@ -25,9 +25,13 @@ from lightning_zero.errors import SetupError
 
 Checkpoint = Mapping[str, Any]
 
+_WHOLE_CHECKPOINT = "Give every rank a whole checkpoint."
+
 
 class Loader:
     """Loads a checkpoint in steps: `read`, `load_model`, `load_optimizers` if it resumes training, and `end`.
+
+    `release` follows once the caller has dropped the checkpoint's dict.
 
     Args:
         shards_model: The model will be sharded or split, so a rank keeps only some of each weight.
@@ -41,6 +45,8 @@ class Loader:
         self._shards_model = shards_model
         self._backup: list[tuple[Tensor, Tensor]] = []  # each tensor of the model, and its values before the load
         self._deferred_weights: Checkpoint | None = None
+        self._borrowed = BorrowedTensors()
+        self._sharded: ShardedCheckpoint | None = None
 
     def read(
         self,
@@ -51,7 +57,8 @@ class Loader:
         read_otherwise: Callable[[], dict[str, Any]],
     ) -> dict[str, Any]:
         """Open a checkpoint. `is_torch_file` is False if the user's own plugin has written it."""
-        with self._together(f"{path} could not be read", "Give every rank a whole checkpoint.", run):
+        self._sharded = None
+        with self._together(f"{path} could not be read", _WHOLE_CHECKPOINT, run):
             checkpoint = self._read_lazily(path, weights_only) if is_torch_file else None
             if checkpoint is None:
                 checkpoint = read_otherwise()
@@ -64,11 +71,14 @@ class Loader:
         if str(path).startswith(("http://", "https://")):
             return None
         source = StoragePath(path)
+        if not self.is_restoring:
+            return ShardedCheckpoint(source).load(weights_only) if source.is_directory() else None
         if source.is_directory():
             lazy = ["optimizer_states", "state_dict"] if self._shards_model else ["optimizer_states"]
-            return ShardedCheckpoint(source).load(weights_only, lazy if self.is_restoring else ())
-        if self.is_restoring and source.is_local and zipfile.is_zipfile(source.path):
-            return torch.load(source.path, "cpu", weights_only=weights_only, mmap=True)
+            self._sharded = ShardedCheckpoint(source, self._borrowed.lazy)
+            return self._sharded.load(weights_only, lazy)
+        if CAN_MAP and source.is_local and zipfile.is_zipfile(source.path):
+            return self._borrowed.load_mapped(source.path, weights_only)
         return None
 
     def load_model(
@@ -107,17 +117,25 @@ class Loader:
     def end(self) -> None:
         self.is_restoring = False
         self._backup = []
+        self._sharded = None
+
+    def release(self) -> None:
+        """Make the tensors that the user's code has kept independent of the checkpoint's files."""
+        self._borrowed.release()
 
     def undo(self) -> None:
         """Put back the weights from before an unfinished load."""
         for tensor, before in self._backup:
             if tensor.shape == before.shape:
                 tensor.data.copy_(before)
+        self._borrowed = BorrowedTensors()  # the traceback holds the entire checkpoint, which must not be read for that
         self.end()
 
     @contextmanager
     def _together(self, problem: str, way_out: str, run: RunState) -> Iterator[None]:
         def describe(error: Exception) -> str:
+            if self._sharded is not None and self._sharded.failure:
+                return f"{self._sharded.failure}\n{_WHOLE_CHECKPOINT}"
             detail = str(error) if isinstance(error, SetupError) else f"{type(error).__name__}: {error}"
             return f"{problem}: {detail}\n{way_out}"
 

@@ -304,6 +304,7 @@ class StrategyBase(DDPStrategy):
 
     @override
     def barrier(self, *args: Any, **kwargs: Any) -> None:
+        self._release_checkpoint()
         if args != (_private_lightning.SAVE_BARRIER,):
             self._before_collective("a barrier")
         elif self._run_state.can_communicate:
@@ -392,8 +393,7 @@ class StrategyBase(DDPStrategy):
                 return
             with self._saver.reporting_failure(filepath, run):
                 if storage_options is None and self._has_lightnings_io:
-                    write_remote = self._innermost_io.save_checkpoint
-                    self._saver.save_full(checkpoint, filepath, run, self._may_save_in_background(), write_remote)
+                    self._saver.save_full(checkpoint, filepath, run, self._may_save_in_background())
                 else:
                     super().save_checkpoint(checkpoint, filepath, storage_options)
 
@@ -436,7 +436,7 @@ class StrategyBase(DDPStrategy):
 
     @override
     def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> dict[str, Any]:
-        self._loader.is_restoring = self._trainer is not None and self._trainer.ckpt_path == checkpoint_path
+        self._loader.is_restoring = self._running and self._trainer.ckpt_path == checkpoint_path
         read = partial(super().load_checkpoint, checkpoint_path, weights_only)
         with self._setup_errors():
             if self._loader.is_restoring:
@@ -460,6 +460,12 @@ class StrategyBase(DDPStrategy):
                 self.optimizers, checkpoint, self._run_state, super().load_optimizer_state_dict
             )
         self._loader.end()
+
+    def _release_checkpoint(self) -> None:
+        """Lightning has no hook for the end of a load, but it drops the checkpoint's dict and then calls `barrier`."""
+        if self._running and _private_lightning.loaded_step(self._trainer) is None:
+            with self._setup_errors():
+                self._loader.release()
 
     # The end of a run
 
