@@ -6,6 +6,7 @@ The optimizer stays the same object with the same class name, and outside a step
 from __future__ import annotations
 
 import functools
+import types
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -32,6 +33,9 @@ class ShardedOptimizer(Optimizer):
 
     _shards: OptimizerShards
     _plain_class: type[Optimizer]
+
+    def __init_subclass__(cls) -> None:
+        """Keep our subclass from the optimizer's own hook, which may want arguments or keep a registry by name."""
 
     @_private_torch.with_step_hooks
     def step(self, closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:
@@ -84,8 +88,20 @@ class ShardedOptimizer(Optimizer):
 
 @functools.cache
 def _sharded_class(cls: type[Optimizer]) -> type[Optimizer]:
+    bases: tuple[type, ...] = (ShardedOptimizer, cls)
+    if not _has_layout_of_optimizer(cls):
+        # Python assigns `__class__` only within one memory layout, which a class takes from its first base.
+        bases = (_subclass(f"_{cls.__name__}Layout", (cls,)), *bases)
     names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, "__doc__": cls.__doc__}
-    return type(cls.__name__, (ShardedOptimizer, cls), {**names, "_plain_class": cls})
+    return _subclass(cls.__name__, bases, **names, _plain_class=cls)
+
+
+def _has_layout_of_optimizer(cls: type | None) -> bool:
+    return cls is not None and (cls is Optimizer or _has_layout_of_optimizer(cls.__base__))
+
+
+def _subclass(name: str, bases: tuple[type, ...], **attributes: Any) -> Any:
+    return types.new_class(name, bases, exec_body=lambda namespace: namespace.update(attributes))
 
 
 def plain_class(optimizer: Optimizer) -> type[Optimizer]:
