@@ -68,8 +68,18 @@ class ShardedOptimizer(Optimizer):
         if shards.engine is not None:
             shards.engine.refresh()
         loading = StateLoader(shards)
+        entries = dict(state_dict["state"]) if "state" in state_dict else {}
+        state_dict = {**state_dict, "state": entries} if entries else state_dict
+
+        def keep_own_shard(_: Optimizer, loaded: dict[str, Any]) -> dict[str, Any]:
+            own = loading.own_shard(loaded)
+            # An override may read its argument again after torch's load, to undo torch's casts.
+            entries.clear()
+            entries.update(own["state"])
+            return own
+
         # Slice in the last pre-hook: after the user's hooks have seen full tensors, before torch moves them to the GPU.
-        hook = shards.optimizer.register_load_state_dict_pre_hook(lambda _, loaded: loading.own_shard(loaded))
+        hook = shards.optimizer.register_load_state_dict_pre_hook(keep_own_shard)
         with hook, restored_on_error(shards.optimizer):
             self._plain_class.load_state_dict(shards.optimizer, state_dict)
             shards.adopt_state()

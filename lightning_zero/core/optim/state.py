@@ -146,6 +146,17 @@ def moved_to(entry: StateEntry, device: torch.device, param_shard: ParamShard) -
     return {key: value.to(device) if is_per_element(value, param_shard) else value for key, value in entry.items()}
 
 
+def has_floats(value: Any) -> bool:
+    return any(isinstance(leaf, Tensor) and leaf.is_floating_point() for leaf in _private_torch.flatten(value))
+
+
+def cast_like(value: Any, like: Tensor) -> Any:
+    """Cast the floats of a state value, which may be nested, as a list of preconditioners is."""
+    return _private_torch.map_tensors(
+        lambda tensor: tensor.to(like.device, like.dtype if tensor.is_floating_point() else tensor.dtype), value
+    )
+
+
 def _has_shape(value: Any, shape: Sequence[int]) -> bool:
     return isinstance(value, Tensor) and value.layout == torch.strided and value.shape == shape
 

@@ -162,8 +162,8 @@ class OptimizerShards:
         if self.has_master(parameter):
             master = self._own[id(parameter)][1]
             for key, value in entry.items():
-                if isinstance(value, Tensor) and value.is_floating_point() and key != "step":
-                    self.optimizer.state[master][key] = value.to(master.device, master.dtype)
+                if key != "step" and state.has_floats(value):
+                    self.optimizer.state[master][key] = state.cast_like(value, master)
 
     def own_shard(self, parameter: Tensor, entry: StateEntry) -> StateEntry | None:
         if id(parameter) in self._own:
