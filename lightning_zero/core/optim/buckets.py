@@ -156,6 +156,11 @@ class OptimBucket:
             [self.param_shards[index] for index in current], [self._weights[index] for index in current]
         )
 
+    def after_switch(self) -> None:
+        """As `after_step`, when every shard has changed, whether or not it has a gradient."""
+        self._weight_errors = {}
+        self.after_step()
+
     def _take_back_into(self, targets: list[Tensor]) -> None:
         for tensor, target in zip(self.param_shards, targets, strict=True):
             tensor.grad = None
@@ -249,6 +254,10 @@ class QuantizedOptimBucket(OptimBucket):
     def after_step(self) -> None:
         self._idle = [index for index, tensor in enumerate(self.param_shards) if tensor.grad is None]
         self._take_back_into(self._exact_shards)
+
+    def after_switch(self) -> None:
+        self.after_step()
+        self._idle = []
 
     @property
     def gather_holds_memory(self) -> bool:

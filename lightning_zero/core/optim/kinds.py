@@ -95,10 +95,11 @@ KNOWN_OPTIMIZERS: dict[tuple[str, str], str] = {
     ("pytorch_optimizer", "Lookahead"): "global",
     ("pytorch_optimizer", "Prodigy"): "global",
     ("pytorch_optimizer", "SAM"): "global",
-    ("pytorch_optimizer", "StableAdamW"): "global",  # restores its own state dtypes on load
-    ("schedulefree", "AdamWScheduleFree"): "global",  # this package's `train` and `eval` rewrite the parameters
-    ("schedulefree", "RAdamScheduleFree"): "global",
-    ("schedulefree", "SGDScheduleFree"): "global",
+    ("pytorch_optimizer", "SOAP"): "tensorwise",
+    ("pytorch_optimizer", "StableAdamW"): "tensorwise",
+    ("schedulefree", "AdamWScheduleFree"): "elementwise",
+    ("schedulefree", "RAdamScheduleFree"): "elementwise",
+    ("schedulefree", "SGDScheduleFree"): "elementwise",
     ("timm", "Adafactor"): "global",  # writes the last parameter's learning rate into the group
     ("timm", "AdamP"): "tensorwise",
     ("timm", "Lamb"): "global",  # clips by the global norm

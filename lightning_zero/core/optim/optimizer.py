@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 from lightning_zero import _private_torch
 from lightning_zero.core.optim.masters import EXTRA_KEY, EXTRA_VERSION, EXTRAS
 from lightning_zero.core.optim.state import StateEntry
-from lightning_zero.core.optim.step import OptimizerShards
+from lightning_zero.core.optim.step import MODE, SWITCH_ON_EVERY_RANK, OptimizerShards
 from lightning_zero.core.placement import full_shape_of
 from lightning_zero.errors import SetupError
 
@@ -96,9 +96,34 @@ class ShardedOptimizer(Optimizer):
         return object.__new__, (self._plain_class,), attributes
 
 
+class _ShardedScheduleFree(ShardedOptimizer):
+    """The mixin for an optimizer whose `train` and `eval` move the weights between two points, using its state."""
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        return _switch_mode(self._shards, "train", *args, **kwargs)
+
+    def eval(self, *args: Any, **kwargs: Any) -> Any:
+        return _switch_mode(self._shards, "eval", *args, **kwargs)
+
+
+@torch.compiler.disable
+def _switch_mode(shards: OptimizerShards, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    optimizer = shards.optimizer
+    switch = functools.partial(getattr(plain_class(optimizer), name), optimizer, *args, **kwargs)
+    # Some loops call `train()` before every step, which must not communicate.
+    if not (args or kwargs) and all(group.get(MODE) in (None, name == "train") for group in optimizer.param_groups):
+        return switch()
+    if shards.engine is not None:
+        return shards.switch_mode(f"`optimizer.{name}()`", switch)
+    shards.comm.barrier(f"`optimizer.{name}()`", SWITCH_ON_EVERY_RANK)
+    with _with_state(optimizer, _without_extras(shards.full_state())[0]):
+        return switch()
+
+
 @functools.cache
 def _sharded_class(cls: type[Optimizer]) -> type[Optimizer]:
-    bases: tuple[type, ...] = (ShardedOptimizer, cls)
+    has_modes = all(callable(getattr(cls, name, None)) for name in ("train", "eval"))
+    bases: tuple[type, ...] = (_ShardedScheduleFree if has_modes else ShardedOptimizer, cls)
     if not _has_layout_of_optimizer(cls):
         # Python assigns `__class__` only within one memory layout, which a class takes from its first base.
         bases = (_subclass(f"_{cls.__name__}Layout", (cls,)), *bases)
@@ -144,16 +169,25 @@ def gather_optimizer_state(optimizer: Optimizer, keep: bool) -> dict[str, Any]:
 def state_dict_with(optimizer: ShardedOptimizer, state: Any) -> dict[str, Any]:
     """The optimizer's own `state_dict()`, as if it had this state, which is keyed by the real parameters."""
     full, extras = _without_extras(state)
-    param_shards = optimizer.state
-    optimizer.state = full
-    try:
+    for parameter in (p for group in optimizer.param_groups for p in group["params"]):
+        if id(parameter) in optimizer._shards.switched:
+            full.setdefault(parameter, {})
+    with _with_state(optimizer, full):
         state_dict = optimizer._plain_class.state_dict(optimizer)
-    finally:
-        optimizer.state = param_shards
     for index, parameter in parameters_by_index(optimizer, state_dict).items() if extras else ():
         for key, value in extras.get(parameter, {}).items():
             state_dict.setdefault(EXTRA_KEY, {"version": EXTRA_VERSION}).setdefault(EXTRAS[key], {})[index] = value
     return state_dict
+
+
+@contextmanager
+def _with_state(optimizer: Optimizer, state: Any) -> Iterator[None]:
+    param_shards = optimizer.state
+    optimizer.state = state
+    try:
+        yield
+    finally:
+        optimizer.state = param_shards
 
 
 def _without_extras(state: Any) -> tuple[Any, dict[Tensor, dict[str, Tensor]]]:

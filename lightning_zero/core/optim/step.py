@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 from torch.optim import Optimizer
 from torch.profiler import record_function
 
@@ -29,6 +30,9 @@ from lightning_zero.core.replicas import checksum
 from lightning_zero.core.settings import Settings
 
 T = TypeVar("T")
+
+MODE = "train_mode"  # the key under which a schedule-free optimizer's groups say where the weights are
+SWITCH_ON_EVERY_RANK = 'Call it on every rank, or keep the optimizer unsharded with `optimizer_kind="global"`.'
 
 
 class EngineView(Protocol):
@@ -56,6 +60,7 @@ class OptimizerShards:
         self.engine: EngineView | None = engine  # None after `detach`
         self.is_half_stepped = False  # stays True if a step raises, when only some weights may be new
         self.buckets: list[OptimBucket] = []
+        self.switched: set[int] = set()  # ids of parameters to which `switch_mode` gave a state entry, if an empty one
         self._names: dict[int, str] = {}  # of the sharded parameters, by id
         self._own: dict[int, tuple[ParamShard, Tensor]] = {}  # by the id of the parameter
         self._locations: dict[int, tuple[OptimBucket, int]] = {}  # likewise: its shard's bucket, and index there
@@ -230,26 +235,34 @@ class OptimizerShards:
 
         `with_replicated` adds the parameters that are in no sharded bucket. Those must be stepped exactly once.
         """
-        groups = list(self.optimizer.param_groups)
-        parameters = [group["params"] for group in groups]
         with record_function("lightning_zero::step"):
             for bucket in buckets:
                 bucket.before_step()
-            for group, shards in zip(groups, self._shards_by_group(buckets, with_replicated), strict=True):
-                group["params"] = shards
             self.is_half_stepped = True
             try:
-                return optimizer_step()
+                with self._listing(buckets, with_replicated):
+                    return optimizer_step()
             finally:
-                for group, real in zip(groups, parameters, strict=True):
-                    group["params"] = real
                 for bucket in buckets:
                     bucket.after_step()
+
+    @contextmanager
+    def _listing(self, buckets: Sequence[OptimBucket], with_replicated: bool) -> Iterator[None]:
+        groups = list(self.optimizer.param_groups)
+        parameters = [group["params"] for group in groups]
+        for group, shards in zip(groups, self._shards_by_group(buckets, with_replicated), strict=True):
+            group["params"] = shards
+        try:
+            yield
+        finally:
+            for group, real in zip(groups, parameters, strict=True):
+                group["params"] = real
 
     def _shards_by_group(self, buckets: Sequence[OptimBucket], with_replicated: bool) -> list[list[Tensor]]:
         if with_replicated and len(buckets) == len(self.buckets):
             return self._group_shards
-        sharded = {id(shard): bucket in buckets for bucket in self.buckets for shard in bucket.param_shards}
+        chosen = set(buckets)
+        sharded = {id(shard): bucket in chosen for bucket in self.buckets for shard in bucket.param_shards}
         return [[each for each in group if sharded.get(id(each), with_replicated)] for group in self._group_shards]
 
     @torch.no_grad()
@@ -259,8 +272,7 @@ class OptimizerShards:
         skipped = self._was_skipped()
         with record_function("lightning_zero::gather"):
             for bucket in active:
-                if (handle := bucket.gather(skipped)) is not None:
-                    self.comm.in_flight.add(handle, bucket.gather_holds_memory)
+                self._gather_weights(bucket, skipped)
                 if bucket.feedback is not None:
                     bucket.feedback.note_step(skipped)
         # torch's fused kernels leave the version counters alone, so DDP's would not change. At stage 3 they must,
@@ -269,6 +281,10 @@ class OptimizerShards:
         for bucket in active:
             if bucket.bucket_shard is not None or not is_fused:
                 bucket.mark_changed()
+
+    def _gather_weights(self, bucket: OptimBucket, skipped: Tensor | None) -> None:
+        if (handle := bucket.gather(skipped)) is not None:
+            self.comm.in_flight.add(handle, bucket.gather_holds_memory)
 
     def _was_skipped(self) -> Tensor | None:
         """`GradScaler` lets a fused optimizer skip an overflowing step by itself, so only the device knows."""
@@ -308,6 +324,44 @@ class OptimizerShards:
                 "outside `no_sync`, through `self.manual_backward(loss)` in a LightningModule, or average the "
                 "gradients that you compute yourself."
             )
+
+    # Schedule-free optimizers
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def switch_mode(self, call: str, switch: Callable[[], T]) -> T:
+        """Run the optimizer's `train` or `eval` on this rank's shards, and give every rank the new weights.
+
+        Unlike a step, it leaves the gradients alone, and moves frozen parameters too.
+        """
+        assert self.engine is not None
+        modes = [(group, group[MODE]) for group in self.optimizer.param_groups if MODE in group]
+        self.engine.parameters.barrier(call)  # other ranks may still need this rank's weights
+        self.comm.barrier(call, SWITCH_ON_EVERY_RANK)
+        with self.engine.updating():
+            self._switch_shards(switch)
+        # The rest need ordinary access, since stage 3 shards a frozen parameter even if the optimizer does not.
+        for group, mode in modes:
+            group[MODE] = mode
+        with self._listing([], with_replicated=True):
+            result = switch()
+        self.is_half_stepped = False
+        return result
+
+    def _switch_shards(self, switch: Callable[[], object]) -> None:
+        if not isinstance(self.optimizer.state, ShardedState):
+            self.adopt_state()
+        for bucket in self.buckets:
+            bucket.reconcile()
+        self.is_half_stepped = True
+        with self._listing(self.buckets, with_replicated=False):
+            switch()
+        for bucket in self.buckets:
+            bucket.after_switch()
+            self._gather_weights(bucket, skipped=None)
+            increment_version(list(bucket.parameters))
+        self.comm.in_flight.drain()
+        self.switched = set(self._names)
 
 
 def _fingerprint(gradients: Sequence[Tensor | None]) -> tuple[list[bool], int]:
