@@ -1,7 +1,7 @@
 """The user's own optimizer, stepping on this rank's shards. It is ZeRO stage 1, or Megatron's distributed optimizer.
 
 `optimizer.py` intercepts `step` and the state dict. `step.py` swaps the shards into the optimizer's groups, and
-all-gathers the new weights bucket by bucket (`buckets.py`).
+all-gathers the new weights bucket by bucket (`buckets.py`). `guards.py` refuses a step that shards cannot serve.
 
 Terms:
     kind: How finely an optimizer's work can be cut: "elementwise", "tensorwise" or "global" (`kinds.py`).

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_zero import _private_torch
+from lightning_zero.core.optim.guards import replayed_closure, stepping_alone
 from lightning_zero.core.optim.masters import EXTRA_KEY, EXTRA_VERSION, EXTRAS
 from lightning_zero.core.optim.state import StateEntry
 from lightning_zero.core.optim.step import MODE, SWITCH_ON_EVERY_RANK, OptimizerShards
@@ -50,11 +51,11 @@ class ShardedOptimizer(Optimizer):
         if shards.engine is None:
             unshard_optimizer(shards.optimizer)
             return plain_step(shards.optimizer, closure, *args, **kwargs)
-        if closure is not None:  # run it first, while the groups still list the real parameters
-            with torch.enable_grad():
-                loss = closure()
-            args = (lambda: loss, *args)
-        with shards.engine.updating():
+        with torch.enable_grad():  # run it first, while the groups still list the real parameters
+            loss = None if closure is None else closure()
+        with shards.engine.updating(), stepping_alone(shards.optimizer):
+            if closure is not None or args:
+                args = (None if closure is None else replayed_closure(shards, loss), *args)
             return shards.step(lambda: plain_step(shards.optimizer, *args, **kwargs))
 
     def state_dict(self) -> dict[str, Any]:
