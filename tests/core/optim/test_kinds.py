@@ -1,22 +1,34 @@
-"""Checks each claim of the table by stepping the pieces that ranks would hold. Missing packages are skipped."""
+"""Checks each claim of the table against the real classes. Missing packages are skipped.
 
+Every option is tried on the pieces that ranks would hold, in one process. Real ranks then train beside DDP.
+"""
+
+import copy
 import importlib
 import inspect
 
 import pytest
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
+from lightning_zero import full_state_dict, shard
 from lightning_zero._private_torch import without_step_hooks
 from lightning_zero.core.optim.kinds import KNOWN_OPTIMIZERS, classify
+from tests.models import TINY_BUCKET_MB, Net, assert_same, batches, loss_of, rank_device
+from tests.ranks import on_ranks
 
 # Where importing the package alone does not define all of its optimizers.
 MODULES = {
+    "deepspeed": ["deepspeed.ops.adam", "deepspeed.ops.lamb"],
     "timm": ["timm.optim"],
+    "torch": ["torch.distributed.optim"],
+    "torchao": ["torchao.optim"],
     "transformers": ["transformers.optimization"],
 }
-NUMERIC_OPTIONS = {"weight_decay": 0.1, "momentum": 0.9, "beta1": 0.9}
-HIDDEN_SWITCHES = {"pytorch_optimizer": ["adanorm", "cautious", "use_gc"]}
+NUMERIC_OPTIONS = {"weight_decay": 0.1, "momentum": 0.9, "beta1": 0.9, "precondition_frequency": 2, "warmup_steps": 3}
+HIDDEN_SWITCHES = {"pytorch_optimizer": ["adanorm", "cautious", "use_gc", "stable_adamw", "adam_debias"]}
 NEED_A_GPU_OR_A_GRAPH = {"capturable", "differentiable", "use_triton"}
+SHARDED = [key for key, kind in KNOWN_OPTIMIZERS.items() if kind != "global"]
 SHAPES = [(6, 4), (3, 5), (7,), (2, 2)]
 
 
@@ -28,13 +40,17 @@ def classes_named(package, name):
     pytest.importorskip(package)
     for module in MODULES.get(package, []):
         importlib.import_module(module)
-    return [
+    if (package, name) == ("torch", "Muon") and not hasattr(torch.optim, name):
+        pytest.skip("Muon came with torch 2.9")
+    classes = [
         found
         for found in subclasses(torch.optim.Optimizer)
         if (found.__module__.partition(".")[0], found.__name__) == (package, name)
         # A sharded optimizer's class borrows its name and module.
         and getattr(inspect.getmodule(found), name, None) is found
     ]
+    assert classes
+    return classes
 
 
 def option_sets(optimizer_class):
@@ -52,6 +68,10 @@ def option_sets(optimizer_class):
     flipped = [{**numeric, name: value} for name, value in switches.items()]
     flipped = [{**options, "lr": 0.01} if "relative_step" in options else options for options in flipped]
     return [{**plain, **options} for options in ({}, numeric, *flipped)]
+
+
+def set_mode(optimizer, mode):
+    getattr(optimizer, mode, lambda: None)()
 
 
 def whole(tensors):
@@ -83,10 +103,12 @@ def train(optimizer_class, options, select):
     parameters = [torch.nn.Parameter(weight.clone()) for weight in select(draw())]
     optimizer = optimizer_class([{"params": parameters}], **options)
     (group,) = optimizer.param_groups
+    set_mode(optimizer, "train")
     for _ in range(7):
         for parameter, gradient in zip(parameters, select(draw()), strict=True):
             parameter.grad = gradient.to_sparse() if optimizer_class.__name__ == "SparseAdam" else gradient.clone()
         optimizer.step()
+    set_mode(optimizer, "eval")
     settings = {key: value for key, value in group.items() if isinstance(value, int | float | torch.Tensor)}
     return [parameter.detach() for parameter in parameters], settings
 
@@ -110,16 +132,62 @@ def assert_separable(optimizer_class, kind):
             )
 
 
-@pytest.mark.parametrize(
-    ("package", "name", "kind"), [(*key, kind) for key, kind in KNOWN_OPTIMIZERS.items() if kind != "global"]
-)
-def test_pieces_step_as_the_whole_does(package, name, kind):
-    if (package, name) == ("torch", "Muon") and not hasattr(torch.optim, name):
-        pytest.skip("Muon came with torch 2.9")
-    classes = classes_named(package, name)
-    assert classes
-    for optimizer_class in classes:
-        assert_separable(optimizer_class, kind)
+@pytest.mark.parametrize(("package", "name"), SHARDED)
+def test_pieces_step_as_the_whole_does(package, name):
+    for optimizer_class in classes_named(package, name):
+        assert_separable(optimizer_class, KNOWN_OPTIMIZERS[package, name])
+
+
+def build(optimizer_class, options, model):
+    """One group has a single tensor, so under "tensorwise" a rank has nothing of it, and must still count its steps."""
+    first, *others = [p for p in model.parameters() if p.ndim == 2 or optimizer_class.__name__ != "Muon"]
+    return optimizer_class([{"params": [first]}, {"params": others}], **options)
+
+
+def take_steps(model, optimizer, seed):
+    set_mode(optimizer, "train")
+    for batch in batches(3, seed=seed):
+        model.zero_grad()
+        loss_of(model, batch).backward()
+        optimizer.step()
+    set_mode(optimizer, "eval")
+
+
+def train_and_resume_beside_ddp(optimizer_class, options, stages):
+    """Train at the first stage, and resume from the last state dict at each of the others."""
+    torch.manual_seed(0)
+    reference = Net(depth=1).to(rank_device())
+    wrapped, theirs = DistributedDataParallel(reference), build(optimizer_class, options, reference)
+    weights, saved = reference.state_dict(), None
+    for stage in stages:
+        model = Net(depth=1).to(rank_device())
+        model.load_state_dict(weights)
+        _, ours = shard(model, build(optimizer_class, options, model), stage, bucket_size_mb=TINY_BUCKET_MB)
+        if saved is not None:
+            ours.load_state_dict(saved)
+        take_steps(wrapped, theirs, seed=stage)
+        take_steps(model, ours, seed=stage)
+        weights, saved = full_state_dict(model), copy.deepcopy(ours.state_dict())
+        assert_same([weights, saved], [dict(reference.state_dict()), theirs.state_dict()], path=f"stage {stage}")
+        assert held(ours) < held(theirs)
+
+
+def held(optimizer):
+    return sum(
+        value.numel() for entry in optimizer.state.values() for value in entry.values() if torch.is_tensor(value)
+    )
+
+
+@pytest.mark.parametrize(("package", "name"), SHARDED)
+def test_ranks_get_ddps_weights_and_state_and_resume(package, name, device):
+    for optimizer_class in classes_named(package, name):
+        options = option_sets(optimizer_class)[1]
+        on_ranks(train_and_resume_beside_ddp, args=(optimizer_class, options, (1, 3, 2)), device=device)
+
+
+@pytest.mark.parametrize(("package", "name"), sorted(KNOWN_OPTIMIZERS.keys() - SHARDED))
+def test_a_global_entry_names_a_real_class(package, name):
+    classes_named(package, name)
 
 
 class GloballyClippedSGD(torch.optim.SGD):
