@@ -175,7 +175,7 @@ def _forget_meta_state(optimizer: Optimizer) -> None:
 
     torch's Adagrad makes its state in its constructor. Newer versions make it again in a step that finds none.
     """
-    for parameter, entry in list(optimizer.state.items()):
+    for parameter, entry in list(getattr(optimizer, "state", {}).items()):  # a wrapper may have none
         if any(isinstance(value, torch.Tensor) and value.is_meta for value in _private_torch.flatten(entry)):
             if not isinstance(optimizer, torch.optim.Adagrad):
                 raise SetupError(

@@ -20,7 +20,7 @@ from lightning_zero.comm.mesh import Mesh, Topology
 from lightning_zero.core.engine import Engine, engines
 from lightning_zero.core.grads.plan import GradientAccess
 from lightning_zero.core.model_parallel import check_loss, model_parallels_of
-from lightning_zero.core.optim.kinds import classify
+from lightning_zero.core.optim.kinds import check_shardable, classify, warn_of_no_effect
 from lightning_zero.core.settings import OptimizerKind, Settings, check_optimizer_kind
 from lightning_zero.errors import SetupError
 from lightning_zero.parallel import plan_model_parallel
@@ -107,9 +107,11 @@ class Runtime:
         """Shard these optimizers, and detach any others."""
         assert self.engine is not None
         kinds = {each: self.engine.optimizers.get(each) or kind_of(each) for each in optimizers}
-        for kind in kinds.values():
+        for optimizer, kind in kinds.items():
             check_optimizer_kind(kind)
+            check_shardable(optimizer, kind)
         self.engine.set_optimizers(kinds, access)
+        warn_of_no_effect(kinds, self.settings.optimizer_kind, self.engine.plan.layout, self.engine.comm.size)
 
     def share_batches(self, mesh: Mesh, device: torch.device, sampler_hint: str, example: Any) -> Any:
         """Give each tensor-parallel group one random state, and begin to check that its ranks get the same batches.
