@@ -48,5 +48,5 @@ def stepping_alone(optimizer: Optimizer) -> Iterator[None]:
 
 def _refuse(optimizer: Optimizer, deed: str) -> NoReturn:
     raise RuntimeError(
-        f'{type(optimizer).__name__} cannot be sharded: it {deed}. Pass `optimizer_kind="global"` to run it as DDP does.'
+        f'{type(optimizer).__name__} cannot be sharded: it {deed}. Pass `optimizer_kind="global"` to keep it whole.'
     )

@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 from lightning_zero import _private_torch
 from lightning_zero.core.optim.guards import replayed_closure, stepping_alone
 from lightning_zero.core.optim.masters import EXTRA_KEY, EXTRA_VERSION, EXTRAS
-from lightning_zero.core.optim.state import StateEntry
+from lightning_zero.core.optim.state import StateEntry, cast_like
 from lightning_zero.core.optim.step import MODE, SWITCH_ON_EVERY_RANK, OptimizerShards
 from lightning_zero.core.placement import full_shape_of
 from lightning_zero.errors import SetupError
@@ -53,10 +53,15 @@ class ShardedOptimizer(Optimizer):
             return plain_step(shards.optimizer, closure, *args, **kwargs)
         with torch.enable_grad():  # run it first, while the groups still list the real parameters
             loss = None if closure is None else closure()
+
+        def step_shards() -> Any:
+            if closure is None and not args:
+                return plain_step(shards.optimizer, **kwargs)
+            replay = None if closure is None else replayed_closure(shards, loss)
+            return plain_step(shards.optimizer, replay, *args, **kwargs)
+
         with shards.engine.updating(), stepping_alone(shards.optimizer):
-            if closure is not None or args:
-                args = (None if closure is None else replayed_closure(shards, loss), *args)
-            return shards.step(lambda: plain_step(shards.optimizer, *args, **kwargs))
+            return shards.step(step_shards)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the full state, on the CPU, in torch's layout. Every rank must call it."""
@@ -116,8 +121,12 @@ def _switch_mode(shards: OptimizerShards, name: str, /, *args: Any, **kwargs: An
         return switch()
     if shards.engine is not None:
         return shards.switch_mode(f"`optimizer.{name}()`", switch)
+    # After the run there are no shards of the weights, so the real parameters move, by a gathered copy of the state.
     shards.comm.barrier(f"`optimizer.{name}()`", SWITCH_ON_EVERY_RANK)
-    with _with_state(optimizer, _without_extras(shards.full_state())[0]):
+    full = _without_extras(shards.full_state())[0]
+    for parameter in (p for bucket in shards.buckets if bucket.has_masters for p in bucket.parameters if p in full):
+        full[parameter] = cast_like(full[parameter], parameter)
+    with _with_state(optimizer, full):
         return switch()
 
 
@@ -252,7 +261,7 @@ def restored_on_error(optimizer: Optimizer) -> Iterator[None]:
 
     It also refuses the state of another type of optimizer, which torch would accept until the next step.
     """
-    state = optimizer.state
+    own = {name: value for name, value in vars(optimizer).items() if name in ("state", "param_groups")}
     groups = optimizer.param_groups
     try:
         yield
@@ -263,9 +272,7 @@ def restored_on_error(optimizer: Optimizer) -> Iterator[None]:
                     "Use the optimizer that saved it."
                 )
     except BaseException:
-        if optimizer.state is not state:
-            optimizer.state = state
-            optimizer.param_groups = groups
+        vars(optimizer).update(own)  # a wrapper may have properties instead, which cannot be set
         raise
 
 
