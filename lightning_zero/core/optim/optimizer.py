@@ -6,6 +6,7 @@ The optimizer stays the same object with the same class name, and outside a step
 from __future__ import annotations
 
 import functools
+import types
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -15,9 +16,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_zero import _private_torch
+from lightning_zero.core.optim.guards import replayed_closure, stepping_alone
 from lightning_zero.core.optim.masters import EXTRA_KEY, EXTRA_VERSION, EXTRAS
-from lightning_zero.core.optim.state import StateEntry
-from lightning_zero.core.optim.step import OptimizerShards
+from lightning_zero.core.optim.state import StateEntry, cast_like
+from lightning_zero.core.optim.step import MODE, SWITCH_ON_EVERY_RANK, OptimizerShards
 from lightning_zero.core.placement import full_shape_of
 from lightning_zero.errors import SetupError
 
@@ -33,6 +35,9 @@ class ShardedOptimizer(Optimizer):
     _shards: OptimizerShards
     _plain_class: type[Optimizer]
 
+    def __init_subclass__(cls) -> None:
+        """Keep our subclass from the optimizer's own hook, which may want arguments or keep a registry by name."""
+
     @_private_torch.with_step_hooks
     def step(self, closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:
         # Not decorated itself, since older versions of `torch.compile` unwrap a disabled method and lose its `self`.
@@ -46,12 +51,17 @@ class ShardedOptimizer(Optimizer):
         if shards.engine is None:
             unshard_optimizer(shards.optimizer)
             return plain_step(shards.optimizer, closure, *args, **kwargs)
-        if closure is not None:  # run it first, while the groups still list the real parameters
-            with torch.enable_grad():
-                loss = closure()
-            args = (lambda: loss, *args)
-        with shards.engine.updating():
-            return shards.step(lambda: plain_step(shards.optimizer, *args, **kwargs))
+        with torch.enable_grad():  # run it first, while the groups still list the real parameters
+            loss = None if closure is None else closure()
+
+        def step_shards() -> Any:
+            if closure is None and not args:
+                return plain_step(shards.optimizer, **kwargs)
+            replay = None if closure is None else replayed_closure(shards, loss)
+            return plain_step(shards.optimizer, replay, *args, **kwargs)
+
+        with shards.engine.updating(), stepping_alone(shards.optimizer):
+            return shards.step(step_shards)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the full state, on the CPU, in torch's layout. Every rank must call it."""
@@ -64,8 +74,18 @@ class ShardedOptimizer(Optimizer):
         if shards.engine is not None:
             shards.engine.refresh()
         loading = StateLoader(shards)
+        entries = dict(state_dict["state"]) if "state" in state_dict else {}
+        state_dict = {**state_dict, "state": entries} if entries else state_dict
+
+        def keep_own_shard(_: Optimizer, loaded: dict[str, Any]) -> dict[str, Any]:
+            own = loading.own_shard(loaded)
+            # An override may read its argument again after torch's load, to undo torch's casts.
+            entries.clear()
+            entries.update(own["state"])
+            return own
+
         # Slice in the last pre-hook: after the user's hooks have seen full tensors, before torch moves them to the GPU.
-        hook = shards.optimizer.register_load_state_dict_pre_hook(lambda _, loaded: loading.own_shard(loaded))
+        hook = shards.optimizer.register_load_state_dict_pre_hook(keep_own_shard)
         with hook, restored_on_error(shards.optimizer):
             self._plain_class.load_state_dict(shards.optimizer, state_dict)
             shards.adopt_state()
@@ -82,10 +102,51 @@ class ShardedOptimizer(Optimizer):
         return object.__new__, (self._plain_class,), attributes
 
 
+class _ShardedScheduleFree(ShardedOptimizer):
+    """The mixin for an optimizer whose `train` and `eval` move the weights between two points, using its state."""
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        return _switch_mode(self._shards, "train", *args, **kwargs)
+
+    def eval(self, *args: Any, **kwargs: Any) -> Any:
+        return _switch_mode(self._shards, "eval", *args, **kwargs)
+
+
+@torch.compiler.disable
+def _switch_mode(shards: OptimizerShards, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    optimizer = shards.optimizer
+    switch = functools.partial(getattr(plain_class(optimizer), name), optimizer, *args, **kwargs)
+    # Some loops call `train()` before every step, which must not communicate.
+    if not (args or kwargs) and all(group.get(MODE) in (None, name == "train") for group in optimizer.param_groups):
+        return switch()
+    if shards.engine is not None:
+        return shards.switch_mode(f"`optimizer.{name}()`", switch)
+    # After the run there are no shards of the weights, so the real parameters move, by a gathered copy of the state.
+    shards.comm.barrier(f"`optimizer.{name}()`", SWITCH_ON_EVERY_RANK)
+    full = _without_extras(shards.full_state())[0]
+    for parameter in (p for bucket in shards.buckets if bucket.has_masters for p in bucket.parameters if p in full):
+        full[parameter] = cast_like(full[parameter], parameter)
+    with _with_state(optimizer, full):
+        return switch()
+
+
 @functools.cache
 def _sharded_class(cls: type[Optimizer]) -> type[Optimizer]:
+    has_modes = all(callable(getattr(cls, name, None)) for name in ("train", "eval"))
+    bases: tuple[type, ...] = (_ShardedScheduleFree if has_modes else ShardedOptimizer, cls)
+    if not _has_layout_of_optimizer(cls):
+        # Python assigns `__class__` only within one memory layout, which a class takes from its first base.
+        bases = (_subclass(f"_{cls.__name__}Layout", (cls,)), *bases)
     names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, "__doc__": cls.__doc__}
-    return type(cls.__name__, (ShardedOptimizer, cls), {**names, "_plain_class": cls})
+    return _subclass(cls.__name__, bases, **names, _plain_class=cls)
+
+
+def _has_layout_of_optimizer(cls: type | None) -> bool:
+    return cls is not None and (cls is Optimizer or _has_layout_of_optimizer(cls.__base__))
+
+
+def _subclass(name: str, bases: tuple[type, ...], **attributes: Any) -> Any:
+    return types.new_class(name, bases, exec_body=lambda namespace: namespace.update(attributes))
 
 
 def plain_class(optimizer: Optimizer) -> type[Optimizer]:
@@ -118,16 +179,25 @@ def gather_optimizer_state(optimizer: Optimizer, keep: bool) -> dict[str, Any]:
 def state_dict_with(optimizer: ShardedOptimizer, state: Any) -> dict[str, Any]:
     """The optimizer's own `state_dict()`, as if it had this state, which is keyed by the real parameters."""
     full, extras = _without_extras(state)
-    param_shards = optimizer.state
-    optimizer.state = full
-    try:
+    for parameter in (p for group in optimizer.param_groups for p in group["params"]):
+        if id(parameter) in optimizer._shards.switched:
+            full.setdefault(parameter, {})
+    with _with_state(optimizer, full):
         state_dict = optimizer._plain_class.state_dict(optimizer)
-    finally:
-        optimizer.state = param_shards
     for index, parameter in parameters_by_index(optimizer, state_dict).items() if extras else ():
         for key, value in extras.get(parameter, {}).items():
             state_dict.setdefault(EXTRA_KEY, {"version": EXTRA_VERSION}).setdefault(EXTRAS[key], {})[index] = value
     return state_dict
+
+
+@contextmanager
+def _with_state(optimizer: Optimizer, state: Any) -> Iterator[None]:
+    param_shards = optimizer.state
+    optimizer.state = state
+    try:
+        yield
+    finally:
+        optimizer.state = param_shards
 
 
 def _without_extras(state: Any) -> tuple[Any, dict[Tensor, dict[str, Tensor]]]:
@@ -191,7 +261,7 @@ def restored_on_error(optimizer: Optimizer) -> Iterator[None]:
 
     It also refuses the state of another type of optimizer, which torch would accept until the next step.
     """
-    state = optimizer.state
+    own = {name: value for name, value in vars(optimizer).items() if name in ("state", "param_groups")}
     groups = optimizer.param_groups
     try:
         yield
@@ -202,9 +272,7 @@ def restored_on_error(optimizer: Optimizer) -> Iterator[None]:
                     "Use the optimizer that saved it."
                 )
     except BaseException:
-        if optimizer.state is not state:
-            optimizer.state = state
-            optimizer.param_groups = groups
+        vars(optimizer).update(own)  # a wrapper may have properties instead, which cannot be set
         raise
 
 
