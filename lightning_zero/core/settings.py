@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from datetime import timedelta
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import torch
 
@@ -32,7 +32,7 @@ class Settings:
     reduce_dtype: torch.dtype | str | None = None
     broadcast_buffers: bool = True
     master_weights: bool = False
-    units: Sequence[str | type[torch.nn.Module]] | None = None
+    units: Sequence[str | type[torch.nn.Module]] | None = None  # also given as one alone; stored as a sorted tuple
     rank_timeout: timedelta = RANK_TIMEOUT
     shard_size: int | None = None
     compression: Compression | None = None
@@ -43,7 +43,10 @@ class Settings:
         self._require("stage", type(self.stage) is int and self.stage in STAGES, "1, 2 or 3")
         self._require("master_weights", isinstance(self.master_weights, bool), "True or False")
         self._require("units", self.units is None or self.stage == 3, "None below stage 3")
-        self._require("units", self.units is None or _names_modules(self.units), "a list of module classes or names")
+        if self.units is not None:
+            units = _as_units(self.units)
+            self._require("units", units is not None, "a module class or name, or a list of module classes or names")
+            object.__setattr__(self, "units", units)
         is_duration = isinstance(self.rank_timeout, timedelta) and self.rank_timeout > timedelta(0)
         self._require("rank_timeout", is_duration, "a positive `datetime.timedelta`")
         self._require("full_gradients", isinstance(self.full_gradients, bool | None), "True, False or None")
@@ -74,10 +77,17 @@ class Settings:
             raise SetupError(f"`{name}` must be {expected}, not {getattr(self, name)!r}.")
 
 
-def _names_modules(units: object) -> bool:
-    return isinstance(units, list | tuple | set) and all(
-        isinstance(unit, str) or (isinstance(unit, type) and issubclass(unit, torch.nn.Module)) for unit in units
-    )
+def _as_units(given: object) -> tuple[str | type[torch.nn.Module], ...] | None:
+    """Return the units in one form, so that equal choices compare equal, or None if `given` does not name modules.
+
+    Any iterable counts, since Hydra's lists are not `list`s. Their order has no meaning.
+    """
+    if isinstance(given, Mapping | torch.nn.Module):
+        return None
+    units: list[Any] = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if all(isinstance(unit, str) or (isinstance(unit, type) and issubclass(unit, torch.nn.Module)) for unit in units):
+        return tuple(sorted(set(units), key=repr))
+    return None
 
 
 def check_optimizer_kind(kind: object) -> None:

@@ -32,7 +32,7 @@ from tests.ranks import on_ranks
         ({"optimizer_kind": "rowwise"}, '"elementwise", "tensorwise", "global"'),
         ({"full_gradients": "yes"}, "True, False or None"),
         ({"units": ["Layer"]}, "None below stage 3"),
-        ({"stage": 3, "units": "Layer"}, "a list of module classes or names"),
+        ({"stage": 3, "units": [3]}, "a list of module classes or names"),
         ({"master_weights": 1}, "True or False"),
         ({"rank_timeout": 5}, "timedelta"),
         ({"gather_after_run": "no"}, "True, False or None"),

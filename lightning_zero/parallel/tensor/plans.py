@@ -62,17 +62,22 @@ def parse_style(text: str, where: str) -> Style:
         ) from None
 
 
-def check_plan(plan: object, name: str = "tensor_parallel_plan") -> None:
-    """Check the plan's form and styles, which does not need the model."""
+def check_plan(plan: object, name: str = "tensor_parallel_plan") -> dict[str, str] | None:
+    """Check the plan's form and styles, which does not need the model, and return it as a plain dict.
+
+    Any mapping counts, such as Hydra's. So does an integer key, which is how YAML reads the index of a layer.
+    """
     if plan is None:
-        return
-    if not (isinstance(plan, Mapping) and plan and all(isinstance(x, str) for rule in plan.items() for x in rule)):
+        return None
+    rules = list(plan.items()) if isinstance(plan, Mapping) else []
+    if not rules or not all((isinstance(key, str) or type(key) is int) and isinstance(x, str) for key, x in rules):
         raise SetupError(
             f'`{name}` must map module names to styles, as in {{"blocks.*.up": "colwise", "blocks.*.down": '
             f'"rowwise"}}, not {plan!r}.'
         )
-    for pattern, style in plan.items():
+    for pattern, style in rules:
         parse_style(style, f"`{pattern}` in `{name}`")
+    return {str(pattern): style for pattern, style in rules}
 
 
 _BERT = {
@@ -136,7 +141,7 @@ def find_rules(model: nn.Module, plan: Mapping[str, str] | None) -> list[Rule]:
 
     The user's plan replaces the plan of any submodel in which it names a layer. Other submodels keep their own.
     """
-    check_plan(plan)
+    plan = check_plan(plan)
     targets = _targets(model, "")
     given = list(_user_rules(plan, targets, "`tensor_parallel_plan`", "")) if plan else []
     rules = {rule.name: rule for rule in given}
@@ -178,8 +183,8 @@ def _own_rules(module: nn.Module, prefix: str, plan: Mapping[str, str], author: 
     targets = _targets(module, prefix)
     source = f"the plan of {type(module).__name__}"
     if author is Author.USER:
-        check_plan(plan, f"{type(module).__name__}._tp_plan")
-        yield from _user_rules(plan, targets, source, prefix)
+        checked = check_plan(plan, f"{type(module).__name__}._tp_plan")
+        yield from _user_rules(checked or {}, targets, source, prefix)
         return
     for pattern, style in plan.items():
         if "experts" not in pattern.split("."):  # experts are split by expert parallelism, or not at all
