@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from functools import partial
 from typing import Any, Literal, TypeVar, cast, get_args
@@ -15,10 +15,88 @@ from lightning_zero.strategies import _private_lightning
 StartMethod = Literal["popen", "spawn", "fork", "forkserver"]
 Constructor = TypeVar("Constructor", bound=Callable[..., None])
 
-_HINTS = {
-    "bucket_cap_mb": "It is called `bucket_size_mb` here.",
-    "ddp_comm_hook": "DDP's hooks do not apply; `reduce_dtype` sends gradients in 16 bits.",
-}
+
+def _by_name(hints: Mapping[str, str]) -> dict[str, str]:
+    return {name: hint for names, hint in hints.items() for name in names.split()}
+
+
+# The arguments of DDP, DeepSpeed, FSDP, `fully_shard` and `ModelParallelStrategy`, as in docs/moving.md. These answers
+# hold for all our strategies.
+_HINTS = _by_name(
+    {
+        "bucket_cap_mb": "It is called `bucket_size_mb` here.",
+        "reduce_bucket_size allgather_bucket_size": "Use `bucket_size_mb`, which counts MiB and not elements.",
+        "model_averaging_period": (
+            'It has no equivalent. The nearest is `BaguaStrategy("decentralized", communication_interval=n)`.'
+        ),
+        "offload_optimizer offload_parameters offload_optimizer_device offload_params_device remote_device nvme_path "
+        "params_buffer_count params_buffer_size max_in_cpu optimizer_buffer_count block_size queue_depth single_submit "
+        "overlap_events thread_count pin_memory cpu_offload offload_policy": (
+            "It has no equivalent: nothing is offloaded."
+        ),
+        "partition_activations cpu_checkpointing contiguous_memory_optimization synchronize_checkpoint_boundary "
+        "activation_checkpointing activation_checkpointing_policy": (
+            "It has no equivalent. Use `torch.utils.checkpoint` in your module, or transformers' "
+            "`gradient_checkpointing_enable()`."
+        ),
+        "loss_scale initial_scale_power loss_scale_window hysteresis min_loss_scale": (
+            "Give a `GradScaler` to Lightning's `MixedPrecision` plugin instead."
+        ),
+        "exclude_frozen_parameters": "Drop them in `on_save_checkpoint` instead, as under DDP.",
+        "load_full_weights": "It is not needed: the format of a checkpoint is recognized.",
+        "data_parallel_size": "It is not needed: all ranks that do not split a layer are data-parallel.",
+        "process_group shard_placement_fn ignored_modules ignored_states ignored_params": (
+            "It has no equivalent: the strategy places every parameter, and uses all ranks."
+        ),
+        "overlap_comm contiguous_gradients reduce_scatter allgather_partitions sub_group_size logging_level "
+        "logging_batch_size_per_gpu use_orig_params sync_module_states forward_prefetch backward_prefetch "
+        "limit_all_gathers device_id find_unused_parameters gradient_as_bucket_view static_graph": (
+            "It is not needed, so leave it out."
+        ),
+    }
+)
+# These answers name something that `BaguaStrategy` lacks.
+_SHARDING_HINTS = _by_name(
+    {
+        "stage tensor_parallel_size": "It has the same name there.",
+        "expert_parallel_size ep_size": "Use `MoEStrategy(expert_parallel_size=n)`.",
+        "ddp_comm_hook ddp_comm_state ddp_comm_wrapper": (
+            'DDP\'s hooks do not apply; `reduce_dtype` sends gradients in 16 bits, and `compression="int8"` in 8.'
+        ),
+        "zero_optimization": 'ZeRO is always on, and `stage` chooses how much is sharded. Without it, use "ddp".',
+        "zero_allow_untested_optimizer": "Any optimizer runs, and `optimizer_kind` says how to shard an unknown one.",
+        "config": (
+            "There is no configuration file. The optimizer and scheduler come from `configure_optimizers`, clipping "
+            "and accumulation from the Trainer, and the rest from `stage`, `reduce_dtype`, `shard_size` and "
+            "`compression`."
+        ),
+        "sharding_strategy": (
+            'Use `stage=3` for "FULL_SHARD", `stage=2` for "SHARD_GRAD_OP", and `stage=3, shard_size=n` for '
+            '"HYBRID_SHARD".'
+        ),
+        "reshard_after_forward": (
+            "It has no equivalent: `stage=3` always reshards after the forward pass, and `stage=2` keeps full "
+            "parameters. For a number of ranks, the nearest is `shard_size`."
+        ),
+        "device_mesh mesh dp_mesh_dims": (
+            "Use `shard_size` for hybrid sharding, and `tensor_parallel_size` to split layers."
+        ),
+        "auto_wrap_policy": "With `stage=3` the blocks are found automatically, or named as in `units=[Block]`.",
+        "mixed_precision mp_policy": (
+            'Use the Trainer\'s `precision="bf16-true"` with `master_weights=True`, and `reduce_dtype` for gradients.'
+        ),
+        "param_init_fn": "With `stage=3`, a model on the meta device is initialized by its `reset_parameters()`.",
+        "state_dict_type save_distributed_checkpoint": 'Use `checkpoint_format`, which is "full" or "sharded".',
+    }
+)
+
+
+def refuse_foreign_arguments(strategy: object, names: Iterable[str], shards: bool) -> None:
+    """Raise if any of these unknown arguments belongs to another strategy, and say what takes the place of each."""
+    detour = "" if shards else "It keeps full replicas, so this needs `ZeroStrategy`. "
+    hints = _HINTS | {name: detour + hint for name, hint in _SHARDING_HINTS.items()}
+    if lines := [f"{type(strategy).__name__} has no argument `{n}`. {hints[n]}" for n in names if n in hints]:
+        raise SetupError("\n".join(lines))
 
 
 def explains_unknown_arguments(constructor: Constructor) -> Constructor:
@@ -30,10 +108,12 @@ def explains_unknown_arguments(constructor: Constructor) -> Constructor:
 
     @functools.wraps(constructor)
     def checked(self: Any, *args: Any, **kwargs: Any) -> None:
-        for name in kwargs:
-            if name not in known:
-                hint = _HINTS.get(name, f"Its arguments are {', '.join(known)}.")
-                raise self._misconfiguration(f"{type(self).__name__} has no argument `{name}`. {hint}")
+        if unknown := [name for name in kwargs if name not in known]:
+            with self._setup_errors():
+                refuse_foreign_arguments(self, unknown, shards=True)
+                raise SetupError(
+                    f"{type(self).__name__} has no argument `{unknown[0]}`. Its arguments are {', '.join(known)}."
+                )
         constructor(self, *args, **kwargs)
 
     return cast(Constructor, checked)

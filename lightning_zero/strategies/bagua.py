@@ -21,6 +21,7 @@ from lightning_zero.strategies import _private_lightning
 from lightning_zero.strategies.arguments import (
     StartMethod,
     check_launch_arguments,
+    refuse_foreign_arguments,
     register_with_aliases,
     require_own_name,
 )
@@ -105,6 +106,7 @@ class BaguaBase(StrategyBase):
         }
         given = {name: value for name, value in named.items() if value is not None} | algorithm_arguments
         with self._setup_errors():
+            refuse_foreign_arguments(self, _not_taken_by(algorithm, algorithm_arguments), shards=False)
             self.algorithm = build_algorithm(algorithm, given, _shared_arguments(named))
             self.flatten = check_flag("flatten", flatten)
             settings = Settings(
@@ -276,6 +278,15 @@ class BaguaBase(StrategyBase):
         super().on_exception(exception)
         if self._replica is not None:
             self._replica.abandon(exception)
+
+
+def _not_taken_by(algorithm: object, arguments: Mapping[str, object]) -> list[str]:
+    """Return the arguments that are not the algorithm's. A user's class may have one that is named like DeepSpeed's."""
+    if not isinstance(algorithm, type):
+        return list(arguments)
+    known = inspect.signature(algorithm).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values())
+    return [] if takes_any else [name for name in arguments if name not in known]
 
 
 def _shared_arguments(own: Mapping[str, object]) -> list[str]:
