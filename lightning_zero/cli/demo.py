@@ -1,7 +1,9 @@
 """``python -m lightning_zero demo``: the same training run under DDP and under one of our strategies."""
 
 import argparse
+import os
 import statistics
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, get_args
 
@@ -26,6 +28,9 @@ MIXTURE_SHAPE = MixtureShape(width=256, layers=8, tokens=64)
 TOTAL_BATCHES = 120
 FINAL_STEPS = 10
 
+_MOST_DEVICES = 128
+_RANK_BYTES = 2**29  # the least that a rank takes: DDP's weights, gradients, buckets and Adam's state
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _SHARDING = ("zero1", "zero2", "zero3", "moe_ep")
 _ZERO_OPTIONS = ("tensor_parallel_size", "shard_size", "compression")
 
@@ -41,7 +46,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--devices",
-        type=positive_int,
+        type=_devices,
         default=2,
         metavar="N",
         help="the number of ranks; they share the GPUs if there are too few (default: %(default)s)",
@@ -140,6 +145,28 @@ def _zero_options(arguments: argparse.Namespace, shape: Shape) -> dict[str, Any]
             arguments.error(f"--tensor-parallel-size must divide the model's {shape.heads} heads")
         options["tensor_parallel_plan"] = tensor_parallel_plan(shape)
     return options
+
+
+def _devices(value: str) -> int:
+    """Refuse more ranks than this machine can hold, before they use up its memory or its processes."""
+    most = min([_MOST_DEVICES, *(max(2, limit // _RANK_BYTES) for limit in _memory_limits())])
+    if (devices := positive_int(value)) > most:
+        raise argparse.ArgumentTypeError(
+            f"each rank is a process on this machine, which has room for at most {most}, but got {value!r}. "
+            "The `plan` command works out a larger job"
+        )
+    return devices
+
+
+def _memory_limits() -> list[int]:
+    """Return the bytes of the machine and of the container, where the system tells them."""
+    limits = []
+    with suppress(AttributeError, OSError, ValueError):
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    for path in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):  # the file says "max" if there is no limit
+            limits.append(int(Path(path).read_text()))
+    return limits
 
 
 def _text_file(path: str) -> bytes:

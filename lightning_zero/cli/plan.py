@@ -23,8 +23,12 @@ from lightning_zero.parallel.tensor.plans import check_plan
 SUMMARY = "work out each strategy's memory and traffic per rank for a model, without a GPU"
 
 _COUNT_SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
-_SIZE_SUFFIXES = {"": 10**9, "mb": 10**6, "gb": 10**9, "tb": 10**12, "mib": 2**20, "gib": 2**30, "tib": 2**40}
-_QUANTITY = re.compile(r"(\d+(?:\.\d+)?(?:e\d{1,2})?) ?([a-z]*)")
+_SIZE_UNITS = {"m": 10**6, "g": 10**9, "t": 10**12, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+_SIZE_SUFFIXES = {"": 10**9} | {unit + end: size for unit, size in _SIZE_UNITS.items() for end in ("", "b")}
+_QUANTITY = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,2})?) *([a-z]*)")
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}(?:,\d{3})+(?![\d,])")  # any other comma may be a decimal one
+_LARGEST_BARE_SIZE = 2000  # in GB; a larger number is surely MiB, as nvidia-smi prints them, or bytes
+_PRECISION_ALIASES = {"64": "64-true", "32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}  # the Trainer's
 _LARGEST_QUANTITY = 10**14  # above this, byte counts are no longer exact
 _MOST_DEVICES = 2**17  # every bucket stores a shard boundary per rank, so more would be slow to plan
 
@@ -44,10 +48,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--precision",
+        type=_precision,
         choices=list(WEIGHT_DTYPES),
         default="32-true",
         metavar="NAME",
-        help="one of %(choices)s (default: %(default)s)",
+        help="one of %(choices)s, or the Trainer's short forms such as bf16 (default: %(default)s)",
     )
     parser.add_argument(
         "--accumulate", type=positive_int, default=1, metavar="N", help="micro-batches per step (default: %(default)s)"
@@ -117,7 +122,14 @@ def _count(value: str) -> int:
     return count
 
 
+def _precision(value: str) -> str:
+    name = value.strip().lower()
+    return _PRECISION_ALIASES.get(name, name)
+
+
 def _size(value: str) -> int:
+    if (bare := _quantity(value, {"": 1})) is not None and bare > _LARGEST_BARE_SIZE:
+        raise argparse.ArgumentTypeError(f"{value!r} needs a unit, as in 81920MiB or 80GB: a bare number is in GB")
     if (size := _quantity(value, _SIZE_SUFFIXES)) is None:
         raise argparse.ArgumentTypeError(f"expected a size up to 100TB, such as 80GB or 24GiB, but got {value!r}")
     return size
@@ -130,7 +142,8 @@ def _devices(value: str) -> int:
 
 
 def _quantity(value: str, suffixes: Mapping[str, int]) -> int | None:
-    match = _QUANTITY.fullmatch(value.strip().lower().replace("_", ""))
+    text = value.strip().lower().replace("_", "")
+    match = _QUANTITY.fullmatch(text.replace(",", "") if _THOUSANDS.match(text) else text)
     if match is None or match[2] not in suffixes:
         return None
     amount = Decimal(match[1]) * suffixes[match[2]]

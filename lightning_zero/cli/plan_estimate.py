@@ -39,6 +39,8 @@ from lightning_zero.parallel import plan_model_parallel
 from lightning_zero.parallel.expert.dispatch import default_expert_parallel_size
 from lightning_zero.parallel.expert.find import find_experts
 
+_OTHER_WAYS = "give the model as module:callable, or its size as --parameters"
+
 
 class UnusableModelError(Exception):
     """The model cannot be built or planned for. The message is one line, and is shown to the user."""
@@ -85,8 +87,18 @@ def _from_hugging_face(name: str) -> nn.Module:
         raise UnusableModelError(
             f"{name!r} is taken for a Hugging Face name, which needs `pip install transformers`"
         ) from None
+    library = f"transformers {transformers.__version__}"
+    model_type = transformers.PretrainedConfig.get_config_dict(name)[0].get("model_type")
+    if model_type is not None and model_type not in transformers.CONFIG_MAPPING:
+        raise UnusableModelError(f"{library} has no architecture {model_type!r}. Upgrade it, or {_OTHER_WAYS}")
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     architecture = getattr(transformers, config.architectures[0], None) if config.architectures else None
+    if config.architectures and architecture is None:
+        print(
+            f"{library} has no class {config.architectures[0]!r}, so this counts the base model without a head. For "
+            f"all of it, {_OTHER_WAYS}",
+            file=sys.stderr,
+        )
     with torch.device("meta"):
         model = architecture(config) if architecture else transformers.AutoModel.from_config(config)
     return model.float()
@@ -102,6 +114,8 @@ WEIGHT_DTYPES: dict[str, torch.dtype | None] = {
     "bf16-true": torch.bfloat16,
     "16-true": torch.float16,
     "64-true": torch.float64,
+    "transformer-engine": torch.bfloat16,
+    "transformer-engine-float16": torch.float16,
 }
 
 

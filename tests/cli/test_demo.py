@@ -93,6 +93,7 @@ def test_benchmarks_use_gpus_when_every_rank_gets_one(monkeypatch, gpus, expecte
         (["demo", "--accelerator", "GPU"], "no CUDA GPU.*--accelerator cpu"),
         (["demo", "--devices", "0"], "1 or more"),
         (["demo", "--devices", "-1"], "1 or more"),
+        (["demo", "--devices", "100000"], "room for at most"),
         (["demo", "--devices", "two"], "1 or more"),
         (["demo", "--text", "missing.txt"], "missing.txt.*No such file"),
         (["demo", "--text", "."], "directory"),
@@ -110,3 +111,13 @@ def test_bad_input_is_one_line_before_any_launch(tmp_path, monkeypatch, capsys, 
         main(arguments)
     [line] = capsys.readouterr().err.splitlines()
     assert re.search(cause, line)
+
+
+def test_the_ranks_must_fit_the_containers_memory(tmp_path, monkeypatch, capsys):
+    (limit := tmp_path / "memory.max").write_text(f"{2 * 2**30}\n")
+    monkeypatch.setattr(demo, "_CONTAINER_LIMITS", [limit])
+    demo.configure(parser := argparse.ArgumentParser())
+    assert parser.parse_args(["--devices", "4"]).devices == 4
+    with pytest.raises(SystemExit, match=r"^2$"):
+        parser.parse_args(["--devices", "5"])
+    assert "at most 4" in capsys.readouterr().err

@@ -1,6 +1,7 @@
 import itertools
 import json
 import sys
+from typing import get_args
 
 import pytest
 import torch
@@ -82,6 +83,28 @@ def test_fastest_that_fits(plan, memory, fastest):
     assert (f"is {fastest}," if fastest else "No strategy fits") in plan(f"{PAPER} --memory {memory}")
 
 
+@pytest.mark.parametrize(
+    ("option", "spellings", "value"),
+    [
+        ("memory", "80 80G 80g 80GB 80.0gb .08T 80,000M 8E+1G", 80 * 10**9),
+        ("memory", "80GiB 80Gi 81920MiB 81920Mi", 80 * 2**30),
+        ("parameters", "7B 7e9 7E+9 7.0e+09 7,000,000,000 7_000M", 7 * 10**9),
+        ("precision", "bf16 BF16 bf16-mixed", "bf16-mixed"),
+    ],
+)
+def test_spellings(plan, option, spellings, value):
+    for spelling in spellings.split():
+        assert plan(f"--parameters 1B --{option} {spelling} --json")[option] == value, spelling
+
+
+def test_every_precision_of_the_trainer(plan):
+    from lightning_fabric.plugins.precision import precision
+
+    names = {name: name for name in get_args(precision._PRECISION_INPUT_STR)}
+    for spelling, name in (names | precision._PRECISION_INPUT_STR_ALIAS_CONVERSION).items():
+        assert plan(f"--parameters 1B --precision {spelling} --json")["precision"] == name
+
+
 def test_accumulation_multiplies_traffic(plan):
     traffic = [each["traffic"] for each in plan(f"{PAPER} --accumulate 8 --json")["strategies"].values()]
     assert [sent / traffic[0] for sent in traffic] == pytest.approx([1, 1, 4.5, 12])
@@ -134,6 +157,19 @@ def test_a_hugging_face_folder(plan, tmp_path):
     assert answer["strategies"]["ddp"]["parameters"] == 4 * answer["parameters"]
 
 
+def test_an_unknown_architecture_gets_one_line(capsys, tmp_path):
+    pytest.importorskip("transformers")
+    (tmp_path / "config.json").write_text('{"model_type": "novel", "architectures": ["NovelModel"]}')
+    with pytest.raises(SystemExit, match=r"^2$"):
+        main(["plan", str(tmp_path)])
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "no architecture 'novel'" in line
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2", "architectures": ["NovelModel"]}')
+    main(["plan", str(tmp_path)])
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "no class 'NovelModel', so this counts the base model" in line
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
@@ -144,7 +180,8 @@ def test_a_hugging_face_folder(plan, tmp_path):
         ("a:b --tensor-parallel-plan [", "expected JSON"),
         (f"{__name__}:mixture --expert-parallel-size 3", "These would: 1, 2, 4"),
         ("7.5B", "write --parameters 7.5B"),
-        *((f"--parameters {count}", "expected a count") for count in ("0", "7.5", "7X", "nan", "1e30")),
+        *((f"--parameters {count}", "expected a count") for count in ("0", "7.5", "7X", "nan", "1e30", "7,5B", "1e-3")),
+        *((f"--parameters 1B --memory {size}", "needs a unit") for size in ("81920", "80e9")),
         ("--parameters 1B --memory lots", "expected a size"),
         ("--parameters 1B --devices 0", "1 or more"),
         ("--parameters 1B --devices 1000000000", "at most"),
