@@ -5,6 +5,7 @@ from __future__ import annotations
 import pickle
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,10 +13,14 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from pytorch_lightning import seed_everything
 from torch import nn
 
+from lightning_zero.checkpoint.reader import ShardedCheckpoint
+from lightning_zero.checkpoint.storage import StoragePath
 from lightning_zero.launch import dumps
+from lightning_zero.strategies.base import StrategyBase
 from lightning_zero.testing._spawn import spawn
 
 _NAMESPACES = ("pytorch_lightning", "lightning.pytorch")
@@ -39,6 +44,7 @@ class _Run(NamedTuple):
     weights: dict[str, Any]
     checkpoint: Path
     parameter_names: list[list[str]]  # for each optimizer, in the order of its state
+    tensor_parallel_size: int
 
 
 def assert_same_as_ddp(
@@ -56,6 +62,8 @@ def assert_same_as_ddp(
     **trainer_arguments: Any,
 ) -> None:
     """Train under DDP and under ``strategy`` on real ranks, and compare every rank's weights and the checkpoints.
+
+    The ranks of a tensor-parallel group share their batches, so DDP then runs on one rank for each group.
 
     Args:
         module: A ``LightningModule`` of ``pytorch_lightning`` or ``lightning.pytorch``, or a function that builds
@@ -79,13 +87,18 @@ def assert_same_as_ddp(
     """
     _check_arguments(module, strategy, trainer_arguments)
     data = {"train_dataloaders": train_dataloaders, "val_dataloaders": val_dataloaders, "datamodule": datamodule}
-    inputs = dumps((module, data, _with_defaults(trainer_arguments, world_size)), "the module, data and arguments")
+    inputs = dumps((module, data, _with_defaults(trainer_arguments)), "the module, data and arguments")
     with tempfile.TemporaryDirectory(prefix="lightning-zero-") as folder:
         experiment = _Experiment(inputs, strategy, _registrations(strategy), seed, Tolerance(rtol, atol), Path(folder))
         backend = "nccl" if trainer_arguments.get("accelerator") in ("cuda", "gpu") else "gloo"
-        lines = [line for lines in _launch(experiment, world_size, backend, timeout) for line in lines]
+        lines, ddp_size = _run_both(experiment, world_size, backend, timeout)
     if lines:
         rest = [f"... and {len(lines) - _LINES_SHOWN} more"] if len(lines) > _LINES_SHOWN else []
+        if ddp_size < world_size:
+            rest.append(
+                f"DDP ran on {ddp_size} of the {world_size} ranks, one for each tensor-parallel group. A split model "
+                "draws other random numbers, so compare without dropout."
+            )
         name = repr(strategy) if isinstance(strategy, str) else "The strategy"
         raise AssertionError("\n  ".join([f"{name} does not give DDP's result:", *lines[:_LINES_SHOWN], *rest]))
 
@@ -99,7 +112,7 @@ def _check_arguments(module: object, strategy: object, trainer_arguments: dict[s
         raise TypeError(f"Pass `world_size` instead of `{fixed[0]}`.")
 
 
-def _with_defaults(trainer_arguments: dict[str, Any], world_size: int) -> dict[str, Any]:
+def _with_defaults(trainer_arguments: dict[str, Any]) -> dict[str, Any]:
     defaults: dict[str, Any] = {"accelerator": "cpu", "enable_progress_bar": False, "enable_model_summary": False}
     if "max_epochs" not in trainer_arguments:
         defaults["max_steps"] = _DEFAULT_STEPS
@@ -107,7 +120,7 @@ def _with_defaults(trainer_arguments: dict[str, Any], world_size: int) -> dict[s
         del defaults["enable_progress_bar"]
     else:
         defaults.update(logger=False, enable_checkpointing=False)
-    return {**defaults, **trainer_arguments, "devices": world_size}
+    return defaults | trainer_arguments
 
 
 def _registrations(strategy: object) -> dict[str, dict[str, Any]]:
@@ -118,23 +131,48 @@ def _registrations(strategy: object) -> dict[str, dict[str, Any]]:
     return {name: {strategy: registry[strategy]} for name, registry in registries.items() if strategy in registry}
 
 
-def _launch(experiment: _Experiment, world_size: int, backend: str, timeout: float | None) -> list[list[str]]:
+def _run_both(experiment: _Experiment, world_size: int, backend: str, timeout: float | None) -> tuple[list[str], int]:
+    """Return the differences, and the number of ranks that DDP ran on."""
+    start = time.monotonic()
+    outcomes = _launch(_run_strategy, experiment, world_size, backend, timeout)
+    ddp_size = world_size
+    if isinstance(first := outcomes[0], _Run):
+        ddp_size = world_size // first.tensor_parallel_size
+        time_left = None if timeout is None else max(1.0, timeout - (time.monotonic() - start))
+        outcomes = _launch(_run_reference, experiment, ddp_size, backend, time_left, dict(enumerate(outcomes)))
+    return [line for lines in outcomes for line in lines], ddp_size
+
+
+def _launch(
+    body: Callable[..., Any], experiment: _Experiment, world_size: int, backend: str, timeout: float | None, *args: Any
+) -> list[Any]:
     try:
-        return spawn(_compare_runs, world_size, args=(experiment,), backend=backend, timeout=timeout)
+        return spawn(body, world_size, args=(experiment, *args), backend=backend, timeout=timeout)
     except RuntimeError as error:
         if _REENTRANT_BACKWARD_ERROR not in str(error):
             raise
     # `find_unused_parameters=True` fails under reentrant activation checkpointing, so retry against plain DDP.
     experiment = replace(experiment, reference="ddp")
-    return spawn(_compare_runs, world_size, args=(experiment,), backend=backend, timeout=timeout)
+    return spawn(body, world_size, args=(experiment, *args), backend=backend, timeout=timeout)
 
 
-def _compare_runs(rank: int, experiment: _Experiment) -> list[str]:
-    expected = _train(experiment, experiment.reference, experiment.folder / "reference")
+def _run_strategy(rank: int, experiment: _Experiment) -> list[str] | _Run:
+    """Train under the strategy. Return the differences from DDP, or the run itself if DDP needs fewer ranks."""
     actual = _train(experiment, experiment.strategy, experiment.folder / "strategy")
-    lines = list(differences(f"rank {rank}, weights", actual.weights, expected.weights, experiment.tolerance))
+    return actual if actual.tensor_parallel_size > 1 else _run_reference(rank, experiment, {rank: actual})
+
+
+def _run_reference(rank: int, experiment: _Experiment, runs: Mapping[int, _Run]) -> list[str]:
+    """Train under DDP, and compare with those of the strategy's `runs`, by rank, that had this rank's batches."""
+    expected = _train(experiment, experiment.reference, experiment.folder / "reference")
+    lines = [
+        line
+        for their_rank, actual in runs.items()
+        if their_rank // actual.tensor_parallel_size == rank
+        for line in differences(f"rank {their_rank}, weights", actual.weights, expected.weights, experiment.tolerance)
+    ]
     if rank == 0:
-        lines += _checkpoint_differences(actual, expected, experiment.tolerance, include_weights=not lines)
+        lines += _checkpoint_differences(runs[0], expected, experiment.tolerance, include_weights=not lines)
     return lines
 
 
@@ -146,13 +184,17 @@ def _train(experiment: _Experiment, strategy: Any, folder: Path) -> _Run:
     lightning = _namespace_of(module)
     lightning.strategies.StrategyRegistry.update(experiment.registrations.get(lightning.__name__, {}))
     trainer_arguments.setdefault("default_root_dir", folder)
+    trainer_arguments["devices"] = dist.get_world_size()
     trainer = lightning.Trainer(strategy=strategy() if callable(strategy) else strategy, **trainer_arguments)
     trainer.fit(module, **data)
     if trainer.global_step == 0:
         raise ValueError("Training took no optimizer step, so there is nothing to compare.")
     checkpoint = folder / "result.ckpt"
     trainer.save_checkpoint(checkpoint, weights_only=False)
-    return _Run(module.state_dict(), checkpoint, [_parameter_names(module, each) for each in trainer.optimizers])
+    names = [_parameter_names(module, each) for each in trainer.optimizers]
+    # The size is not read from the sampler's arguments: a strategy that gets those wrong must fail.
+    size = trainer.strategy._shared_batches.size if isinstance(trainer.strategy, StrategyBase) else 1
+    return _Run(module.state_dict(), checkpoint, names, size)
 
 
 def _namespace_of(module: object) -> ModuleType:
@@ -170,8 +212,14 @@ def _parameter_names(module: nn.Module, optimizer: torch.optim.Optimizer) -> lis
     return [names.get(parameter, f"parameter {index}") for index, parameter in enumerate(parameters)]
 
 
+def _read(checkpoint: Path) -> dict[str, Any]:
+    if checkpoint.is_dir():
+        return ShardedCheckpoint(StoragePath(checkpoint)).load(weights_only=False)
+    return torch.load(checkpoint, map_location="cpu", weights_only=False)
+
+
 def _checkpoint_differences(actual: _Run, expected: _Run, tolerance: Tolerance, include_weights: bool) -> Iterator[str]:
-    ours, ddps = (torch.load(run.checkpoint, map_location="cpu", weights_only=False) for run in (actual, expected))
+    ours, ddps = (_read(run.checkpoint) for run in (actual, expected))
     for key in ("global_step", "state_dict") if include_weights else ("global_step",):
         yield from differences(f"rank 0, checkpoint's {key}", ours.get(key), ddps[key], tolerance)
     states = dict(enumerate(ours.get("optimizer_states", [])))

@@ -7,6 +7,7 @@ from pytorch_lightning.strategies import DDPStrategy, StrategyRegistry
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
+from lightning_zero import ZeroStrategy
 from lightning_zero.testing import BoringModel, RunIf, assert_same_as_ddp
 
 
@@ -123,3 +124,41 @@ def test_refuses_what_it_cannot_compare(arguments, error, message):
 
 def test_the_default_strategy_passes_through_the_same_check():
     assert_same_as_ddp(RankDependentModel, world_size=3)
+
+
+class SplittableModel(BoringModel):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Sequential(torch.nn.Linear(32, 8), torch.nn.Tanh(), torch.nn.Linear(8, 2))
+
+
+SPLIT = {"tensor_parallel_size": 2, "tensor_parallel_plan": {"layer.0": "colwise", "layer.2": "rowwise"}}
+
+
+class DriftingSplitStrategy(ZeroStrategy):
+    def teardown(self):
+        super().teardown()
+        self.lightning_module.layer[2].bias.data += 0.25 * (self.global_rank == 3)
+
+
+class UnsampledSplitStrategy(ZeroStrategy):
+    @property
+    def distributed_sampler_kwargs(self):
+        return {"num_replicas": 1, "rank": 0}
+
+
+@pytest.mark.parametrize(("world_size", "arguments"), [(2, {}), (4, {"stage": 3, "checkpoint_format": "sharded"})])
+def test_accepts_a_correct_tensor_parallel_plan(world_size, arguments):
+    assert_same_as_ddp(SplittableModel, ZeroStrategy(**SPLIT, **arguments), world_size)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "message"),
+    [
+        (DriftingSplitStrategy, r"result:\n  rank 3, weights\['layer.2.bias'\]: .* 0.25 .*\n  DDP ran on 2 of the 4"),
+        (UnsampledSplitStrategy, r"rank 0, weights\['layer.0.weight'\]"),
+    ],
+)
+def test_names_what_differs_under_tensor_parallelism(strategy, message):
+    with pytest.raises(AssertionError, match=message):
+        assert_same_as_ddp(SplittableModel, strategy(**SPLIT), world_size=4)
