@@ -6,13 +6,16 @@ CONDA ?= micromamba
 OLDEST ?= .venv-oldest
 # Tests mostly wait for their ranks, so three at a time suit two cores. 0 runs them in one process.
 WORKERS ?= 3
+# `make differential` runs so many seeds, from this one on.
+SEEDS ?= 400
+FIRST_SEED ?= 0
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints-dev.txt
 PYTEST := -m pytest --numprocesses $(WORKERS) --dist worksteal
 
 .PHONY: demo test test-slow test-oldest faults lint benchmark benchmark-large benchmark-experts benchmark-scaling benchmark-link convergence
-.PHONY: benchmark-tensor benchmark-overhead test-install benchmark-peers gpu-report docs
+.PHONY: benchmark-tensor benchmark-overhead test-install benchmark-peers gpu-report docs differential
 
 demo: $(VENV)/.package-installed
 	$(BIN)/python -m lightning_zero demo $(ARGS)
@@ -31,6 +34,10 @@ test-install:
 
 faults: $(VENV)/.dev-installed
 	ALL_FAULTS=1 $(BIN)/python -m pytest tests/faults $(ARGS)
+
+differential: $(VENV)/.dev-installed
+	DIFFERENTIAL_SEEDS=$(SEEDS) DIFFERENTIAL_FIRST_SEED=$(FIRST_SEED) OMP_NUM_THREADS=1 \
+		$(BIN)/python $(PYTEST) tests/test_differential.py $(ARGS)
 
 lint: $(VENV)/.dev-installed
 	$(BIN)/ruff check .
