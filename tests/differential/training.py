@@ -269,7 +269,9 @@ def fit(case, number, folder, strategy, data_ranks, is_reference, **arguments):
 
 
 # Every Trainer would search all installed packages for callbacks, which takes about as long as a case's training.
-@mock.patch("pytorch_lightning.trainer.connectors.callback_connector._load_external_callbacks", lambda group: [])
+@mock.patch(
+    "pytorch_lightning.trainer.connectors.callback_connector._load_external_callbacks", mock.Mock(return_value=[])
+)
 def train_both(rank, case, number, folder):
     """Run the case's layout `number`. Return our result and the reference's, which only rank 0 has if it is joined.
 
