@@ -53,9 +53,12 @@ _make_wrapper_subclass = TRAINING.needs("torch:Tensor._make_wrapper_subclass")
 _foreach_types = TRAINING.needs("torch.utils._foreach_utils:_foreach_supported_types")
 
 
-def make_wrapper(cls: type[Any], shape: Sequence[int], stride: Sequence[int], like: Tensor) -> Any:
-    """Make a tensor of class `cls` that has a shape but no storage."""
-    return _make_wrapper_subclass(cls, shape, strides=stride, dtype=like.dtype, device=like.device)
+def make_wrapper(
+    cls: type[Any], shape: Sequence[int], stride: Sequence[int], like: Tensor, intercept: bool = False
+) -> Any:
+    """Make a tensor of class `cls` that has a shape but no storage. For `intercept`, see `intercept_operators`."""
+    keys = {"_extra_dispatch_keys": _DispatchKeySet(_parse_dispatch_key(_KEY))} if intercept else {}
+    return _make_wrapper_subclass(cls, shape, strides=stride, dtype=like.dtype, device=like.device, **keys)
 
 
 def allow_foreach(cls: type[Any]) -> None:
@@ -279,7 +282,7 @@ def after_each_module_loads(hook: Callable[[nn.Module, Any, str], None]) -> None
         _load_from_state_dict(module, state_dict, prefix, *args, **kwargs)
         hook(module, state_dict, prefix)
 
-    nn.Module._load_from_state_dict = load  # type: ignore[assignment]
+    nn.Module._load_from_state_dict = load  # type: ignore[method-assign]
 
 
 # Sharded parameters
@@ -365,9 +368,8 @@ def intercept_operators(handler: Callable[..., Any], exempt: Sequence[str]) -> N
 
 def intercepted(value: Tensor, shape: Sequence[int]) -> Tensor:
     """Expand one value to a tensor with the dispatch key. `p.data = ...` gives `p` the key, or takes it away."""
-    keys = _DispatchKeySet(_parse_dispatch_key(_KEY))
-    carrier = _make_wrapper_subclass(_KeyCarrier, (), dtype=value.dtype, device=value.device, _extra_dispatch_keys=keys)
-    with _DisableTorchDispatch(), _ExcludeDispatchKeyGuard(keys):
+    carrier = make_wrapper(_KeyCarrier, (), (), value, intercept=True)
+    with _DisableTorchDispatch(), without_interception():
         carrier.set_(value.untyped_storage(), 0, shape, [0] * len(shape))
         plain = value.new_empty(0)
         plain.data = carrier

@@ -19,6 +19,17 @@ def momentum_sgd(parameters, lr=0.05):
     return torch.optim.SGD(parameters, lr=lr, momentum=0.8, weight_decay=0.02)
 
 
+class UnknownSGD(torch.optim.SGD):
+    """It is not in our table, which would win over `optimizer_kind`."""
+
+    def step(self, closure=None):
+        return super().step(closure)
+
+
+def unknown_sgd(parameters):
+    return UnknownSGD(parameters, lr=0.05, momentum=0.8, weight_decay=0.02)
+
+
 def blunt_adam(parameters, **options):
     """With an eps so large that the gradient's scale matters."""
     return torch.optim.AdamW(parameters, lr=0.02, eps=1e-2, **options)

@@ -17,8 +17,6 @@ from tests.ranks import on_ranks
 QUICK_SEEDS = 10
 FIRST_SEED = int(os.environ.get("DIFFERENTIAL_FIRST_SEED", 0))
 SEEDS = range(FIRST_SEED, FIRST_SEED + int(os.environ.get("DIFFERENTIAL_SEEDS", QUICK_SEEDS)))
-# Open faults among the quick seeds. Each must go on failing until it is taken out of here.
-FAULTS = {4: "the master of a parameter that is unfrozen during `fit` starts from its rounded weight"}
 
 TOLERANCES = {"32-true": 1e-5, "64-true": 1e-11}
 SIXTEEN_BIT_EPS = {"bf16-true": 2**-7, "16-true": 2**-10}
@@ -26,9 +24,7 @@ ROUNDINGS = 16  # how many times eps a 16-bit gradient may be off, after two pas
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_same_as_the_reference(seed, tmp_path, request):
-    if seed in FAULTS:
-        request.applymarker(pytest.mark.xfail(reason=FAULTS[seed], raises=AssertionError, strict=True))
+def test_same_as_the_reference(seed, tmp_path):
     case = draw(seed)
     try:
         for number, layout in enumerate(case.layouts):

@@ -23,9 +23,7 @@ from lightning_zero.core.lazy_tensor import LazyTensors
 
 CAN_MAP = sys.platform == "linux"  # `_replace_pages` needs it
 
-_SMALL_BYTES = (
-    2**16
-)  # smaller tensors are copied at once, since one that is kept would hold on to the file's disk space
+_SMALL_BYTES = 2**16  # smaller tensors are copied at once: one that is kept would hold on to the file's disk space
 _CHUNK_BYTES = 16 * 2**20
 _MAP_FIXED = 0x10
 

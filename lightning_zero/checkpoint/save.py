@@ -153,7 +153,7 @@ class Saver:
             plan: SavePlan = _from_rank_0(coordinator and coordinator.plan, run)
             with together():
                 outline = None if coordinator is None else coordinator.outline
-                own = Writer(plan, shards, run.mesh.rank, outline, copies=background is not None)
+                own = Writer(plan, shards, run.mesh.rank, outline, takes_snapshot=background is not None)
             if background is not None:
                 seconds = _private_torch.group_timeout(run.mesh.group, run.device).total_seconds()
                 work = partial(background.write_and_commit, own, coordinator, plan.stamp, run.mesh.world_size, seconds)

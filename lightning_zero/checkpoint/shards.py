@@ -22,6 +22,7 @@ from lightning_zero.core.param_info import find_new_params
 from lightning_zero.core.params.full_params import deferred_state_dict
 from lightning_zero.core.params.sharded import ShardedParameters, sharded_parameters_of
 from lightning_zero.core.placement import Split, split_of
+from lightning_zero.core.replicas import digest
 
 _NO_VALUES = (
     'With `checkpoint_format="sharded"`, no rank has this tensor whole. `on_save_checkpoint` can rename or drop it. To '
@@ -47,9 +48,9 @@ class ShardedPlaceholder(Tensor):
     @classmethod
     def of(cls, description: Description) -> ShardedPlaceholder:
         shape, stride, dtype = description.layout
-        placeholders = _private_torch.make_wrapper(cls, shape, stride, torch.empty(0, dtype=dtype, device="cpu"))
-        placeholders.description = description
-        return placeholders
+        placeholder = _private_torch.make_wrapper(cls, shape, stride, torch.empty(0, dtype=dtype, device="cpu"))
+        placeholder.description = description
+        return placeholder
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -107,7 +108,8 @@ class LocalShards:
         if is_synchronized:
             infos = find_new_params(module, [])
             self._add_replicated(
-                [s.parameter for s in infos if not (s.stays_replicated or id(s.parameter) in placeholders)], names
+                [info.parameter for info in infos if not (info.stays_replicated or id(info.parameter) in placeholders)],
+                names,
             )
         for name, value in list(state.items()):
             state[name] = placeholders.get(id(value), value)
@@ -222,12 +224,13 @@ def _address(tensor: Tensor) -> Hashable:
 
 
 def _writes(bucket: Bucket, mesh: Mesh) -> bool:
-    """Whether this rank writes its bucket shard. Under hybrid sharding, the ranks that hold it alternate by bucket."""
+    """Whether this rank writes its bucket shard. Under hybrid sharding, the ranks that hold it share the buckets."""
     replicas = bucket.entries[0].replicas
     rank = mesh.rank
     bucket_shards = len(bucket.bounds) - 1
     position, size = (rank, mesh.world_size) if replicas is None else (replicas.position_of(rank), replicas.size)
-    return position // bucket_shards == bucket.key % (size // bucket_shards)
+    # The keys of identical blocks are evenly spaced, so without the hash one host could get them all.
+    return position // bucket_shards == digest(bucket.key) % (size // bucket_shards)
 
 
 def _byte_fractions(tensors: list[Tensor]) -> list[float]:

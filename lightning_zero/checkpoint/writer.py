@@ -53,9 +53,9 @@ class Item(NamedTuple):
 class Coordinator:
     """Rank 0's side of a save, which builds the outline and the save plan, and commits or abandons the result."""
 
-    def __init__(self, checkpoint: dict[str, Any], param_shards: LocalShards, target: StoragePath) -> None:
+    def __init__(self, checkpoint: dict[str, Any], local_shards: LocalShards, target: StoragePath) -> None:
         self._target = target
-        self._param_shards = param_shards
+        self._local_shards = local_shards
         self._tensors: dict[str, SavedTensor] = {}
         self._keys: dict[Hashable, str] = {}
         torch.save(rebuilt(checkpoint, self._refer), outline := io.BytesIO())
@@ -76,7 +76,7 @@ class Coordinator:
         is_listed = is_plain(node) and (path[0] == "state_dict" or node.nbytes >= _SMALL_BYTES)
         if not (is_listed or isinstance(node, ShardedPlaceholder)):
             return node
-        description = self._param_shards.describe(node)
+        description = self._local_shards.describe(node)
         shape, stride, dtype = description.layout
         if description.identity not in self._keys:
             key = ".".join(map(str, path))
@@ -144,11 +144,11 @@ class Coordinator:
 class Writer:
     """Writes one rank's blocks.
 
-    With `copies`, it takes a CPU snapshot when it is built. Otherwise it reads the live tensors when it writes.
+    With `takes_snapshot`, it takes a CPU snapshot when it is built. Otherwise it reads the live tensors when it writes.
     """
 
     def __init__(
-        self, plan: SavePlan, param_shards: LocalShards, rank: int, outline: bytes | None, copies: bool
+        self, plan: SavePlan, local_shards: LocalShards, rank: int, outline: bytes | None, takes_snapshot: bool
     ) -> None:
         self.rank = rank
         self._folder = StoragePath(plan.folder)
@@ -156,9 +156,9 @@ class Writer:
         require_marker(self._folder, plan.stamp)
         self._items = [] if outline is None else [Item(OUTLINE, (), outline)]
         for identity, key in plan.keys.items():
-            for block in param_shards.blocks.get(identity, ()):
+            for block in local_shards.blocks.get(identity, ()):
                 for offsets, values in block.no_larger_than(BLOCK_BYTES):
-                    self._items.append(Item(key, offsets, values.to("cpu", copy=True) if copies else values))
+                    self._items.append(Item(key, offsets, values.to("cpu", copy=True) if takes_snapshot else values))
 
     def write(self) -> None:
         folder = self._folder

@@ -23,6 +23,7 @@ from lightning_zero import _private_torch
 from lightning_zero.core.heap import libc
 from lightning_zero.core.layout import ParamShard, TensorLayout
 from lightning_zero.core.placement import Split
+from lightning_zero.core.sharded_param import intercept_operators
 
 Index = tuple[int, ...]
 
@@ -145,13 +146,16 @@ class LazyTensor(Tensor):
         registry: Where the tensor is listed for as long as it may depend on the file.
     """
 
+    reads_itself = True
     _fill: Fill
     _registry: LazyTensors
     _kept_values: Tensor | None  # once set, these override the file: a hook may have written to them
 
     def __new__(cls, layout: TensorLayout, fill: Fill, registry: LazyTensors) -> LazyTensor:
         like = torch.empty(0, dtype=layout.dtype, device="cpu")
-        stored = _private_torch.make_wrapper(cls, layout.shape, layout.stride, like)
+        # After `p.data = lazy_tensor`, `p` has no memory. With interception its use raises, and does not crash.
+        intercept_operators()
+        stored = _private_torch.make_wrapper(cls, layout.shape, layout.stride, like, intercept=True)
         stored._fill = fill
         stored._kept_values = None
         stored._registry = registry

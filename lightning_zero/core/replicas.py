@@ -61,6 +61,8 @@ def broadcast_from_rank_0(tensors: Iterable[Tensor], comm: CommContext, among: P
     # Writing through `.data` keeps an autograd graph valid if it has saved one of these tensors.
     if collectives.size > 1 and (data := [tensor.data for tensor in tensors]):
         data = [torch.view_as_real(each) if each.is_complex() else each for each in data]  # old gloo has no complex
+        # torch's own flattening rejects a lone tensor with an unusual stride in a dimension of size 1.
+        data = [each.view(-1) if each.is_contiguous() else each for each in data]
         _private_torch.broadcast_coalesced(collectives.group, data, collectives.bucket_bytes)
 
 

@@ -89,7 +89,7 @@ def placeholder(nan: Tensor, shape: Sequence[int]) -> Tensor:
 
     Its memory is this one NaN, so that a kernel that takes its address cannot compute a plausible result.
     """
-    _private_torch.intercept_operators(_run_operator, _OPERATORS_WITHOUT_VALUES)
+    intercept_operators()
     return _private_torch.intercepted(nan, shape)
 
 
@@ -100,5 +100,17 @@ _OPERATORS_WITHOUT_VALUES = [
 ]
 
 
+def intercept_operators() -> None:
+    _private_torch.intercept_operators(_run_operator, _OPERATORS_WITHOUT_VALUES)
+
+
 def _run_operator(operator: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return _with_values(operator, args, kwargs)
+    if sharded_among((args, kwargs)):
+        return _with_values(operator, args, kwargs)
+    if any(getattr(each, "reads_itself", False) for each in _private_torch.flatten((args, kwargs))):  # a `LazyTensor`
+        with _private_torch.without_interception():
+            return operator(*args, **kwargs)
+    raise RuntimeError(
+        "This tensor has no values, since its `.data` was set to a sharded parameter, or to a tensor of a sharded "
+        "checkpoint that had not been read. Assign `tensor.detach()` instead."
+    )

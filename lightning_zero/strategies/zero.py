@@ -66,7 +66,7 @@ class ZeroBase(StrategyBase):
         reduce_dtype: str | torch.dtype | None = None,
         broadcast_buffers: bool = True,
         master_weights: bool = False,
-        units: list[str | type[torch.nn.Module]] | None = None,
+        units: list[str | type[torch.nn.Module]] | str | type[torch.nn.Module] | None = None,
         rank_timeout: timedelta | None = None,
         gather_after_run: bool | None = None,
         find_unused_parameters: bool = True,
@@ -124,13 +124,13 @@ class ZeroBase(StrategyBase):
                 reduce_dtype=reduce_dtype,
                 broadcast_buffers=broadcast_buffers,
                 master_weights=master_weights,
-                units=units,
+                units=[units] if isinstance(units, type) else units,
                 rank_timeout=rank_timeout,
                 shard_size=shard_size,
                 compression=compression,
             )
             self._topology = Topology(tensor_parallel_size)
-            check_plan(tensor_parallel_plan)
+            tensor_parallel_plan = check_plan(tensor_parallel_plan)
             runtime = Runtime(settings, gather_after_run)
             check_launch_arguments(timeout, start_method)
             saver = Saver(checkpoint_format)

@@ -2,6 +2,7 @@
 
 import inspect
 import textwrap
+import time
 from contextlib import nullcontext
 from functools import partial
 from unittest import mock
@@ -11,12 +12,13 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from lightning_zero import BaguaStrategy, MoEStrategy, ZeroStrategy, full_state_dict, no_sync, shard
+from lightning_zero import BaguaStrategy, MoEStrategy, ZeroStrategy, _private_torch, full_state_dict, no_sync, shard
 from lightning_zero.algorithms.catalog import ByteGrad, Decentralized, LowPrecisionDecentralized
 from lightning_zero.algorithms.peers import Network
 from lightning_zero.comm.context import CommContext
 from lightning_zero.comm.mesh import Mesh, Topology
 from lightning_zero.comm.streams import CudaCommStream, Handle
+from lightning_zero.comm.sync import consensus, liveness
 from lightning_zero.comm.sync.consensus import AllReduceMax, Claim, DesyncCheck
 from lightning_zero.comm.sync.waiting import SyncPoint
 from lightning_zero.core.grads.reducer import Schedule
@@ -24,9 +26,11 @@ from lightning_zero.core.params.unit import UnshardHandle
 from lightning_zero.testing import spawn
 from tests.algorithms.helpers import module_for
 from tests.comm.fake_cuda import PATIENCE, fake_cuda
+from tests.comm.host_streams import streams_played_by_host
 from tests.models import (
     TINY_BUCKET_MB,
     Net,
+    UnknownSGD,
     ValidatedModule,
     assert_same,
     batches,
@@ -40,7 +44,8 @@ from tests.moe.models import EVERY_OPTION, Mixture, Trained, be_quiet
 def train(before_step=lambda step: None, micro_batches=1, net=Net, steps=2, **arguments):
     torch.manual_seed(0)
     model = net(depth=2)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.8, foreach=True)  # the default on CUDA
+    sgd = UnknownSGD if "optimizer_kind" in arguments else torch.optim.SGD
+    optimizer = sgd(model.parameters(), lr=0.05, momentum=0.8, foreach=True)  # the default on CUDA
     shard(model, optimizer, bucket_size_mb=TINY_BUCKET_MB, **arguments)
     for step in range(steps):
         before_step(step)
@@ -164,6 +169,33 @@ def test_trainers():
         ]:
             with fake_cuda():
                 fit_and_evaluate(build(), strategy)
+
+    spawn(body)
+
+
+def two_models_with_a_layer_that_one_rank_skips():
+    """Rank 0 holds the buckets of `outer` back, and begins the pass of `inner`, which rank 1's stream cannot reach."""
+    torch.manual_seed(0)
+    inner, outer = nn.Linear(6, 6), Net()
+    for model in inner, outer:
+        shard(model, torch.optim.SGD(model.parameters(), lr=0.05), bucket_size_mb=TINY_BUCKET_MB / 4)
+    for step, (x, _) in enumerate(batches(2)):
+        hidden = outer.middle(outer.first(inner(x)))
+        (hidden if step and dist.get_rank() == 0 else outer.last(hidden)).sum().backward()
+    return inner.weight.grad.norm()
+
+
+def test_no_stream_waits_for_a_rank_that_waits_for_it():
+    def body():
+        with streams_played_by_host():
+            norm = two_models_with_a_layer_that_one_rank_skips()
+        assert_same(norm, two_models_with_a_layer_that_one_rank_skips())
+        on_the_compute_stream = mock.patch.object(consensus, "_on", lambda stream: nullcontext())
+        with streams_played_by_host(seconds=2), on_the_compute_stream, pytest.raises(AssertionError, match="deadlock"):
+            two_models_with_a_layer_that_one_rank_skips()
+        time.sleep(1)  # until the other rank has given up too
+        for group in _private_torch.process_groups()[1:]:
+            liveness.close_connections(group)
 
     spawn(body)
 

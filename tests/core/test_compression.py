@@ -21,6 +21,7 @@ from tests.models import (
     loss_of,
     momentum_sgd,
     rank_device,
+    unknown_sgd,
 )
 from tests.ranks import on_ranks
 
@@ -273,8 +274,8 @@ def stays_near_exact_training(**shared):
         (blunt_adam, {"stage": 1}),
         (momentum_sgd, {"stage": 2, "reduce_dtype": "float16"}),
         (momentum_sgd, {"dtype": torch.float64, "optimizer_kind": "global"}),
-        (momentum_sgd, {"optimizer_kind": "tensorwise"}),
-        (momentum_sgd, {"optimizer_kind": "tensorwise", "stage": 1}),
+        (unknown_sgd, {"optimizer_kind": "tensorwise"}),
+        (unknown_sgd, {"optimizer_kind": "tensorwise", "stage": 1}),
     ]
     for build_optimizer, arguments in cases:
         weights, optimizer = train_net(build_optimizer, compression="int8", **shared, **arguments)

@@ -18,11 +18,12 @@ from tests.models import (
     loss_of,
     momentum_sgd,
     rank_device,
+    unknown_sgd,
 )
 from tests.ranks import on_ranks
 
 
-def build():
+def build(optimizer=momentum_sgd):
     torch.manual_seed(0)
     model = Net().to(rank_device())
     return model, momentum_sgd(model.parameters())
@@ -42,7 +43,11 @@ def reference(world_size, ends_in_sync):
 
 
 def train(ends_in_sync=True, **arguments):
-    model, optimizer = shard(*build(), bucket_size_mb=TINY_BUCKET_MB, **arguments)
+    model, optimizer = shard(
+        *build(unknown_sgd if "optimizer_kind" in arguments else momentum_sgd),
+        bucket_size_mb=TINY_BUCKET_MB,
+        **arguments,
+    )
     for step in range(3):
         optimizer.zero_grad()
         for index, batch in enumerate(batches(2, seed=step)):

@@ -176,6 +176,8 @@ class ClearsGradients:
 class KeepsMasters:
     def build_optimizer(self, groups):
         uncast = dict(zip(self.parameters(), build_net(self.case, rank=0).parameters(), strict=True))
+        # No float32 copy is kept of a frozen parameter, so its master starts from its rounded weight.
+        uncast = {p: full if p.requires_grad else p.detach().float() for p, full in uncast.items()}
         return PlainMasters(groups, uncast, super().build_optimizer)
 
 

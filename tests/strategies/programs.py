@@ -12,7 +12,7 @@ from pytorch_lightning.tuner import Tuner
 from pytorch_lightning.utilities import grad_norm
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from tests.models import (
     INPUTS,
@@ -572,3 +572,136 @@ def metrics_and_every_entry_point(fit):
     result = fit(module, trainer=trainer)
     after = trainer.test(module, data, verbose=False), trainer.predict(module, data)
     return before, result, after, copy.deepcopy(module.net)(data.dataset[0][0])
+
+
+# Code that bypasses the module's own parameters
+
+
+@program
+def torchscript_and_copies_made_in_cpp(fit):
+    class Anchored(Module):
+        def training_step(self, batch, index):
+            weight = self.net.first.weight
+            return loss_of(self, batch) + 0.1 * (torch.tensor(weight) * weight).sum() + scripted(self.net.last.bias)
+
+    scripted = torch.jit.CompilationUnit("def f(x):\n  return x.tanh().sum()").f
+    net = Net()
+    net.layers[1] = torch.jit.script(net.layers[1])
+    return fit(Anchored(net))
+
+
+@program(devices=("cpu",))  # a move to the GPU leaves views behind
+def views_taken_before_training(fit):
+    class Mirrored(Layer):
+        def __init__(self):
+            super().__init__()
+            self.mirror = self.linear.weight.detach().t()
+            both = torch.randn(WIDTH, WIDTH)
+            self.column, self.row = nn.Parameter(both[:, 0]), nn.Parameter(both[-1])
+
+        def forward(self, x):
+            return super().forward(x) + 0.1 * F.linear(x * self.column + self.row, self.mirror).tanh()
+
+    return fit(Module(Net(Mirrored)))
+
+
+@program
+def complex_views_addresses_and_storages(fit):
+    class Spectral(Layer):
+        def __init__(self):
+            super().__init__()
+            self.pairs = nn.Parameter(torch.randn(WIDTH, 2))
+
+        def forward(self, x):
+            return super().forward(x) * torch.view_as_complex(self.pairs).abs().tanh()
+
+    class Decayed(Module):
+        def training_step(self, batch, index):
+            distinct = {parameter.data_ptr(): parameter for parameter in self.parameters()}
+            return loss_of(self, batch) + 0.01 * sum(parameter.square().sum() for parameter in distinct.values())
+
+        def on_train_end(self):
+            self.seen.append([each.untyped_storage().nbytes() for each in self.state_dict().values()])
+
+    return fit(Decayed(Net(Spectral)))
+
+
+@program
+def selective_checkpointing_and_forward_mode(fit):
+    class Flow(Module):
+        def validation_step(self, batch, index):
+            x = batch[0]
+            self.seen.append(torch.func.jvp(self.net.first, (x,), (torch.ones_like(x),)))
+
+        def val_dataloader(self):
+            return loader(1)
+
+    net = Net()
+    contexts = partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
+    for layer in net.layers:
+        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, context_fn=contexts)
+    return fit(Flow(net), inference_mode=False)
+
+
+@program
+def rank_0_exports_before_a_save(fit):
+    class Exports(Module):
+        def on_train_epoch_end(self):
+            if self.global_rank == 0:
+                self.seen.append(copy.deepcopy(self.state_dict()))
+            self.trainer.save_checkpoint(fit.folder / "epoch.ckpt")
+
+    return fit(Exports())
+
+
+# Collectives of the user's own, with ranks on different paths
+
+
+@program
+def metric_over_uneven_validation(fit):
+    class Uneven(Module):
+        def validation_step(self, batch, index):
+            self.error.update(self(batch[0]), batch[1])
+            self.log("error", self.error)
+
+        def val_dataloader(self):
+            return loader(1 + 2 * self.global_rank)
+
+        def on_validation_end(self):
+            self.seen.append(self.trainer.callback_metrics["error"])
+
+    module = Uneven()
+    module.error = torchmetrics.MeanAbsoluteError()
+    return fit(module, val_check_interval=2)
+
+
+class SumsInBackward(torch.autograd.Function):
+    """As `SyncBatchNorm` does."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        dist.all_reduce(gradient.new_ones(1))
+        return gradient
+
+
+def skips_a_head(fit, first_step):
+    class TwoHeads(Module):
+        def forward(self, x):
+            x = self.net.first(x)
+            for layer in self.net.layers:
+                x = SumsInBackward.apply(layer(x))
+            skips = self.global_rank == 0 and self.global_step >= first_step
+            return self.net.last(x) + (0 if skips else self.second(x))
+
+    module = TwoHeads(Net(depth=5))
+    module.second = nn.Linear(WIDTH, OUTPUTS)
+    return fit(module)
+
+
+@program
+def collective_in_backward_and_a_skipped_head(fit):
+    return [skips_a_head(fit, first_step) for first_step in (0, 2)]

@@ -53,22 +53,22 @@ class OptimBucket:
         self._outgoing = [position for position in staged if position in own]
         self._incoming = [position for position in staged if not own.get(position)]
         self._find_weights()
-        self.param_shards = self._new_param_shards()
-        for tensor, param_shard in zip(self.param_shards, self.bucket.param_shards, strict=True):
+        self.shard_tensors = self._new_shard_tensors()
+        for tensor, param_shard in zip(self.shard_tensors, self.bucket.param_shards, strict=True):
             # Some optimizers read attributes that users have set on a parameter.
             vars(tensor.requires_grad_()).update(vars(self.parameters[param_shard.position]))
 
     @property
-    def has_copies(self) -> bool:
+    def has_own_memory(self) -> bool:
         """Whether the optimizer's parameter shards have memory of their own, rather than viewing the weights."""
         return self.has_masters
 
     @property
     def extra_keys(self) -> list[str]:
-        keys = [masters.MASTER] * self.has_masters + [masters.WEIGHT_ERROR] * self.has_copies
+        keys = [masters.MASTER] * self.has_masters + [masters.WEIGHT_ERROR] * self.has_own_memory
         return keys if self.feedback is None else [*keys, masters.GRADIENT_ERROR]
 
-    def _new_param_shards(self) -> list[Tensor]:
+    def _new_shard_tensors(self) -> list[Tensor]:
         return [weight.float() if self.has_masters else weight.data for weight in self._weights]
 
     def _find_weights(self) -> None:
@@ -83,8 +83,8 @@ class OptimBucket:
     def bind(self) -> None:
         """Find the weights again, after the parameters' data may have moved."""
         self._find_weights()
-        if not self.has_copies:
-            for tensor, weight in zip(self.param_shards, self._weights, strict=True):
+        if not self.has_own_memory:
+            for tensor, weight in zip(self.shard_tensors, self._weights, strict=True):
                 tensor.data = weight
 
     def unbind(self) -> None:
@@ -94,23 +94,23 @@ class OptimBucket:
         self.bucket_shard = None
         self._data = []
         self._weights = []
-        for tensor in self.param_shards:
+        for tensor in self.shard_tensors:
             tensor.grad = None
-            tensor.data = tensor.data.cpu() if self.has_copies else tensor.new_empty(0)
+            tensor.data = tensor.data.cpu() if self.has_own_memory else tensor.new_empty(0)
         self._weight_errors = {index: error.cpu() for index, error in self._weight_errors.items()}
         if self.feedback is not None:
             self.feedback.move_to_cpu()
 
     def reconcile(self) -> None:
         if self.has_masters and self.gradients is not None:
-            for index, (master, weight) in enumerate(zip(self.param_shards, self._weights, strict=True)):
+            for index, (master, weight) in enumerate(zip(self.shard_tensors, self._weights, strict=True)):
                 masters.reconcile(master, weight, self._weight_errors.get(index))
 
     def extras(self, with_errors: bool) -> list[dict[str, Tensor]]:
         """Return the extras of each parameter shard. With `with_errors` it may communicate, for the gradient errors."""
         self.reconcile()
         extras = [
-            {masters.MASTER: param_shard.detach()} if self.has_masters else {} for param_shard in self.param_shards
+            {masters.MASTER: param_shard.detach()} if self.has_masters else {} for param_shard in self.shard_tensors
         ]
         for index, error in self._weight_errors.items():
             extras[index][masters.WEIGHT_ERROR] = error
@@ -123,7 +123,7 @@ class OptimBucket:
     def restore(self, index: int, extras: dict[str, Tensor]) -> None:
         """Load those extras of a parameter shard that this bucket uses, and ignore the others."""
         if self.has_masters and masters.MASTER in extras:
-            master = self.param_shards[index].data.copy_(extras[masters.MASTER])
+            master = self.shard_tensors[index].data.copy_(extras[masters.MASTER])
             self._weight_errors.pop(index, None)
             if masters.WEIGHT_ERROR in extras:
                 self._weight_errors[index] = extras[masters.WEIGHT_ERROR].to(master.device)
@@ -137,7 +137,7 @@ class OptimBucket:
         assert self.gradients is not None
         self.gradients.settle()
         self.reconcile()
-        for tensor, param_shard in zip(self.param_shards, self.bucket.param_shards, strict=True):
+        for tensor, param_shard in zip(self.shard_tensors, self.bucket.param_shards, strict=True):
             gradient = self.gradients.gradient_of(param_shard)
             tensor.grad = gradient.float() if self.has_masters and gradient is not None else gradient
 
@@ -148,12 +148,12 @@ class OptimBucket:
             return
         # A weight that has not been stepped stays as it is, since a frozen bucket is not sent to the other ranks.
         self._weight_errors = {
-            i: error for i, error in self._weight_errors.items() if self.param_shards[i].grad is None
+            i: error for i, error in self._weight_errors.items() if self.shard_tensors[i].grad is None
         }
-        self._take_back_into(self.param_shards)
-        current = [index for index in range(len(self.param_shards)) if index not in self._weight_errors]
+        self._take_back_into(self.shard_tensors)
+        current = [index for index in range(len(self.shard_tensors)) if index not in self._weight_errors]
         masters.copy_to_weights(
-            [self.param_shards[index] for index in current], [self._weights[index] for index in current]
+            [self.shard_tensors[index] for index in current], [self._weights[index] for index in current]
         )
 
     def after_switch(self) -> None:
@@ -162,7 +162,7 @@ class OptimBucket:
         self.after_step()
 
     def _take_back_into(self, targets: list[Tensor]) -> None:
-        for tensor, target in zip(self.param_shards, targets, strict=True):
+        for tensor, target in zip(self.shard_tensors, targets, strict=True):
             tensor.grad = None
             if tensor.data_ptr() != target.data_ptr():  # the optimizer assigned to `.data`
                 tensor.data = target.copy_(tensor)
@@ -196,10 +196,10 @@ class QuantizedOptimBucket(OptimBucket):
     """
 
     @property
-    def has_copies(self) -> bool:
+    def has_own_memory(self) -> bool:
         return True
 
-    def _new_param_shards(self) -> list[Tensor]:
+    def _new_shard_tensors(self) -> list[Tensor]:
         bucket = self.bucket
         # A copy of the weights as we left them, to detect what something else has written to them since.
         self._seen = torch.zeros(bucket.shard_numel, dtype=bucket.dtype, device=self.collectives.device)
@@ -233,7 +233,7 @@ class QuantizedOptimBucket(OptimBucket):
 
     def extras(self, with_errors: bool) -> list[dict[str, Tensor]]:
         extras = super().extras(with_errors)
-        for extra, exact, seen in zip(extras, self.param_shards, self._seen_shards, strict=True):
+        for extra, exact, seen in zip(extras, self.shard_tensors, self._seen_shards, strict=True):
             extra[WEIGHT_ERROR] = weight_error(exact.detach(), seen)
         return extras
 
@@ -252,7 +252,7 @@ class QuantizedOptimBucket(OptimBucket):
 
     @torch.no_grad()
     def after_step(self) -> None:
-        self._idle = [index for index, tensor in enumerate(self.param_shards) if tensor.grad is None]
+        self._idle = [index for index, tensor in enumerate(self.shard_tensors) if tensor.grad is None]
         self._take_back_into(self._exact_shards)
 
     def after_switch(self) -> None:

@@ -74,7 +74,7 @@ class OptimizerShards:
         leaving = {
             (id(optim_bucket.gradients), id(optim_bucket.bucket_shard)): optim_bucket for optim_bucket in self.buckets
         }
-        self.buckets = [self._bucket_for(gradients, leaving) for gradients in buckets]
+        self.buckets = [self._take_or_build(gradients, leaving) for gradients in buckets]
         self._names = {id(p): names[id(p)] for optim_bucket in self.buckets for p in optim_bucket.parameters}
         self._splits = {
             id(p): split for optim_bucket in self.buckets for p in optim_bucket.parameters if (split := split_of(p))
@@ -82,7 +82,7 @@ class OptimizerShards:
         self._own = {
             id(optim_bucket.parameters[param_shard.position]): (param_shard, tensor)
             for optim_bucket in self.buckets
-            for param_shard, tensor in zip(optim_bucket.bucket.param_shards, optim_bucket.param_shards, strict=True)
+            for param_shard, tensor in zip(optim_bucket.bucket.param_shards, optim_bucket.shard_tensors, strict=True)
         }
         self._locations = {
             id(optim_bucket.parameters[param_shard.position]): (optim_bucket, index)
@@ -97,7 +97,7 @@ class OptimizerShards:
                 self._store(parameter, entry)
         self._group_shards = [self._param_shards_of(group["params"]) for group in self.optimizer.param_groups]
 
-    def _bucket_for(self, gradients: GradBucket, existing: dict[tuple[int, int], OptimBucket]) -> OptimBucket:
+    def _take_or_build(self, gradients: GradBucket, existing: dict[tuple[int, int], OptimBucket]) -> OptimBucket:
         assert self.engine is not None
         bucket_shard = self.engine.parameters.local_shard(gradients.parameters[0])
         if (key := (id(gradients), id(bucket_shard))) in existing:
@@ -193,7 +193,8 @@ class OptimizerShards:
     def _entries(self, optim_bucket: OptimBucket, fetch: Callable[..., Any], with_errors: bool) -> list[StateEntry]:
         extras = optim_bucket.extras(with_errors)
         return [
-            (fetch(tensor, None) or {}) | extra for tensor, extra in zip(optim_bucket.param_shards, extras, strict=True)
+            (fetch(tensor, None) or {}) | extra
+            for tensor, extra in zip(optim_bucket.shard_tensors, extras, strict=True)
         ]
 
     def _gather(
@@ -262,7 +263,7 @@ class OptimizerShards:
         if with_replicated and len(buckets) == len(self.buckets):
             return self._group_shards
         chosen = set(buckets)
-        sharded = {id(shard): bucket in chosen for bucket in self.buckets for shard in bucket.param_shards}
+        sharded = {id(shard): bucket in chosen for bucket in self.buckets for shard in bucket.shard_tensors}
         return [[each for each in group if sharded.get(id(each), with_replicated)] for group in self._group_shards]
 
     @torch.no_grad()

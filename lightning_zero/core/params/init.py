@@ -79,11 +79,15 @@ def initialize(
     if missing:
         with _random_numbers_of_rank_0(comm):
             _initialize(model, missing, None)
-    if weights is not None:
-        model.load_state_dict(weights, strict=False)
+    unreadable = None
+    try:
+        if weights is not None:
+            model.load_state_dict(weights, strict=False)
+    except RuntimeError as error:  # each rank reads other blocks of a sharded checkpoint
+        unreadable = f"The weights could not be loaded: {error}"
     parameters.barrier("the end of initialization")
     manager = parameters.manager if isinstance(parameters, ShardedParameters) else None
-    if failure := first_failure(_complaint(model, missing, manager), comm.device):
+    if failure := first_failure(unreadable or _complaint(model, missing, manager), comm.device):
         raise SetupError(failure)
 
 
