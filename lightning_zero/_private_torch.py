@@ -180,6 +180,7 @@ TRAINING.needs("torch.distributed.distributed_c10d:_world.pg_map")
 TRAINING.needs("torch.distributed:ProcessGroup._get_backend")
 TRAINING.needs("torch:_C._distributed_c10d.Backend._get_sequence_number_for_group")
 TRAINING.needs("torch:_C._distributed_c10d.Backend.Options._timeout")
+SPLITTING.needs("torch.distributed:ProcessGroupGloo._Options._devices")
 _GlooOptions = SPLITTING.needs("torch.distributed:ProcessGroupGloo._Options")
 
 
@@ -282,7 +283,7 @@ def after_each_module_loads(hook: Callable[[nn.Module, Any, str], None]) -> None
         _load_from_state_dict(module, state_dict, prefix, *args, **kwargs)
         hook(module, state_dict, prefix)
 
-    nn.Module._load_from_state_dict = load  # type: ignore[method-assign]
+    nn.Module._load_from_state_dict = load  # type: ignore[assignment,method-assign]
 
 
 # Sharded parameters
@@ -353,7 +354,7 @@ class _KeyCarrier(Tensor):
     __torch_function__ = disabled_torch_function
 
     @classmethod
-    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
         return NotImplemented
 
 

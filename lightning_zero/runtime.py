@@ -67,7 +67,7 @@ class Runtime:
 
     def materialize(self, module: nn.Module, device: torch.device) -> None:
         """Give a meta model the values that were loaded into it, or that rank 0 has. Call it before all else."""
-        self._was_meta |= take_rank_0s_values(module, device)
+        self._was_meta |= take_rank_0s_values(module, Mesh.of(Topology()), device)
 
     def parallelize(
         self, module: nn.Module, topology: Topology, tensor_plan: Mapping[str, str] | None, device: torch.device

@@ -364,7 +364,7 @@ def test_optimizer_state_dict_on_rank_0_alone_is_an_error_and_not_a_hang():
     def body(rank):
         _, (_, optimizer) = pair()
         if rank == 0:
-            with pytest.raises(RuntimeError, match=r"rank 1 went on without it.*on every rank.*test_api.py:\d+"):
+            with pytest.raises(RuntimeError, match=r"rank 1 went on without it.*on every rank.*:\d+, in `body`"):
                 optimizer.state_dict()
         dist.barrier()
         assert optimizer.state_dict()["state"] == {}

@@ -85,7 +85,7 @@ class Engine:
         self._addresses: list[int] = []
         self._grouping: list[list[int]] | None = None
         self._watcher = BackwardWatcher(self._begin_backward)
-        self._users_collectives = UsersCollectives(module, device, self._watcher.reached)
+        self._users_collectives = UsersCollectives(module, self.comm, self._watcher.reached)
         self._infos += find_new_params(module, [])
         self._split_parameters = [info.parameter for info in self._infos if split_of(info.parameter)]
         self.parameters = self._make_parameters(module)

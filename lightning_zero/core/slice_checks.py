@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -65,24 +66,21 @@ def check_same_loss(loss: Tensor, model: nn.Module, axis: MeshAxis) -> None:
 
 
 def check_saved_tensors(tensors: Mapping[str, Tensor], model: nn.Module) -> None:
-    """Raise if some of these tensors of a checkpoint look like local slices, and differ between the ranks.
+    """Raise if these tensors of a checkpoint include copies of local slices. Every rank calls it.
 
-    Only rank 0's would be saved, and every rank would resume with those. Every rank calls it.
+    Only rank 0's would be saved, and every rank would resume with those. A copy is told by its shape, and by differing
+    between ranks. One such tensor may be chance, so there must be one for each trained matrix of that shape.
     """
-    splits = [split for parameter, split in split_parameters(model) if not is_known_to_user(parameter)]
-    shapes = {split.local_shape for _, split in split_parameters(model)}
-    axes: Iterable[MeshAxis] = dict.fromkeys(split.axis for _, split in split_parameters(model))
-    own = {key: checksum([each]) for key, each in tensors.items() if splits and tuple(each.shape) in shapes}
-    differing = [
-        key
-        for axis in axes
-        for theirs in gather_objects(own, axis.device, axis.group)
-        for key in own.keys() | theirs.keys()
-        if own.get(key) != theirs.get(key)
-    ]
-    if differing:
-        raise SetupError(
-            f"`{min(differing)}` is a copy of this rank's slice of a split parameter, as in a moving average, and a "
-            "checkpoint keeps only rank 0's. Average `lightning_zero.full_state_dict(model)`, or keep the average in a "
-            "`copy.deepcopy` of the model that is a submodule."
-        )
+    slices = split_parameters(model)
+    matrices = Counter(p.shape for p, _ in slices if p.ndim > 1 and p.requires_grad and not is_known_to_user(p))
+    own = {key: (each.shape, checksum([each])) for key, each in tensors.items() if each.shape in matrices}
+    for axis in dict.fromkeys(split.axis for _, split in slices):
+        everyones = gather_objects(own, axis.device, axis.group)
+        differing = {key: own[key][0] for theirs in everyones for key in own if own[key] != theirs.get(key)}
+        counts = Counter(differing.values())
+        if copies := [key for key, shape in differing.items() if counts[shape] >= matrices[shape]]:
+            raise SetupError(
+                f"`{copies[0]}` is a copy of this rank's slice of a split parameter, as in a moving average, and a "
+                "checkpoint keeps only rank 0's. Average `lightning_zero.full_state_dict(model)`, or keep the average "
+                "in a `copy.deepcopy` of the model that is a submodule."
+            )

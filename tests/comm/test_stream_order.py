@@ -190,7 +190,7 @@ def test_no_stream_waits_for_a_rank_that_waits_for_it():
         with streams_played_by_host():
             norm = two_models_with_a_layer_that_one_rank_skips()
         assert_same(norm, two_models_with_a_layer_that_one_rank_skips())
-        on_the_compute_stream = mock.patch.object(consensus, "_on", lambda stream: nullcontext())
+        on_the_compute_stream = mock.patch.object(consensus, "_on", return_value=nullcontext())
         with streams_played_by_host(seconds=2), on_the_compute_stream, pytest.raises(AssertionError, match="deadlock"):
             two_models_with_a_layer_that_one_rank_skips()
         time.sleep(1)  # until the other rank has given up too

@@ -26,7 +26,7 @@ from tests.ranks import on_ranks
 def build(optimizer=momentum_sgd):
     torch.manual_seed(0)
     model = Net().to(rank_device())
-    return model, momentum_sgd(model.parameters())
+    return model, optimizer(model.parameters())
 
 
 def reference(world_size, ends_in_sync):

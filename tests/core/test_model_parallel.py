@@ -12,8 +12,9 @@ from torch.nn.parallel import DistributedDataParallel
 from lightning_zero import Topology, full_state_dict, gathered, placement, shard
 from lightning_zero.comm.mesh import Mesh
 from lightning_zero.core.engine import engines
-from lightning_zero.core.model_parallel import ModelParallel, check_loss
+from lightning_zero.core.model_parallel import ModelParallel
 from lightning_zero.core.params.sharded import before_exchange
+from lightning_zero.core.slice_checks import check_loss
 from lightning_zero.errors import SetupError
 from tests.models import (
     TINY_BUCKET_MB,

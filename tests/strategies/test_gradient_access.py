@@ -46,13 +46,17 @@ def test_whole_gradients_allow_anything(strategy):
     assert_same_as_ddp(AddsNoise, strategy, world_size=3, accumulate_grad_batches=2)
 
 
-def test_a_stand_in_names_the_way_out():
+def test_code_that_writes_to_sharded_gradients_gets_ddps_result():
+    def weights(strategy):
+        torch.manual_seed(0)
+        quiet_trainer(strategy, max_epochs=1).fit(module := AddsNoise())
+        return module.state_dict()
+
     def body():
         for strategy in "zero2", ZeroStrategy(stage=1, full_gradients=False):
-            with pytest.raises(RuntimeError, match=r"`net.first.weight` is sharded.*`abs`.*full_gradients=True"):
-                quiet_trainer(strategy).fit(AddsNoise())
+            assert_same(weights(strategy), weights("ddp"))
 
-    spawn(body)
+    on_ranks(body)
 
 
 def test_between_micro_batches_stage_2_does_not_differ_silently():

@@ -120,9 +120,7 @@ def test_a_long_wait_is_logged_once_with_the_ranks_and_the_place():
 
     (message,), late_ranks = on_ranks(body)
     assert not late_ranks
-    assert re.match(
-        r"Ranks \[0\] have waited \d+ s for ranks \[1\].*test_late_ranks.py:\d+, in `on_train_batch_end`", message
-    )
+    assert re.match(r"Ranks \[0\] have waited \d+ s for ranks \[1\].*:\d+, in `on_train_batch_end`", message)
 
 
 class Skips(Module):

@@ -9,11 +9,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-import torch
-import torch.distributed as dist
 from torch import nn
 
 from lightning_zero import _private_torch
+from lightning_zero.comm.context import CommContext
 from lightning_zero.comm.sync.consensus import is_fake_backend
 
 
@@ -25,11 +24,12 @@ class UsersCollectives:
         reached: Returns the keys of the parameters that the running backward pass will reach.
     """
 
-    def __init__(self, module: nn.Module, device: torch.device, reached: Callable[[], list[int]]) -> None:
+    def __init__(self, module: nn.Module, comm: CommContext, reached: Callable[[], list[int]]) -> None:
         self.exist = any(isinstance(part, nn.SyncBatchNorm) for part in module.modules())
         self.reached = reached
-        self._device = device
-        self._backend = _private_torch.backend_name(_world(), device)
+        self._device = comm.device
+        self._group = comm.mesh.group
+        self._backend = _private_torch.backend_name(self._group, comm.device)
         self._before = 0
 
     def begin_pass(self) -> None:
@@ -41,9 +41,4 @@ class UsersCollectives:
     def _count(self) -> int:
         if self._backend not in ("gloo", "nccl") or is_fake_backend():
             return 0
-        return _private_torch.collectives_started(_world(), self._device, self._backend)
-
-
-def _world() -> dist.ProcessGroup:
-    assert dist.group.WORLD is not None
-    return dist.group.WORLD
+        return _private_torch.collectives_started(self._group, self._device, self._backend)

@@ -31,7 +31,7 @@ def replayed_closure(shards: OptimizerShards, loss: Any) -> Callable[[], Any]:
 
 
 def _versions(shards: OptimizerShards) -> int:
-    return sum(_private_torch.version(shard) for bucket in shards.buckets for shard in bucket.param_shards)
+    return sum(_private_torch.version(shard) for bucket in shards.buckets for shard in bucket.shard_tensors)
 
 
 @contextmanager

@@ -23,7 +23,7 @@ from lightning_zero.core.optim.step import MODE, SWITCH_ON_EVERY_RANK, Optimizer
 from lightning_zero.core.placement import full_shape_of
 from lightning_zero.errors import SetupError
 
-_ON_EVERY_RANK = "Call it on every rank, after a barrier if some are slow, and then save the result on rank 0."
+_ON_EVERY_RANK = "Call it on every rank, and then save the result on rank 0."
 
 
 class ShardedOptimizer(Optimizer):
@@ -192,12 +192,12 @@ def state_dict_with(optimizer: ShardedOptimizer, state: Any) -> dict[str, Any]:
 
 @contextmanager
 def _with_state(optimizer: Optimizer, state: Any) -> Iterator[None]:
-    param_shards = optimizer.state
+    sharded_state = optimizer.state
     optimizer.state = state
     try:
         yield
     finally:
-        optimizer.state = param_shards
+        optimizer.state = sharded_state
 
 
 def _without_extras(state: Any) -> tuple[Any, dict[Tensor, dict[str, Tensor]]]:

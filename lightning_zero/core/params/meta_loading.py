@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from lightning_zero import _private_torch
+from lightning_zero.comm.mesh import Mesh
 from lightning_zero.comm.sync.consensus import gather_objects, is_fake_backend, on_any_rank
 from lightning_zero.core.placement import split_of
 from lightning_zero.errors import SetupError
@@ -62,7 +63,7 @@ def load_remembered(model: nn.Module) -> None:
             replace_tensor(tensor, torch.empty_like(tensor, device="cpu").copy_(loaded.pop(id(tensor)).detach()))
 
 
-def take_rank_0s_values(model: nn.Module, device: torch.device) -> bool:
+def take_rank_0s_values(model: nn.Module, mesh: Mesh, device: torch.device) -> bool:
     """Make real the meta tensors that rank 0 has values for. Every rank calls it.
 
     Under DDP rank 0's weights are the ones that count. Other ranks get uninitialized CPU memory for its broadcast,
@@ -72,7 +73,7 @@ def take_rank_0s_values(model: nn.Module, device: torch.device) -> bool:
     loaded = _take_remembered(model)
     tensors: dict[str, Tensor] = {**dict(model.named_parameters()), **dict(model.named_buffers())}
     has_meta = any(tensor.is_meta for tensor in tensors.values())
-    has_others = dist.is_initialized() and not is_fake_backend()
+    has_others = mesh.world_size > 1 and not is_fake_backend()
     if not (on_any_rank(has_meta, device) if has_others else has_meta):
         return False
     unset = {name for name, tensor in tensors.items() if tensor.is_meta and id(tensor) not in loaded}
@@ -88,7 +89,7 @@ def take_rank_0s_values(model: nn.Module, device: torch.device) -> bool:
         if tensor.is_meta:
             values = loaded.pop(id(tensor), None)
             replace_tensor(tensor, torch.empty_like(tensor, device="cpu"))
-            if values is not None and not (is_broadcast_later and has_others and dist.get_rank() > 0):
+            if values is not None and not (is_broadcast_later and has_others and mesh.rank > 0):
                 tensor.detach().copy_(values)
         if not is_broadcast_later and any(name in each for each in unset_by_rank):
             _fill_from_rank_0(name, tensor, device, is_unset=name in unset)
