@@ -110,6 +110,7 @@ def test_the_package_imports_without_any_of_them():
 # Our own names, and those that we only set or recognize, so that nothing breaks without them.
 UNCHECKED = {"_trainer_package", "_values", "_apply", "_ddp_params_and_buffers_to_ignore", "_hparams_name"}
 UNCHECKED |= {"_opt_called", "_wrapped_by_lr_sched", "_group_start", "_group_end"}
+UNCHECKED |= {"_extra_dispatch_keys"}  # an argument of a function that is checked
 
 
 @pytest.mark.parametrize("path", PRIVATE_MODULES, ids=lambda path: f"{path.parent.name}/{path.name}")

@@ -6,7 +6,7 @@ The model has no wrapper, so `BufferHook` takes over DDP's broadcast of buffers.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -139,6 +139,14 @@ class Engine:
                 replicas.broadcast_from_rank_0([full], self.comm, among)
                 for shards in self._shards.values():
                     shards.set_master(info.parameter, full)
+
+    def expect_masters(self, parameters: Iterable[Tensor]) -> None:
+        """Give masters to those of these parameters that are frozen now, before their saved state is loaded."""
+        wanted = set(map(id, parameters)) if self.settings.master_weights else set()
+        for info in self._dormant:
+            if id(info.parameter) in wanted:
+                info.has_saved_master = True
+                self._grouping = None
 
     def set_optimizers(self, optimizers: Mapping[Optimizer, OptimizerKind], access: GradientAccess) -> None:
         """Shard these optimizers, and detach from any that were set earlier and are not among them."""

@@ -24,6 +24,7 @@ class ParamInfo:
     is_sparse: bool
     stays_replicated: bool  # something besides the optimizer writes to it, and may do so differently on each rank
     planned: bool = False  # it has needed gradients at some time, so it has a bucket
+    has_saved_master: bool = False  # it has trained before a resume, so it needs a bucket even while frozen
     arrivals: int = 0  # gradients per backward pass, once one has been observed
     exchanges: int = NEVER  # how many exchanges come before its gradient in a backward pass
     unit: int | None = None  # at stage 3, if its values can be sharded

@@ -584,7 +584,7 @@ def torchscript_and_copies_made_in_cpp(fit):
             weight = self.net.first.weight
             return loss_of(self, batch) + 0.1 * (torch.tensor(weight) * weight).sum() + scripted(self.net.last.bias)
 
-    scripted = torch.jit.CompilationUnit("def f(x):\n  return x.tanh().sum()").f
+    scripted = torch.jit.CompilationUnit("def f(x):\n  return x.tanh().sum()\n").f
     net = Net()
     net.layers[1] = torch.jit.script(net.layers[1])
     return fit(Anchored(net))

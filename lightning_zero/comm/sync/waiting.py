@@ -83,7 +83,7 @@ class SyncPoint:
     def supervising(self, call: int, groups: Sequence[Any], explain: Callable[[str], str]) -> Iterator[None]:
         """A context for a wait on gloo's sends and receives, which cannot be polled.
 
-        The watchdog asks on this rank's behalf. On proof that a rank will not come to that `call`, it closes the groups.
+        The watchdog asks on this rank's behalf. On proof that a rank will not come to `call`, it closes the groups.
         """
         start = time.monotonic()
         verdict = ""

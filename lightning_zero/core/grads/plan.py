@@ -61,7 +61,7 @@ class BucketPlan:
 
     def entries(self, infos: Sequence[ParamInfo], optimizers: Mapping[Optimizer, OptimizerKind]) -> list[BucketEntry]:
         """Return an entry for every parameter that has ever needed a gradient, and at stage 3 for frozen ones."""
-        new = [info for info in infos if info.parameter.requires_grad and not info.planned]
+        new = [info for info in infos if not info.planned and (info.parameter.requires_grad or info.has_saved_master)]
         for info in reversed(new):  # until a pass is observed, assume the reverse order of definition
             info.planned = True
             self._order.append(info.key)

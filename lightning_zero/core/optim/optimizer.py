@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 
 from lightning_zero import _private_torch
 from lightning_zero.core.optim.guards import replayed_closure, stepping_alone
-from lightning_zero.core.optim.masters import EXTRA_KEY, EXTRA_VERSION, EXTRAS
+from lightning_zero.core.optim.masters import EXTRA_KEY, EXTRA_VERSION, EXTRAS, MASTER
 from lightning_zero.core.optim.state import StateEntry, cast_like
 from lightning_zero.core.optim.step import MODE, SWITCH_ON_EVERY_RANK, OptimizerShards
 from lightning_zero.core.placement import full_shape_of
@@ -72,6 +72,9 @@ class ShardedOptimizer(Optimizer):
         """Keep this rank's shards of a full state. If that fails, nothing has changed."""
         shards = self._shards
         if shards.engine is not None:
+            saved = state_dict.get(EXTRA_KEY, {}).get(EXTRAS[MASTER], {}).keys() | state_dict.get("state", {}).keys()
+            held = (parameter for group in shards.optimizer.param_groups for parameter in group["params"])
+            shards.engine.expect_masters(parameter for index, parameter in enumerate(held) if index in saved)
             shards.engine.refresh()
         loading = StateLoader(shards)
         entries = dict(state_dict["state"]) if "state" in state_dict else {}

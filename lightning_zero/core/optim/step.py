@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Protocol, TypeVar
 
@@ -43,6 +43,8 @@ class EngineView(Protocol):
     parameters: Parameters
 
     def refresh(self) -> None: ...
+
+    def expect_masters(self, parameters: Iterable[Tensor]) -> None: ...
 
     def updating(self) -> AbstractContextManager[None]: ...
 
