@@ -45,6 +45,14 @@ def flatten(value: Any) -> list[Any]:
     return _tree_leaves(value)
 
 
+_profiler_enabled = TRAINING.needs("torch.autograd:_profiler_enabled")
+
+
+def profiler_range(name: str) -> AbstractContextManager[object]:
+    """A range in a running profile. `record_function` alone costs tens of microseconds even without one."""
+    return torch.profiler.record_function(name) if _profiler_enabled() else _NOTHING
+
+
 # Tensor subclasses
 
 disabled_torch_function = TRAINING.needs("torch:_C._disabled_torch_function_impl")

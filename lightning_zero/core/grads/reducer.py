@@ -13,8 +13,8 @@ from itertools import accumulate, chain, compress, islice
 from typing import NamedTuple
 
 import torch
-from torch.profiler import record_function
 
+from lightning_zero import _private_torch
 from lightning_zero.comm.context import CommContext
 from lightning_zero.comm.sync.consensus import AllReduceMax
 from lightning_zero.core.grads import claims
@@ -160,7 +160,7 @@ class Reducer(BackwardPass):
 
     @torch.no_grad()
     def _start_reduce(self, grad_bucket: GradBucket) -> None:
-        with record_function("lightning_zero::reduce"), self._schedule.raw_access():
+        with _private_torch.profiler_range("lightning_zero::reduce"), self._schedule.raw_access():
             may_wait = self._may_wait()
             self.comm.in_flight.add(grad_bucket.reduce(), heavy=may_wait)
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 from torch.optim import Optimizer
-from torch.profiler import record_function
 
+from lightning_zero import _private_torch
 from lightning_zero.comm.context import CommContext
 from lightning_zero.comm.mesh import Partition
 from lightning_zero.comm.sync.consensus import same_everywhere
@@ -238,7 +238,7 @@ class OptimizerShards:
 
         `with_replicated` adds the parameters that are in no sharded bucket. Those must be stepped exactly once.
         """
-        with record_function("lightning_zero::step"):
+        with _private_torch.profiler_range("lightning_zero::step"):
             for bucket in buckets:
                 bucket.before_step()
             self.is_half_stepped = True
@@ -273,7 +273,7 @@ class OptimizerShards:
         """Start to all-gather the stepped weights. They have arrived once `comm.in_flight` has been drained."""
         active = [bucket for bucket in buckets if bucket.is_active()]
         skipped = self._was_skipped()
-        with record_function("lightning_zero::gather"):
+        with _private_torch.profiler_range("lightning_zero::gather"):
             for bucket in active:
                 self._gather_weights(bucket, skipped)
                 if bucket.feedback is not None:

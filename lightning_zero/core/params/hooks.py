@@ -285,9 +285,8 @@ class _ForCheckpoint:
 
 def _packer(manager: ParamManager, otherwise: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
     def pack(tensor: Tensor) -> Any:
-        with _private_torch.without_torch_function():
-            found = manager.locate(tensor) or _locate_cast(manager, tensor)
-            if found is not None:
+        if (found := manager.locate(tensor) or _locate_cast(manager, tensor)) is not None:
+            with _private_torch.without_torch_function():
                 parameter, offset = found
                 stride = manager.stride(parameter) if tensor is parameter else tensor.stride()
                 version = _private_torch.version(parameter)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.profiler import record_function
 
 from lightning_zero import _private_torch
 from lightning_zero.comm.collectives import Collectives
@@ -19,6 +18,9 @@ from lightning_zero.core.layout import LARGE_BYTES, Bucket
 from lightning_zero.core.lazy_tensor import shard_of
 from lightning_zero.core.sharded_param import ShardedParameter, placeholder
 from lightning_zero.errors import SetupError
+
+_REUSED_BYTES = 16 * 2**20  # up to this size, making a full copy's views can take longer than its all-gather
+_MOST_REUSED = 2
 
 
 class BucketShard:
@@ -34,6 +36,13 @@ class BucketShard:
         cuts = [i for i in range(1, len(large)) if large[i] or large[i - 1]] if collectives.takes_segments else []
         self.first_entries = [0, *cuts, len(large)]  # each segment's first entry, and then the number of entries
         self.spans = list(pairwise([*(bucket.offsets[first] for first in (0, *cuts)), bucket.size]))
+        # Buckets with the same key can use each other's full copies, as those of identical blocks do.
+        is_reusable = (
+            not cuts and not self.contains(0, bucket.size) and bucket.size * self.flat.itemsize <= _REUSED_BYTES
+        )
+        self.reuse_key = (
+            repr((bucket.bounds, bucket.rank, [entry.layout for entry in bucket.entries])) if is_reusable else None
+        )
 
     def contains(self, start: int, stop: int) -> bool:
         low, high = self.bucket.bounds[self.bucket.rank : self.bucket.rank + 2]
@@ -53,13 +62,23 @@ class BucketShard:
 class BufferPool:
     """Allocates the memory for full copies.
 
-    On the CPU it keeps two buffers for reuse, since faulting in fresh pages costs more than the all-gather itself.
+    It keeps a few small copies whole, with their views. On the CPU it also keeps two larger buffers, since faulting in
+    fresh pages costs more than the all-gather itself.
     """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._spare: list[torch.UntypedStorage] = []  # smallest first
         self._heap = HeapTrimmer()
+        self._spare_copies: deque[UnshardedBucket] = deque(maxlen=_MOST_REUSED)
+
+    def copy_for(self, bucket_shard: BucketShard) -> UnshardedBucket:
+        """Return a full copy that has yet to be gathered."""
+        for copy in self._spare_copies:
+            if copy.bucket_shard.reuse_key == bucket_shard.reuse_key:
+                self._spare_copies.remove(copy)
+                return copy.reused_for(bucket_shard)
+        return UnshardedBucket(bucket_shard, self)
 
     def take(self, nbytes: int) -> torch.UntypedStorage:
         for index, storage in enumerate(self._spare if nbytes >= LARGE_BYTES else ()):
@@ -67,9 +86,13 @@ class BufferPool:
                 return self._spare.pop(index)
         return torch.UntypedStorage(nbytes, device=self._device)
 
-    def give_back(self, storage: torch.UntypedStorage) -> None:
-        if self._device.type == "cpu" and storage.nbytes() >= LARGE_BYTES:  # CUDA's allocator does this itself
-            self._spare = sorted([*self._spare, storage], key=torch.UntypedStorage.nbytes)[-2:]
+    def give_back(self, copy: UnshardedBucket) -> None:
+        is_large_on_cpu = self._device.type == "cpu" and copy.memory.nbytes() >= LARGE_BYTES
+        if copy.bucket_shard.reuse_key is not None:
+            self._spare_copies.append(copy)
+        elif is_large_on_cpu:  # CUDA's allocator does this itself
+            self._spare = sorted([*self._spare, copy.memory], key=torch.UntypedStorage.nbytes)[-2:]
+        if is_large_on_cpu:
             self._heap.trim_if_wasteful()
 
 
@@ -118,6 +141,12 @@ class UnshardedBucket:
             ]
             self.views.append(flat.new_empty(0).set_(storage, 0, shape, stride))
             self.storages.append(storage)
+
+    def reused_for(self, bucket_shard: BucketShard) -> UnshardedBucket:
+        """Such a copy is one segment, which includes all of this rank's shard."""
+        self.bucket_shard = bucket_shard
+        self._originals = [bucket_shard.flat] * len(self._copied)
+        return self
 
     def gather(self) -> Handle:
         self.reload_own()
@@ -189,8 +218,8 @@ class Unit:
     def start_all_gather(self) -> UnshardHandle:
         """Start the unit's all-gathers. Every rank must call it."""
         self.write_back()
-        copies = [UnshardedBucket(bucket_shard, self._pool) for bucket_shard in self.bucket_shards]
-        with record_function("lightning_zero::gather"):
+        copies = [self._pool.copy_for(bucket_shard) for bucket_shard in self.bucket_shards]
+        with _private_torch.profiler_range("lightning_zero::gather"):
             return UnshardHandle(copies, [copy.gather() for copy in copies])
 
     def pin(self, guard_frozen: bool = False) -> None:
@@ -231,7 +260,7 @@ class Unit:
         if self.pins or any(copy.is_borrowed() for copy in self.copies or ()):
             return False
         for copy in self.copies or ():
-            self._pool.give_back(copy.memory)
+            self._pool.give_back(copy)
         self.copies = None
         self._exposed = False
         return True
