@@ -113,6 +113,14 @@ def has_accumulation_hooks(parameter: Tensor) -> bool:
     return bool(parameter._post_accumulate_grad_hooks)
 
 
+def reattach_gradient_hooks(tensor: Tensor) -> None:
+    """After `swap_tensors`, the Python object still lists its hooks, but autograd no longer knows of them."""
+    if tensor._backward_hooks:
+        tensor._backward_hooks = tensor._backward_hooks
+    if tensor._post_accumulate_grad_hooks:
+        tensor._post_accumulate_grad_hooks = tensor._post_accumulate_grad_hooks
+
+
 def call_after_backward(callback: Callable[[], None]) -> None:
     """Run `callback` when the innermost running backward ends, on the streams of its caller."""
     _queue_callback(callback)

@@ -18,6 +18,7 @@ from lightning_zero import _private_torch
 from lightning_zero.comm.mesh import Topology
 from lightning_zero.comm.support import check_device, check_distributed
 from lightning_zero.comm.sync.consensus import on_any_rank
+from lightning_zero.core import slice_guard
 from lightning_zero.core.engine import BufferHook, engines
 from lightning_zero.core.grads.plan import GradientAccess
 from lightning_zero.core.model_parallel import model_parallels_of, unsplit
@@ -152,7 +153,7 @@ def gathered(module: nn.Module) -> Iterator[None]:
     if not isinstance(module, nn.Module):
         raise TypeError(f"gathered() takes a torch.nn.Module, not a {type(module).__name__}.")
     parameters = list(module.parameters())
-    with ExitStack() as blocks:
+    with slice_guard.suspended(), ExitStack() as blocks:
         for owner in sharded_parameters_of(parameters):
             blocks.enter_context(summon_full_params(owner, parameters))
         blocks.enter_context(unsplit(module))

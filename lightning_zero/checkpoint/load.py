@@ -17,6 +17,7 @@ from lightning_zero.checkpoint.reader import ShardedCheckpoint
 from lightning_zero.checkpoint.save import RunState
 from lightning_zero.checkpoint.storage import StoragePath
 from lightning_zero.comm.sync.consensus import fail_together
+from lightning_zero.core import slice_guard
 from lightning_zero.core.lazy_tensor import unmapped
 from lightning_zero.core.optim.optimizer import ShardedOptimizer, check_version, restored_on_error
 from lightning_zero.core.params.init import check_weights, has_meta_tensors
@@ -81,6 +82,7 @@ class Loader:
             return self._borrowed.load_mapped(source.path, weights_only)
         return None
 
+    @slice_guard.suspended()
     def load_model(
         self, module: nn.Module, checkpoint: Checkpoint, strict: bool, run: RunState, load: Callable[[], None]
     ) -> None:

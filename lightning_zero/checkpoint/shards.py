@@ -14,6 +14,7 @@ from lightning_zero import _private_torch
 from lightning_zero.checkpoint.format import KeyPath, rebuilt
 from lightning_zero.comm.mesh import Mesh
 from lightning_zero.comm.sync.consensus import gather_objects
+from lightning_zero.core import slice_guard
 from lightning_zero.core.layout import Bucket, ParamShard, TensorLayout
 from lightning_zero.core.lazy_tensor import Block, blocks_of_shard, in_full_tensor
 from lightning_zero.core.optim.optimizer import ShardedOptimizer, state_dict_with
@@ -91,6 +92,7 @@ class LocalShards:
 
     # The model
 
+    @slice_guard.suspended()
     def state_dict(self, module: nn.Module, is_synchronized: bool) -> dict[str, Any]:
         """Return the module's state dict, with placeholders for sharded and split parameters.
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from lightning_zero.checkpoint.format import KeyPath, rebuilt
 from lightning_zero.comm.sync.consensus import fail_together
+from lightning_zero.core import slice_guard
 from lightning_zero.core.model_parallel import split_parameters, unsplit_copy
 from lightning_zero.core.params.sharded import sharded_parameters_of
 from lightning_zero.core.slice_checks import check_saved_tensors
@@ -28,6 +29,7 @@ def with_full_modules(checkpoint: dict[str, Any]) -> dict[str, Any]:
     return rebuilt(checkpoint, replace)
 
 
+@slice_guard.suspended()
 def refuse_local_slices(checkpoint: dict[str, Any], model: nn.Module, device: torch.device) -> None:
     """Raise on every rank if the user's own state has copies of local slices."""
     if not split_parameters(model):

@@ -117,6 +117,7 @@ class Engine:
     @contextmanager
     def updating(self) -> Iterator[None]:
         """Wrap an optimizer step: catch up with the user's changes, and give the step raw parameter access."""
+        slice_guard.stop()
         self._watcher.settle()
         with self.parameters.updating():
             self.refresh()
@@ -129,6 +130,7 @@ class Engine:
         slice_guard.stop()
         slice_guard.start(self._split_parameters)
 
+    @slice_guard.suspended()
     def set_masters(self, originals: Mapping[int, Tensor]) -> None:
         """Start the masters from rank 0's float32 weights, by the id of the parameter that was cast from them."""
         for info in self._infos:
@@ -163,6 +165,7 @@ class Engine:
         self._grouping = None
         self._access = self._agree_on(access) if self.comm.size > 1 else access._replace(full=True)
         self.refresh()
+        self.guard_slices()
 
     def _agree_on(self, access: GradientAccess) -> GradientAccess:
         """A callback may exist on one rank only, and all ranks must choose the same collectives."""
@@ -234,13 +237,12 @@ class Engine:
 
     def refresh(self) -> None:
         """Catch up with unfrozen parameters, new groups and replaced data. It is cheap while nothing has changed."""
-        slice_guard.stop()
         self._watcher.settle()
         grouping = [list(map(id, group["params"])) for optimizer in self.optimizers for group in optimizer.param_groups]
         regrouped = grouping != self._grouping or any(info.parameter.requires_grad for info in self._dormant)
         moved = self._find_addresses() != self._addresses
         if regrouped or moved:
-            with torch.inference_mode(False), torch.no_grad():
+            with torch.inference_mode(False), torch.no_grad(), slice_guard.suspended():
                 self._catch_up(regrouped, moved)
             self._grouping = grouping
 

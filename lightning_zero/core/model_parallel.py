@@ -199,7 +199,6 @@ def model_parallels_of(parameters: Iterable[Tensor]) -> list[ModelParallel]:
 
 
 def split_parameters(module: nn.Module) -> list[tuple[nn.Parameter, Split]]:
-    slice_guard.stop()  # our own code is about to use them
     return [(parameter, split) for parameter in module.parameters() if (split := split_of(parameter))]
 
 
@@ -243,7 +242,6 @@ class _Hook:
     def _split_entries(
         self, module: nn.Module, state: dict[str, Any], prefix: str
     ) -> Iterator[tuple[str, Tensor, Split]]:
-        slice_guard.stop()
         for name, split in self._splits.items():
             parameter = getattr(module, name)
             if isinstance(state.get(prefix + name), Tensor) and parameter.shape != split.full_shape:
@@ -259,6 +257,7 @@ class _Hook:
 class _GatherHook(_Hook):
     """Replaces local slices by full tensors in the result of `state_dict()`."""
 
+    @slice_guard.suspended()
     def __call__(self, module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
         for key, parameter, split in self._split_entries(module, state, prefix):
             if state[key] is parameter or parameter.is_meta:  # `keep_vars`
@@ -270,6 +269,7 @@ class _GatherHook(_Hook):
 class _SliceHook(_Hook):
     """Replaces full tensors by local slices in the input of `load_state_dict()`."""
 
+    @slice_guard.suspended()
     def __call__(self, module: nn.Module, state: dict[str, Any], prefix: str, *reports: Any) -> None:
         for key, _, split in self._split_entries(module, state, prefix):
             if (full := state[key]).shape == split.full_shape:
@@ -337,6 +337,7 @@ def state_dict_with_slices(module: nn.Module) -> dict[str, Any]:
     return state
 
 
+@slice_guard.suspended()
 def unsplit_copy(module: nn.Module) -> nn.Module:
     """Return a plain deep copy of a sharded or split module, with its parameters on the CPU. Every rank calls it."""
     if slices := split_parameters(module):

@@ -109,17 +109,19 @@ def digest(value: object) -> int:
     return zlib.crc32(repr(value).encode())
 
 
-@torch.no_grad()
 def checksum(tensors: Iterable[Tensor]) -> int:
-    """Checksum the tensors' bits, since a sum of floats would miss a small change.
+    sums = [bit_sums(tensor) for tensor in tensors]
+    return digest(torch.cat(sums).tolist() if sums else [])
+
+
+@torch.no_grad()
+def bit_sums(tensor: Tensor) -> Tensor:
+    """Sum a tensor's bits, on its device, since a sum of floats would miss a small change.
 
     A second sum, over every third word, helps to notice values that have changed places.
     """
-    sums = []
-    for tensor in tensors:
-        words = _as_words(tensor.detach())
-        sums += [words.sum(dtype=words.dtype).long(), words[::3].sum(dtype=words.dtype).long()]
-    return digest(torch.stack(sums).tolist() if sums else [])
+    words = _as_words(tensor.detach())
+    return torch.stack([words.sum(dtype=words.dtype), words[::3].sum(dtype=words.dtype)]).long()
 
 
 def _as_words(tensor: Tensor) -> Tensor:

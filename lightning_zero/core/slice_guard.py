@@ -8,7 +8,8 @@ from a split parameter is followed, and marked once it is such a value. During p
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -26,14 +27,17 @@ _REDUCTIONS = {
     **dict.fromkeys(["norm", "linalg_norm", "linalg_vector_norm", "normalize", "quantile", "topk", "kthvalue"], 2),
 }
 _DEFAULT_DIMS = {"normalize": 1, "sort": -1, "topk": -1, "kthvalue": -1}
-_ON_MATRICES = ("linalg_", "matmul", "mm", "bmm", "svd", "qr", "einsum", "orthogonal_", "_foreach_norm")
+_PRODUCTS = ("matmul", "mm", "bmm", "__matmul__")
+_ON_MATRICES = ("linalg_", "svd", "qr", "orthogonal_")
+_COLLECTIVES = ("all_reduce", "broadcast")
+_FLATTENED = -1
 _ASSIGNMENTS = ("__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__")
 
 
 class _Origin(NamedTuple):
     """How a tensor derives from a local slice."""
 
-    split_dim: int | None  # None once it is not known which dimension that is
+    split_dim: int | None  # None if it has none, as one row has, or if that is not known; or `_FLATTENED`
     is_partial: bool  # it combines elements along the split dimension, so it lacks those of other ranks
     is_alias: bool  # writing to it writes to the parameter
 
@@ -61,6 +65,17 @@ def stop() -> None:
             vars(tensor).pop(_ORIGIN, None)
     _guarded.clear()
     _followed.clear()
+
+
+@contextmanager
+def suspended() -> Iterator[None]:
+    """A context for our own uses of split parameters."""
+    guarded = list(_guarded)
+    stop()
+    try:
+        yield
+    finally:
+        start(guarded)
 
 
 class _Following:
@@ -97,8 +112,10 @@ def run(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     sources = [(each, origin) for each in inputs if (origin := _origin_of(each))]
     if not sources or function == _GET_GRAD:
         return function(*args, **kwargs)
-    if name in ("all_reduce", "all_gather", "all_gather_into_tensor", "broadcast"):  # the user knows of the slices
-        stop()
+    if name in _COLLECTIVES:  # the result is the same on all ranks
+        for each, _ in sources:
+            if type(each) is _FollowedTensor:
+                vars(each)[_ORIGIN] = vars(each)[_ORIGIN]._replace(is_partial=False)
         return function(*args, **kwargs)
     source, origin = max(sources, key=lambda each: each[0].numel())
     is_partial = any(each.is_partial for _, each in sources) or _combines_slices(name, args, kwargs, source, origin)
@@ -108,7 +125,7 @@ def run(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     for each in _private_torch.flatten(result):
         if not is_partial and any(each is given for given in inputs):  # such as an average that was updated in place
             continue
-        if type(each) is Tensor and each.layout == torch.strided and each.is_floating_point():
+        if type(each) is Tensor and each.layout == torch.strided and (is_partial or each.is_floating_point()):
             _follow(each, source, origin, is_partial)
     return result
 
@@ -122,17 +139,23 @@ def _origin_of(value: object) -> _Origin | None:
 
 
 def _combines_slices(name: str, args: Any, kwargs: Any, source: Tensor, origin: _Origin) -> bool:
+    """Whether a function certainly combines elements along the split dimension. In doubt it does not."""
+    if name in _PRODUCTS and len(args) == 2:
+        left, right = (found.split_dim if (found := _origin_of(each)) else None for each in args)
+        return left == args[0].ndim - 1 or right == max(args[1].ndim - 2, 0) or (left == 0 and right == 1)
+    if (split_dim := origin.split_dim) is None:
+        return False
     if name in ("renorm", "renorm_"):  # it takes norms over all dimensions but one
-        return origin.split_dim != kwargs.get("dim", args[2] if len(args) > 2 else 0) % source.ndim
+        return split_dim != kwargs.get("dim", args[2] if len(args) > 2 else 0) % source.ndim
     if name not in _REDUCTIONS:
-        return name.startswith(_ON_MATRICES)
+        return name == "_foreach_norm" or (name.startswith(_ON_MATRICES) and split_dim >= source.ndim - 2)
     position = _REDUCTIONS[name]
     dims = args[position] if len(args) > position else kwargs.get("dim", kwargs.get("axis", _DEFAULT_DIMS.get(name)))
     if isinstance(dims, Tensor):  # the elementwise forms of `max` and `min`
         return False
-    if dims is None or isinstance(dims, bool) or origin.split_dim is None or not source.ndim:
+    if dims is None or isinstance(dims, bool) or split_dim == _FLATTENED:
         return True
-    return origin.split_dim in [dim % source.ndim for dim in (dims if isinstance(dims, tuple | list) else [dims])]
+    return split_dim in [dim % source.ndim for dim in (dims if isinstance(dims, tuple | list) else [dims])]
 
 
 def _write_partial(targets: list[Any]) -> None:
@@ -149,10 +172,24 @@ def _write_partial(targets: list[Any]) -> None:
 
 
 def _follow(result: Tensor, source: Tensor, origin: _Origin, is_partial: bool) -> None:
-    dim = origin.split_dim
-    if dim is not None and (result.ndim <= dim or result.shape[dim] != source.shape[dim]):
-        dim = 0 if result.ndim == 1 and len(result) == source.shape[dim] else None
-    is_alias = origin.is_alias and result.untyped_storage().data_ptr() == source.untyped_storage().data_ptr()
+    is_view = result.untyped_storage().data_ptr() == source.untyped_storage().data_ptr()
+    split_dim = _split_dim_of(result, source, origin.split_dim, is_view)
     result.__class__ = _FollowedTensor
-    vars(result)[_ORIGIN] = _Origin(dim, is_partial, is_alias)
+    vars(result)[_ORIGIN] = _Origin(split_dim, is_partial, origin.is_alias and is_view)
     _followed[id(result)] = result
+
+
+def _split_dim_of(result: Tensor, source: Tensor, dim: int | None, is_view: bool) -> int | None:
+    if dim is None or not result.ndim:
+        return None
+    if result.ndim == 1 and result.numel() == source.numel():
+        return _FLATTENED
+    if dim == _FLATTENED:
+        return None
+    if is_view:
+        extents = list(zip(result.shape, result.stride(), strict=True))
+        extent = source.shape[dim], source.stride(dim)
+        return extents.index(extent) if extent in extents else None
+    if result.ndim == source.ndim or dim == 0:
+        return dim if result.shape[dim] == source.shape[dim] else None
+    return 0 if result.shape == (source.shape[dim],) else None

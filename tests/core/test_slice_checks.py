@@ -6,6 +6,7 @@ import pickle
 import pytest
 import pytorch_lightning as pl
 import torch
+import torch.distributed as dist
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from torch import nn
 from torch.nn import functional as F
@@ -23,6 +24,8 @@ ACROSS_SLICES = [
     lambda p: p.copy_(F.normalize(p, dim=0)),
     lambda p: setattr(p, "data", p.data / p.data.pow(2).sum().sqrt()),
     lambda p: p.renorm_(2, 1, 0.1),
+    lambda p: p.mul_(p.abs() > p.abs().flatten().median()),
+    lambda p: (dist.all_reduce(p.norm().clone()), p.div_(p.norm())),
     lambda p: p.sub_(0.1 * p @ p.T @ p),
 ]
 WITHIN_A_SLICE = [
@@ -32,6 +35,9 @@ WITHIN_A_SLICE = [
     lambda p: p.div_(p.norm(dim=1, keepdim=True) + 1),
     lambda p: p.copy_(torch.lerp(p.detach().clone(), p.tanh(), 0.5)),
     lambda p: p.renorm_(2, 0, 0.3),
+    lambda p: [row.div_(row.norm() + 1) for row in p],
+    lambda p: p.copy_(F.normalize(p.T, dim=0).T),
+    lambda p: p.copy_(p @ torch.eye(p.shape[1]).roll(1, 0)),
 ]
 
 
@@ -63,6 +69,7 @@ def test_updates_after_a_step(stage):
         weight = model.layers[0].linear.weight
         for update in ACROSS_SLICES:
             step(*ours)
+            model.state_dict()
             with torch.no_grad(), pytest.raises(RuntimeError, match=r"slice alone.*gathered"):
                 update(weight)
         step(*ours)

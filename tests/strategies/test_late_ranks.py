@@ -14,11 +14,11 @@ import torch.distributed as dist
 from pytorch_lightning.callbacks import EMAWeightAveraging, ModelCheckpoint
 from torch import nn
 
-from lightning_zero import ZeroStrategy, full_state_dict
+from lightning_zero import ZeroStrategy, full_state_dict, shard
 from lightning_zero.comm.sync import barrier, timeouts, waiting, watchdog
 from lightning_zero.testing import spawn
 from tests.faults.families import FAMILIES
-from tests.models import INPUTS, Module, Net, ValidatedModule, assert_same, loader, loss_of, quiet_trainer
+from tests.models import INPUTS, Module, Net, ValidatedModule, assert_same, loader, loss_of, momentum_sgd, quiet_trainer
 from tests.ranks import on_ranks
 
 PAUSE_SECONDS = 0.1
@@ -175,3 +175,17 @@ def test_blocks_skipped_in_a_pass_that_reduces_nothing():
     on_ranks(
         lambda: assert_same(weights(ZeroStrategy(3, full_gradients=True)), weights("ddp_find_unused_parameters_true"))
     )
+
+
+def test_a_wait_in_a_subgroup_is_no_proof_that_a_rank_has_gone_on():
+    def body(rank):
+        with short_waits():
+            pair = dist.new_group([0, 1])
+            _, optimizer = shard(model := Net(), momentum_sgd(model.parameters()))
+            dist.monitored_barrier()  # its sends leave gloo's counts uneven
+            time.sleep(0.5 * (rank == 1))
+            if rank < 2:
+                dist.barrier(pair)
+            assert optimizer.state_dict()["state"] == {}
+
+    on_ranks(body, 3)

@@ -81,10 +81,11 @@ class Progress:
 
 
 def _is_in_a_collective() -> bool:
-    """Whether some thread is blocked in one of the collectives of `torch.distributed`."""
+    """Whether some thread is blocked in one of the collectives of `torch.distributed`, on the default group."""
     return any(
         frame.f_globals.get("__name__") == dist.distributed_c10d.__name__
         and frame.f_code.co_name.startswith(_BLOCKING_CALLS)
+        and frame.f_locals.get("group") in (None, dist.group.WORLD)
         for frame in sys._current_frames().values()
     )
 

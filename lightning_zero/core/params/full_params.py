@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from lightning_zero.core import slice_guard
 from lightning_zero.core.model_parallel import require_all_ranks, state_dict_with_slices
 from lightning_zero.core.params.manager import ParamManager
 from lightning_zero.core.params.sharded import ShardedParameters, sharded_parameters_of
@@ -55,6 +56,7 @@ def deferred_state_dict(model: nn.Module, owners: Iterable[ShardedParameters]) -
         return state_dict_with_slices(model)
 
 
+@slice_guard.suspended()
 def gather_state_dict(
     model: nn.Module, keep: bool, patient: bool, copy: bool = False, call: str = "`trainer.save_checkpoint()`"
 ) -> dict[str, Any]:

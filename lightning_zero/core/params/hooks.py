@@ -21,7 +21,7 @@ from torch.utils.hooks import RemovableHandle
 from lightning_zero import _private_torch
 from lightning_zero.core import slice_guard
 from lightning_zero.core.layout import SIXTEEN_BITS
-from lightning_zero.core.lazy_tensor import LazyTensor, drop_pages, is_mapped
+from lightning_zero.core.lazy_tensor import LazyTensor, drop_pages
 from lightning_zero.core.params.manager import ParamManager
 from lightning_zero.core.params.prefetch import ExecutionOrder
 from lightning_zero.core.params.wrap_policy import ROOT_UNIT, UnitMap
@@ -75,6 +75,7 @@ class ModuleCall:
         autocasts = torch.is_autocast_enabled(manager.comm.device.type)
         for unit in (manager.units[number] for number in self._pins if manager.units[number].bucket_shards):
             manager.unshard(unit)
+            manager.stop_watching(unit)
             if not (recomputes or unit.pins) and (manager.records_visits or torch.is_grad_enabled()):
                 manager.visit(unit)
                 call.callback(manager.visit, unit)
@@ -176,7 +177,7 @@ class ParamAccess:
         result = slice_guard.run(function, args, kwargs)
         if function is Tensor.data_ptr:
             manager.addressed.append(args[0].data)
-        if function is Tensor.copy_ and _is_from_file(args[1]):
+        if function is Tensor.copy_ and isinstance(args[1], LazyTensor):
             return result
         views = (each for each in _private_torch.flatten(result) if type(each) is Tensor and not each.requires_grad)
         viewed = {id(found[0]) for each in views if (found := manager.locate(each))}
@@ -202,8 +203,8 @@ class ParamAccess:
         if is_load and is_at_rest and args[1].shape == parameter.shape and not torch.is_grad_enabled():
             self.manager.prefetcher.has_loaded = True
             self.manager.bucket_shard_of(parameter).write(location.position, args[1])
-            if not (_is_from_file(args[1]) or split_of(parameter)):
-                self.manager.writes.record(self.manager.key_of(parameter), args[1].to(parameter.dtype))
+            if not (isinstance(args[1], LazyTensor) or split_of(parameter)):
+                self.manager.writes.record(self.manager.key_of(parameter), args[1], parameter.dtype)
             drop_pages(args[1])
             increment_version(parameter)
             return (parameter,)
@@ -219,11 +220,6 @@ class ParamAccess:
         cast = self.manager.full(argument).to(torch.get_autocast_dtype(device))
         setattr(cast, CAST_OF, argument)
         return cast
-
-
-def _is_from_file(source: object) -> bool:
-    """Whether a checksum of these values would read all of them from the disk, where a rank needs only its shard."""
-    return isinstance(source, LazyTensor) or (type(source) is Tensor and is_mapped(source))
 
 
 def saving_weights(manager: ParamManager) -> Any:

@@ -122,6 +122,11 @@ class ParamManager:
             with _private_torch.hidden_from_transforms():
                 self.writes.watch(self.key_of(parameter), full, is_written)
 
+    def stop_watching(self, unit: Unit) -> None:
+        """Call it before the unit's own forward pass, whose writes must not count for an earlier view."""
+        with _private_torch.hidden_from_transforms():
+            self.writes.collect(entry.key for each in unit.bucket_shards for entry in each.bucket.entries)
+
     # Unsharding and resharding
 
     def unshard(self, unit: Unit) -> list[UnshardedBucket]:

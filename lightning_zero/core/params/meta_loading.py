@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from lightning_zero import _private_torch
 from lightning_zero.comm.mesh import Mesh
 from lightning_zero.comm.sync.consensus import gather_objects, is_fake_backend, on_any_rank
+from lightning_zero.core.lazy_tensor import is_mapped
 from lightning_zero.core.placement import split_of
 from lightning_zero.errors import SetupError
 
@@ -40,7 +41,10 @@ def _remember(module: nn.Module, state: Mapping[str, Any], prefix: str) -> None:
         if not isinstance(value, Tensor) or nn.parameter.is_lazy(tensor):
             continue
         if tensor.is_meta and not value.is_meta and value.shape == tensor.shape:
-            vars(module).setdefault(_LOADED, {})[name] = value
+            # A copy, since its source may change. A file may be too large for that.
+            vars(module).setdefault(_LOADED, {})[name] = (
+                value if is_mapped(value) else value.detach().to("cpu", copy=True)
+            )
         else:
             vars(module).get(_LOADED, {}).pop(name, None)
 
@@ -111,6 +115,7 @@ def replace_tensor(tensor: Tensor, data: Tensor) -> None:
         data = nn.Parameter(data, tensor.requires_grad)
     vars(data).update(vars(tensor))
     torch.utils.swap_tensors(tensor, data)
+    _private_torch.reattach_gradient_hooks(tensor)
 
 
 def _own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:

@@ -22,7 +22,7 @@ from typing import NamedTuple, Protocol
 from lightning_zero.comm.context import CommContext
 from lightning_zero.comm.sync.waiting import SyncPoint
 from lightning_zero.core.params.unit import Unit, UnshardedBucket, UnshardHandle
-from lightning_zero.core.params.writes import WriteLog
+from lightning_zero.core.params.writes import WriteDigests, WriteLog
 from lightning_zero.core.replicas import digest
 
 _REMEMBERED = 64
@@ -312,19 +312,21 @@ class Prefetcher:
         patient = self.patient_once
         self.patient_once = False
         # A rank that asks for a unit may be in the middle of writes that the others have finished.
-        writes = self._writes.digest() if request < _UNSHARD else 0
-        own = [request, value, self.has_loaded, writes]
+        writes = self._writes.digests() if request < _UNSHARD else WriteDigests()
+        own = [request, value, self.has_loaded, *writes]
         extremes = self.timed_all_reduce.largest(
             [*own, *(-each for each in own)], what, None if patient else limit, explain
         )
-        requests, values, loads, digests = (_Extremes(-extremes[len(own) + i], extremes[i]) for i in range(len(own)))
+        requests, values, loads, samples, digests, incomplete = (
+            _Extremes(-extremes[len(own) + i], extremes[i]) for i in range(len(own))
+        )
         if requests.are_equal:
             self.has_loaded = False
             if request < _UNSHARD:
                 self._writes.clear()
             if not loads.are_equal:
                 raise RuntimeError(_SOME_HAVE_LOADED)
-            if not digests.are_equal:
+            if not (samples.are_equal and (digests.are_equal or incomplete.largest)):
                 raise RuntimeError(_DIFFERENT_WRITES)
         return RoundResult(requests.largest, requests.smallest, values.largest, values.smallest)
 

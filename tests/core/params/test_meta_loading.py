@@ -8,7 +8,18 @@ import torch
 from torch import nn
 
 from lightning_zero import ZeroStrategy, full_state_dict, shard
-from tests.models import WIDTH, Module, Net, assert_same, loader, momentum_sgd, quiet_trainer, rank_device
+from tests.models import (
+    WIDTH,
+    Module,
+    Net,
+    assert_same,
+    batches,
+    loader,
+    loss_of,
+    momentum_sgd,
+    quiet_trainer,
+    rank_device,
+)
 from tests.ranks import on_ranks
 
 SPLIT = {"tensor_parallel_size": 2, "tensor_parallel_plan": {"net.layers.*.linear": "colwise_gather_output"}}
@@ -94,3 +105,17 @@ def test_a_later_load_wins_and_a_real_model_remembers_nothing():
     net = loaded("meta").to_empty(device="cpu")
     net.load_state_dict(pretrained())
     assert not any(vars(module).get("_loaded_into_meta") for module in nn.Sequential(net, loaded("cpu")).modules())
+
+
+def test_values_are_copied_and_gradient_hooks_survive():
+    def body():
+        warnings.filterwarnings("ignore", ".*to a meta parameter")
+        (net := build("meta")).load_state_dict(weights := pretrained())
+        weights["last.weight"].zero_()
+        net.last.weight.register_hook(torch.zeros_like)
+        shard(net, momentum_sgd(net.parameters()), 3)
+        loss_of(net, batches(1)[0]).backward()
+        assert_same(full_state_dict(net), pretrained())
+        assert net.last.weight.grad.norm() == 0 < net.last.bias.grad.norm()
+
+    on_ranks(body)

@@ -79,3 +79,26 @@ def test_a_parameter_that_something_views_stays_whole_with_a_warning():
         assert view is None or torch.equal(view, weights["last.weight"][0])
 
     on_ranks(body)
+
+
+def test_the_same_values_may_come_by_different_ways(tmp_path):
+    def body(rank):
+        model = sharded_net()
+        weights = full_state_dict(model)
+        torch.save(weights, path := tmp_path / str(rank))
+        model.load_state_dict(weights if rank else torch.load(path))
+
+        def shrink(layer, _):
+            layer.weight.data.mul_(0.5)
+
+        model.last.register_forward_pre_hook(shrink)
+        if rank == 0:
+            model.last.weight.detach().norm()
+        loss_of(model, batches(1)[0]).backward()
+        assert_same(full_state_dict(model)["last.weight"], 0.5 * weights["last.weight"])
+        torch.save({name: value + rank for name, value in weights.items()}, path)
+        model.load_state_dict(torch.load(path))
+        with pytest.raises(RuntimeError, match="written different values"):
+            full_state_dict(model)
+
+    on_ranks(body)
