@@ -47,6 +47,7 @@ def test_a_pickled_model_loads_and_trains(path):
     assert saved["topology"] == Topology(expert_parallel_size=2)
 
 
+@pytest.mark.slow
 def test_it_loads_before_the_package_is_imported():
     program = "import sys, pickle; pickle.loads(b'clightning_zero.core.units.hooks\\n_Inert\\n.')"
     subprocess.run([sys.executable, "-c", program], check=True, cwd=FIXTURES.parents[1])

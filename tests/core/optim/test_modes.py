@@ -2,7 +2,6 @@
 
 import copy
 from functools import partial
-from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +10,6 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_zero import ZeroStrategy, full_state_dict, shard
-from lightning_zero.comm.sync import barrier
 from lightning_zero.testing import spawn
 from tests.models import (
     TINY_BUCKET_MB,
@@ -118,10 +116,7 @@ def test_only_a_change_of_mode_needs_every_rank():
         train(model, optimizer)
         if rank == 0:
             optimizer.train()
-            with (
-                mock.patch.object(barrier, "ALONE_SECONDS", 0.2),
-                pytest.raises(RuntimeError, match=r"eval.*every rank"),
-            ):
+            with pytest.raises(RuntimeError, match=r"eval.*every rank"):
                 optimizer.eval()
         dist.barrier()
 
