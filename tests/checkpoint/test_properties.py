@@ -7,6 +7,7 @@ from functools import partial
 from itertools import pairwise
 from unittest import mock
 
+import pytest
 import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
@@ -185,6 +186,7 @@ def run_legs(folder, seeds, leg):
             run_leg(folder, seed, leg)
 
 
+@pytest.mark.slow
 def test_any_layouts_checkpoint_loads_in_any_other(tmp_path, device):
     seeds = range(int(os.environ.get("CHECKPOINT_SEEDS", 6)))
     for leg, world_size in enumerate([3, 4, 1, 2]):

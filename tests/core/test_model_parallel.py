@@ -169,6 +169,6 @@ def all_cases():
     refuses_an_optimizer_that_needs_whole_tensors()
 
 
-@pytest.mark.parametrize("world_size", [2, 4])
+@pytest.mark.parametrize("world_size", [2, pytest.param(4, marks=pytest.mark.slow)])
 def test_a_split_model_trains_saves_and_loads_as_under_ddp(world_size):
     on_ranks(all_cases, world_size, timeout=60)

@@ -71,12 +71,12 @@ def check_cases(first_seed):
         check_one_case(seed)
 
 
-@pytest.mark.parametrize("world_size", [2, 3, 4])
+@pytest.mark.parametrize("world_size", [2, 3, pytest.param(4, marks=pytest.mark.slow)])
 def test_random_training(world_size, device):
     on_ranks(check_cases, world_size, args=(100 * world_size,), device=device)
 
 
-@pytest.mark.parametrize("world_size", [2, 3, 4])
+@pytest.mark.parametrize("world_size", [2, 3, pytest.param(4, marks=pytest.mark.slow)])
 def test_random_training_with_nccls_collectives_on_gloo(world_size):
     on_ranks(
         with_native_collectives,

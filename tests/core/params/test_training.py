@@ -214,12 +214,12 @@ def check_random_paths(first_seed):
         check_against_plain_torch(Wanders, loss, steps=7, tolerance=1e-9, full_gradients=seed == 0)
 
 
-@pytest.mark.parametrize("world_size", [2, 3])
+@pytest.mark.parametrize("world_size", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_ranks_on_random_paths(world_size, device):
     on_ranks(check_random_paths, world_size, args=(100 * world_size,), device=device)
 
 
-@pytest.mark.parametrize("world_size", [2, 3])
+@pytest.mark.parametrize("world_size", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_ranks_on_random_paths_with_nccls_collectives_on_gloo(world_size):
     on_ranks(with_native_collectives, world_size, args=(check_random_paths, 100 * world_size + 50))
 

@@ -67,7 +67,7 @@ def compare_families(folder):
         compare_generation_and_the_meta_device(folder)
 
 
-@pytest.mark.parametrize("world_size", SIZES)
+@pytest.mark.parametrize("world_size", [2, pytest.param(4, marks=pytest.mark.slow)])
 def test_our_layer(world_size, tmp_path, device):
     on_ranks(compare_our_layer, world_size, args=(tmp_path,), device=device)
 

@@ -257,7 +257,7 @@ def other_uses_and_mistakes():
     one_rank_alone()
 
 
-@pytest.mark.parametrize("world_size", [2, 4])
+@pytest.mark.parametrize("world_size", [2, pytest.param(4, marks=pytest.mark.slow)])
 def test_training(world_size, device):
     on_ranks(training, world_size, args=(world_size,), device=device)
 
