@@ -639,6 +639,7 @@ def selective_checkpointing_and_forward_mode(fit):
     net = Net()
     contexts = partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
     for layer in net.layers:
+        layer.linear.forward = lambda x, own=layer.linear: nn.functional.linear(x, own.weight.to(x.dtype), own.bias)
         layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, context_fn=contexts)
     return fit(Flow(net), inference_mode=False)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
 import torch
@@ -21,8 +22,11 @@ from lightning_zero.comm.quantization import (
 from lightning_zero.comm.streams import Handle
 from lightning_zero.core.flat_buffer import FlatBuffer
 from lightning_zero.core.grads.buckets import GradBucket
+from lightning_zero.core.layout import Sharding
 from lightning_zero.core.optim import masters
 from lightning_zero.core.optim.masters import MASTER, WEIGHT_ERROR, weight_error
+
+_ALIGNED_BYTES = 16
 
 
 class OptimBucket:
@@ -69,7 +73,24 @@ class OptimBucket:
         return keys if self.feedback is None else [*keys, masters.GRADIENT_ERROR]
 
     def _new_shard_tensors(self) -> list[Tensor]:
-        return [weight.float() if self.has_masters else weight.data for weight in self._weights]
+        if not self.has_masters:
+            return [weight.data for weight in self._weights]
+        self._flat_masters, self._masters = self._packed(self._weights, torch.float32)
+        return [master.data for master in self._masters]
+
+    def _packed(self, tensors: Sequence[Tensor | None], dtype: torch.dtype) -> tuple[Tensor, list[Tensor]]:
+        """Copy a tensor for each parameter shard into a new bucket shard, in one kernel. Return it, and its views."""
+        flat = torch.empty(self.bucket.shard_numel, dtype=dtype, device=self.collectives.device)
+        views = [param_shard.of_bucket_shard(flat) for param_shard in self.bucket.param_shards]
+        if (used := sum(map(torch.numel, views))) < len(flat):
+            flat[used:].zero_()
+        if sources := [tensor for tensor in tensors if tensor is not None]:
+            targets = [view for view, tensor in zip(views, tensors, strict=True) if tensor is not None]
+            _private_torch.foreach_copy_(targets, sources)
+        return flat, views
+
+    def _flat_weights(self) -> Tensor:
+        return self._packed(self._weights, self.bucket.dtype)[0] if self.bucket_shard is None else self.bucket_shard
 
     def _find_weights(self) -> None:
         if self.bucket_shard is None:
@@ -94,6 +115,8 @@ class OptimBucket:
         self.bucket_shard = None
         self._data = []
         self._weights = []
+        self._masters = []
+        self._flat_masters = torch.empty(0)
         for tensor in self.shard_tensors:
             tensor.grad = None
             tensor.data = tensor.data.cpu() if self.has_own_memory else tensor.new_empty(0)
@@ -102,9 +125,13 @@ class OptimBucket:
             self.feedback.move_to_cpu()
 
     def reconcile(self) -> None:
-        if self.has_masters and self.gradients is not None:
-            for index, (master, weight) in enumerate(zip(self.shard_tensors, self._weights, strict=True)):
-                masters.reconcile(master, weight, self._weight_errors.get(index))
+        if not self.has_masters or self.gradients is None:
+            return
+        if not self._weight_errors:
+            masters.reconcile(self._flat_masters, self._flat_weights(), None)
+            return
+        for index, (master, weight) in enumerate(zip(self._masters, self._weights, strict=True)):
+            masters.reconcile(master, weight, self._weight_errors.get(index))
 
     def extras(self, with_errors: bool) -> list[dict[str, Tensor]]:
         """Return the extras of each parameter shard. With `with_errors` it may communicate, for the gradient errors."""
@@ -137,9 +164,20 @@ class OptimBucket:
         assert self.gradients is not None
         self.gradients.settle()
         self.reconcile()
-        for tensor, param_shard in zip(self.shard_tensors, self.bucket.param_shards, strict=True):
-            gradient = self.gradients.gradient_of(param_shard)
-            tensor.grad = gradient.float() if self.has_masters and gradient is not None else gradient
+        gradients = list(map(self.gradients.gradient_of, self.bucket.param_shards))
+        given = self._packed(gradients, torch.float32)[1] if self.has_masters else gradients
+        for tensor, gradient, own in zip(self.shard_tensors, gradients, given, strict=True):
+            tensor.grad = None if gradient is None else own
+        if self.bucket.sharding is Sharding.OWNED:
+            self._align()
+
+    def _align(self) -> None:
+        """Matrix products round differently at unaligned addresses, and a preconditioner can amplify that."""
+        for tensor in self.shard_tensors:
+            if tensor.grad is not None and tensor.grad.data_ptr() % _ALIGNED_BYTES:
+                tensor.grad = tensor.grad.clone()
+            if tensor.data_ptr() % _ALIGNED_BYTES:
+                tensor.data = tensor.data.clone()  # `after_step` copies it back
 
     @torch.no_grad()
     def after_step(self) -> None:
@@ -150,7 +188,7 @@ class OptimBucket:
         self._weight_errors = {
             i: error for i, error in self._weight_errors.items() if self.shard_tensors[i].grad is None
         }
-        self._take_back_into(self.shard_tensors)
+        self._take_back_into(self._masters)
         current = [index for index in range(len(self.shard_tensors)) if index not in self._weight_errors]
         masters.copy_to_weights(
             [self.shard_tensors[index] for index in current], [self._weights[index] for index in current]
@@ -224,12 +262,12 @@ class QuantizedOptimBucket(OptimBucket):
     def reconcile(self) -> None:
         if self.gradients is None:
             return
-        for exact, seen, weight in zip(self._exact_shards, self._seen_shards, self._weights, strict=True):
-            untouched = seen == weight
-            if self.has_masters:  # the weights may have been loaded after their masters
-                untouched |= exact.to(weight.dtype) == weight
-            torch.where(untouched, exact, weight, out=exact)
-        self._see_weights()
+        weights = self._flat_weights()
+        untouched = self._seen == weights
+        if self.has_masters:  # the weights may have been loaded after their masters
+            untouched |= self._exact.to(weights.dtype) == weights
+        torch.where(untouched, self._exact, weights, out=self._exact)
+        self._seen.copy_(weights)
 
     def extras(self, with_errors: bool) -> list[dict[str, Tensor]]:
         extras = super().extras(with_errors)

@@ -196,8 +196,9 @@ class ParamAccess:
         if function == _SET_DATA and args[1] is parameter:
             return (None,)
         if function in _CONVERSIONS and "memory_format" not in kwargs and not sharded_among(args[1:]):
-            probe = parameter.new_empty(0)
-            return (parameter,) if function(probe, *args[1:], **kwargs) is probe else None
+            with _private_torch.hidden_from_transforms():
+                probe = parameter.new_empty(0)
+                return (parameter,) if function(probe, *args[1:], **kwargs) is probe else None
         is_load = function is Tensor.copy_ and type(args[1]) in (Tensor, torch.nn.Parameter, LazyTensor)
         is_at_rest = location.unit.copies is None and self.manager.prefetcher.phase is None
         if is_load and is_at_rest and args[1].shape == parameter.shape and not torch.is_grad_enabled():

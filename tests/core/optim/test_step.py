@@ -52,3 +52,22 @@ def test_the_profiler_shows_reduce_step_and_gather(stage):
             optimizer.step()
     ranges = {event.name for event in profile.events() if event.name.startswith("lightning_zero::")}
     assert ranges == {"lightning_zero::reduce", "lightning_zero::step", "lightning_zero::gather"}
+
+
+def test_a_tensorwise_optimizer_gets_aligned_tensors():
+    """The sizes in `Net` are odd, so most tensors of a bucket start at unaligned addresses."""
+
+    class Checking(torch.optim.SGD):
+        def step(self, closure=None):
+            addresses.extend(each.data_ptr() % 16 for p in self.param_groups[0]["params"] for each in (p, p.grad))
+            super().step()
+
+    addresses = []
+    with mock_backend(world_size=1):
+        model, reference = copy.deepcopy(net := Net()), net
+        _, optimizer = shard(model, Checking(model.parameters(), lr=0.1), 3, optimizer_kind="tensorwise")
+        for each, own in (model, optimizer), (reference, torch.optim.SGD(reference.parameters(), lr=0.1)):
+            loss_of(each, batches()[0]).backward()
+            own.step()
+        assert_same(full_state_dict(model), dict(reference.state_dict()))
+    assert set(addresses) == {0}
