@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
@@ -188,6 +189,22 @@ def split_compiled_graphs(wrapper: Any) -> Iterator[None]:
         ddp._active_ddp_module = previous
 
 
+# The compiler
+
+TRAINING.needs("torch._dynamo.convert_frame:FRAME_COUNTER")
+_start_callbacks = TRAINING.needs("torch._dynamo.callback:callback_handler.start_callbacks")
+
+
+def has_compiled() -> bool:
+    """Whether `torch.compile` has been at work in this process."""
+    return torch._dynamo.convert_frame.FRAME_COUNTER > 0
+
+
+def before_each_compilation(callback: Callable[..., None]) -> None:
+    if callback not in _start_callbacks:  # `torch.compiler.reset` empties the list
+        _start_callbacks.append(callback)
+
+
 # Process groups
 
 default_store = TRAINING.needs("torch.distributed.distributed_c10d:_get_default_store")
@@ -210,6 +227,26 @@ def backend_name(group: dist.ProcessGroup, device: torch.device) -> str:
 def process_groups() -> list[dist.ProcessGroup]:
     """Return the process groups that this rank belongs to."""
     return list(dist.distributed_c10d._world.pg_map)
+
+
+TRAINING.needs("torch.distributed.distributed_c10d:_world.group_count")
+
+
+def new_disjoint_group(groups: Sequence[Sequence[int]], own: int, timeout: timedelta) -> dist.ProcessGroup:
+    """Give the result of calling `new_group` for each of the groups, in one call. Every rank must be in one of them.
+
+    torch names groups by a counter, so each rank skips the other groups' numbers. On NCCL all ranks then join one split
+    of the world's communicator, where they would join one for each group.
+    """
+    if os.environ.get("TORCH_DIST_INIT_BARRIER") == "1":  # all ranks then wait under each group's name
+        return dist.new_subgroups_by_enumeration(list(map(list, groups)), timeout)[0]
+    world = dist.distributed_c10d._world
+    first = world.group_count
+    world.group_count = first + own
+    try:
+        return dist.new_group(list(groups[own]), timeout)
+    finally:
+        world.group_count = first + len(groups)
 
 
 def collectives_started(group: dist.ProcessGroup, device: torch.device, backend: str) -> int:
@@ -321,8 +358,8 @@ METADATA_FUNCTIONS = (
 
 saved_tensor_hooks_allowed = STAGE_3.needs("torch:_C._autograd._saved_tensors_hooks_is_enabled")
 _top_saved_tensor_hooks = STAGE_3.needs("torch:_C._autograd._top_saved_tensors_default_hooks")
-_storage_use_count = STAGE_3.needs("torch:_C._storage_Use_Count")
-STAGE_3.needs("torch:UntypedStorage._cdata")
+_storage_use_count = TRAINING.needs("torch:_C._storage_Use_Count")
+TRAINING.needs("torch:UntypedStorage._cdata")
 
 
 def base_of(tensor: Tensor) -> Tensor:
@@ -335,6 +372,10 @@ def storage_id(storage: torch.UntypedStorage) -> int:
 
 def storage_users(storage: torch.UntypedStorage) -> int:
     return _storage_use_count(storage._cdata)
+
+
+def users_of_storages(storages: Sequence[torch.UntypedStorage]) -> list[int]:
+    return [_storage_use_count(storage._cdata) for storage in storages]
 
 
 def innermost_saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
@@ -357,10 +398,10 @@ def cast_source(tensor: Tensor) -> Tensor | None:
 # reserves this key for tensors whose values are made on demand, and uses it for nothing itself.
 
 _KEY = "DeferredInit"
-_parse_dispatch_key = STAGE_3.needs("torch:_C._parse_dispatch_key")
-_DispatchKeySet = STAGE_3.needs("torch:_C.DispatchKeySet")
-_ExcludeDispatchKeyGuard = STAGE_3.needs("torch:_C._ExcludeDispatchKeyGuard")
-_DisableTorchDispatch = STAGE_3.needs("torch:_C._DisableTorchDispatch")
+_parse_dispatch_key = TRAINING.needs("torch:_C._parse_dispatch_key")
+_DispatchKeySet = TRAINING.needs("torch:_C.DispatchKeySet")
+_ExcludeDispatchKeyGuard = TRAINING.needs("torch:_C._ExcludeDispatchKeyGuard")
+_DisableTorchDispatch = TRAINING.needs("torch:_C._DisableTorchDispatch")
 _libraries: list[torch.library.Library] = []  # a registration lasts as long as its library
 
 
@@ -383,12 +424,12 @@ def intercept_operators(handler: Callable[..., Any], exempt: Sequence[str]) -> N
             _libraries[1].impl(name, torch.library.fallthrough_kernel, _KEY)
 
 
-def intercepted(value: Tensor, shape: Sequence[int]) -> Tensor:
-    """Expand one value to a tensor with the dispatch key. `p.data = ...` gives `p` the key, or takes it away."""
-    carrier = make_wrapper(_KeyCarrier, (), (), value, intercept=True)
+def intercepted(base: Tensor, shape: Sequence[int], stride: Sequence[int]) -> Tensor:
+    """View a tensor's memory with the dispatch key. `p.data = ...` gives `p` the key, or takes it away."""
+    carrier = make_wrapper(_KeyCarrier, (), (), base, intercept=True)
     with _DisableTorchDispatch(), without_interception():
-        carrier.set_(value.untyped_storage(), 0, shape, [0] * len(shape))
-        plain = value.new_empty(0)
+        carrier.set_(base.untyped_storage(), base.storage_offset(), shape, stride)
+        plain = base.new_empty(0)
         plain.data = carrier
     return plain
 

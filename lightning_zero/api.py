@@ -27,6 +27,7 @@ from lightning_zero.core.param_info import synchronized_parameters
 from lightning_zero.core.params.full_params import gather_state_dict, summon_full_params
 from lightning_zero.core.params.init import check_weights
 from lightning_zero.core.params.meta_loading import remember_weights
+from lightning_zero.core.params.overlap import wait_for_gathers
 from lightning_zero.core.params.sharded import sharded_parameters_of
 from lightning_zero.core.settings import Compression, OptimizerKind, Settings
 from lightning_zero.errors import SetupError
@@ -81,6 +82,9 @@ def shard(
     topology: Topology | None = None,
     shard_size: int | None = None,
     compression: Compression | None = None,
+    overlap_param_gather: bool = True,
+    reshard_after_forward: bool = True,
+    gather_dtype: str | torch.dtype | None = None,
 ) -> tuple[Model, Optimizers]:
     """Shard a model's training over all ranks, in place, and return the same two objects. Every rank calls it.
 
@@ -101,6 +105,9 @@ def shard(
         rank_timeout=rank_timeout,
         shard_size=shard_size,
         compression=compression,
+        overlap_param_gather=overlap_param_gather,
+        reshard_after_forward=reshard_after_forward,
+        gather_dtype=gather_dtype,
     )
     optimizers: list[Any] = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
     module = _checked(model, optimizers)
@@ -152,6 +159,7 @@ def gathered(module: nn.Module) -> Iterator[None]:
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"gathered() takes a torch.nn.Module, not a {type(module).__name__}.")
+    wait_for_gathers()
     parameters = list(module.parameters())
     with slice_guard.suspended(), ExitStack() as blocks:
         for owner in sharded_parameters_of(parameters):

@@ -1,6 +1,7 @@
 """The collectives that reduce and gather a bucket: their interface, and its implementation for NCCL.
 
-A bucket's `bounds` are `size + 1` offsets, and rank r's bucket shard is `bounds[r]:bounds[r + 1]`.
+A bucket's `bounds` are `size + 1` offsets, and rank r's bucket shard is `bounds[r]:bounds[r + 1]`. If all shards are
+equal, the bounds are a `range`, so that no step has to loop over the ranks.
 """
 
 from __future__ import annotations
@@ -42,6 +43,11 @@ class Collectives:
         """The stream on which operations of several stages run."""
         return CudaCommStream(self.device, self.max_in_flight) if streams.has_streams(self.device) else CommStream()
 
+    @functools.cached_property
+    def _has_sends(self) -> bool:
+        """Gloo cannot send a GPU's tensors. An all-to-all serves then, in which every pair of ranks takes part."""
+        return _private_torch.backend_name(self.group, self.device) != "gloo"
+
     def expect(self, sizes: Sequence[int], bounds: Sequence[int], output: Tensor, tag: int) -> None:
         """Hint that segments of these sizes will be reduced into `output` under `tag`. It must be unused until then."""
 
@@ -79,8 +85,11 @@ class Collectives:
         works = [dist.all_reduce(segment, group=self.group, async_op=True) for segment in segments]
         return Handle(works, segments, self.device).then(lambda: _divide(segments, divisor))
 
-    def all_to_all(self, parts: Sequence[Tensor], inbox: Tensor) -> Handle:
+    def all_to_all(self, parts: Sequence[Tensor] | Tensor, inbox: Tensor) -> Handle:
         """Send `parts[r]` to rank r, and receive what rank r sends to this rank in `inbox[r]`."""
+        if isinstance(parts, Tensor):
+            work = dist.all_to_all_single(inbox.view(-1), parts.view(-1), group=self.group, async_op=True)
+            return Handle([work], [parts, inbox], self.device)
         outbox = torch.cat([part.view(-1) for part in parts])
         sizes = [part.numel() for part in parts]
         work = dist.all_to_all_single(
@@ -90,6 +99,11 @@ class Collectives:
 
     def swap(self, values: Tensor, partners: Sequence[int], inbox: Tensor) -> Handle:
         """Send `values` to `partners`, a sorted list of ranks, and receive theirs in `inbox`. Every rank calls it."""
+        if self._has_sends:
+            peers = [dist.get_global_rank(self.group, partner) for partner in partners]
+            receives = [dist.P2POp(dist.irecv, part, peer, self.group) for part, peer in zip(inbox, peers, strict=True)]
+            sends = [dist.P2POp(dist.isend, values, peer, self.group) for peer in peers]
+            return Handle(dist.batch_isend_irecv(receives + sends), [values, inbox], self.device)
         sizes = [values.numel() * (rank in partners) for rank in range(self.size)]
         outbox = values.expand_as(inbox).contiguous()
         work = dist.all_to_all_single(inbox.view(-1), outbox.view(-1), sizes, sizes, self.group, async_op=True)
@@ -131,6 +145,10 @@ def segments_in_shard(segments: Sequence[Tensor], bounds: Sequence[int], rank: i
     return [segments[index][start:stop] for index, start, stop in overlaps(sizes, bounds, rank)]
 
 
+def equal_bounds(shard_numel: int, size: int) -> range:
+    return range(0, shard_numel * size + 1, shard_numel)
+
+
 def even_bounds(numel: int, size: int) -> list[int]:
     """Return bounds whose shards differ in size by at most one element."""
     return [numel * rank // size for rank in range(size + 1)]
@@ -161,7 +179,7 @@ def _divide(tensors: Sequence[Tensor], divisor: float) -> None:
 
 
 def _is_even(bounds: Sequence[int]) -> bool:
-    return len({stop - start for start, stop in pairwise(bounds)}) == 1
+    return isinstance(bounds, range) or len({stop - start for start, stop in pairwise(bounds)}) == 1
 
 
 def as_real(flat: Tensor) -> Tensor:

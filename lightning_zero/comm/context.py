@@ -11,7 +11,7 @@ import torch.distributed as dist
 from lightning_zero import _private_torch
 from lightning_zero.comm.collectives import Collectives, SoloCollectives
 from lightning_zero.comm.gloo import GlooCollectives
-from lightning_zero.comm.mesh import Mesh, Partition
+from lightning_zero.comm.mesh import Mesh, Partition, new_group_of_all
 from lightning_zero.comm.streams import InFlightQueue
 from lightning_zero.comm.sync.barrier import MonitoredBarrier
 from lightning_zero.comm.sync.consensus import AllReduceMax, DesyncCheck, TimedAllReduce, fresh_name
@@ -29,7 +29,7 @@ class CommContext:
         self.mesh = mesh
         self.device = device
         self.timeout: timedelta = _private_torch.group_timeout(mesh.group, device)
-        self.group: dist.ProcessGroup = dist.new_group(timeout=self.timeout)
+        self.group: dist.ProcessGroup = new_group_of_all(self.timeout)
         self.collectives = collectives_for(self.group, device)
         self.rank = self.collectives.rank
         self.size = self.collectives.size
@@ -39,6 +39,7 @@ class CommContext:
         self._barrier = MonitoredBarrier(self.group, device, self.timeout)
         self.desync_check = DesyncCheck(self.group, device, self._barrier.sync_point("announcements"))
         self._subgroups: dict[Partition, Collectives] = {}
+        self._weight_collectives: Collectives | None = None
 
     @classmethod
     def lease(
@@ -58,7 +59,8 @@ class CommContext:
     def timed_all_reduce(self) -> TimedAllReduce:
         """The first call creates a process group, so all ranks must make it together."""
         if self._timed_all_reduce is None:
-            self._timed_all_reduce = TimedAllReduce(self._barrier.sync_point("rounds"), self.device)
+            group = new_group_of_all(self.timeout, urgent_on=self.device)
+            self._timed_all_reduce = TimedAllReduce(self._barrier.sync_point("rounds"), group, self.device)
         return self._timed_all_reduce
 
     def collectives_among(self, partition: Partition | None) -> Collectives:
@@ -72,6 +74,20 @@ class CommContext:
             make = SoloCollectives if partition.size == 1 else collectives_for
             self._subgroups[partition] = make(partition.new_group(self.timeout), self.device)
         return self._subgroups[partition]
+
+    def weight_collectives(self, collectives: Collectives) -> Collectives:
+        """Return the collectives that all-gather the stepped weights of a bucket that is reduced by `collectives`.
+
+        The next step begins with small collectives on this context's group, which must not queue behind the weights.
+        On NCCL the weights take the job's own group, since another communicator would cost device memory, and since
+        all ranks come to a step at the same place among their other collectives. Gloo's groups are cheap.
+        """
+        if collectives.group is not self.group:
+            return collectives
+        if self._weight_collectives is None:
+            group = new_group_of_all(self.timeout) if self.collectives.blocks_host else self.mesh.group
+            self._weight_collectives = collectives_for(group, self.device)
+        return self._weight_collectives
 
     def release(self) -> None:
         self._holder = None

@@ -99,7 +99,7 @@ class GlooCollectives(Collectives):
             self.all_gather([segment], bounds).wait()
         return Handle([], segments, self.device)
 
-    def all_to_all(self, parts: Sequence[Tensor], inbox: Tensor) -> Handle:
+    def all_to_all(self, parts: Sequence[Tensor] | Tensor, inbox: Tensor) -> Handle:
         works = [self._receive(inbox[peer], peer, self._EXCHANGE_TAG) for peer in self._peers() if inbox.numel()]
         works += [self._send(parts[peer], peer, self._EXCHANGE_TAG) for peer in self._peers() if parts[peer].numel()]
         inbox[self.rank] = parts[self.rank]

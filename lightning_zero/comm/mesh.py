@@ -64,15 +64,18 @@ class Partition:
         """Subdivide each group by `key`."""
         return Partition.by(len(self._positions), lambda rank: (self._positions[rank][0], key(rank)))
 
-    def new_group(self, timeout: timedelta) -> dist.ProcessGroup:
-        """Create a process group for each group, and return this rank's. Every rank calls it."""
+    def new_group(self, timeout: timedelta, lazy: bool = False) -> dist.ProcessGroup:
+        """Create a process group for each group, and return this rank's. Every rank calls it.
+
+        A `lazy` group gets its NCCL communicator only if it is ever used. A group of one rank is always lazy.
+        """
         world = _job_group()
         bound = world.bound_device_id
-        # With a bound device, torch splits the world's communicator by a method that only NCCL has.
-        if bound is not None and _private_torch.backend_name(world, bound) == "gloo":
+        # With a bound device, torch at once splits the world's communicator, by a method that only NCCL has.
+        if bound is not None and (lazy or self.size == 1 or _private_torch.backend_name(world, bound) == "gloo"):
             world.bound_device_id = None
         try:
-            return dist.new_subgroups_by_enumeration([list(group) for group in self.groups], timeout)[0]
+            return _private_torch.new_disjoint_group(self.groups, self._positions[dist.get_rank()][0], timeout)
         finally:
             world.bound_device_id = bound
 
@@ -96,6 +99,7 @@ class GroupCache:
     """Every process group that we have made. Groups cost time and device memory, so later models reuse them."""
 
     axes: dict[tuple[Partition, torch.device], AxisGroups] = field(default_factory=dict)
+    for_users: dict[Partition, dist.ProcessGroup] = field(default_factory=dict)
     contexts: list[Any] = field(default_factory=list)  # see `CommContext.lease`
 
 
@@ -109,6 +113,27 @@ def _job_group() -> dist.ProcessGroup:
 
 def _group_cache() -> GroupCache:
     return _caches.setdefault(_job_group(), GroupCache())
+
+
+def new_group_of_all(timeout: timedelta, urgent_on: torch.device | None = None) -> dist.ProcessGroup:
+    """Create a group whose collectives cannot mix with any others. A rank that is alone needs none.
+
+    With `urgent_on`, NCCL's kernels on that device start ahead of those that are waiting on other streams.
+    """
+    world = _job_group()
+    if world.size() == 1:
+        return world
+    is_urgent = urgent_on is not None and urgent_on.type == "cuda" and dist.get_backend() == "nccl"
+    options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True) if is_urgent else None
+    return dist.new_group(timeout=timeout, pg_options=options)
+
+
+def group_for_users(partition: Partition, device: torch.device) -> dist.ProcessGroup:
+    """Return this rank's group for the collectives of the user's own code, if it has any. Every rank calls it."""
+    known = _group_cache().for_users
+    if partition not in known:
+        known[partition] = partition.new_group(_private_torch.group_timeout(_job_group(), device), lazy=True)
+    return known[partition]
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ non-finite values.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
@@ -23,6 +24,7 @@ ROW_BYTES = BLOCK + torch.float32.itemsize
 ERROR_DTYPE = torch.bfloat16  # an error is under 1/254 of its block's largest value, so 8 bits of it are plenty
 
 _LARGEST_CODE = 127
+_FEW_TERMS = 4
 _SMALLEST_SCALE = torch.finfo(torch.float32).tiny
 _CPU_TILE_BLOCKS = 512  # so that every pass but the first finds its data in the cache, and no fresh pages are touched
 
@@ -76,8 +78,9 @@ def decode(message: Tensor, out: Tensor, divisor: float = 1) -> Tensor:
 
 
 def _add_up(terms: Tensor) -> Tensor:
-    """Sum over the first dimension. A GPU does best with one kernel; on a CPU, adding in place is much faster."""
-    return functools.reduce(Tensor.add_, terms.unbind()) if terms.is_cpu or len(terms) == 1 else terms.sum(0)
+    """Sum over the first dimension. A GPU does best with one kernel; a CPU adds a few terms faster in place."""
+    in_place = len(terms) == 1 or (terms.is_cpu and len(terms) <= _FEW_TERMS)
+    return functools.reduce(Tensor.add_, terms.unbind()) if in_place else terms.sum(0)
 
 
 def _tiles(values: Tensor, buffers: int) -> Iterator[tuple[slice, slice, Tensor]]:
@@ -139,7 +142,7 @@ class QuantizedCollectives(Collectives):
         if self._stays_exact(flat):
             return self.exact.reduce_scatter(segments, bounds, output, divisor, tag)
         message = encode(flat, self.errors)
-        parts = [message[start // BLOCK : blocks_in(stop)] for start, stop in pairwise(bounds)]
+        parts = self._parts(message, bounds)
         inbox = message.new_empty(self.size, *parts[self.rank].shape)
         skipped = bounds[self.rank] % BLOCK  # a block that spans two bucket shards goes to both owners
 
@@ -148,6 +151,14 @@ class QuantizedCollectives(Collectives):
             output.copy_(total[skipped:])
 
         return self.exact.all_to_all(parts, inbox).then(add_up)
+
+    def _parts(self, message: Tensor, bounds: Sequence[int]) -> Sequence[Tensor] | Tensor:
+        """Return the rows for each owner. For equal shards one kernel picks them, and some owners get a spare row."""
+        if self.exact.takes_segments or not isinstance(bounds, range):
+            return [message[start // BLOCK : blocks_in(stop)] for start, stop in pairwise(bounds)]
+        count = blocks_in(bounds.step + BLOCK - math.gcd(bounds.step, BLOCK))  # the most rows that a shard touches
+        firsts = torch.arange(0, bounds[-1], bounds.step, device=self.device).floor_divide_(BLOCK)
+        return message[(firsts[:, None] + torch.arange(count, device=self.device)).clamp_max_(len(message) - 1)]
 
     def all_gather(self, segments: Sequence[Tensor], bounds: Sequence[int]) -> Handle:
         return self.exact.all_gather(segments, bounds)
@@ -163,7 +174,7 @@ class QuantizedCollectives(Collectives):
 
         def scatter() -> Handle:
             encode(flat, self.errors, out=message.flatten(0, 1))
-            return self.exact.all_to_all(message.unbind(), inbox)
+            return self.exact.all_to_all(message, inbox)
 
         def gather() -> None:
             result = decode(inbox, torch.empty_like(flat[own], dtype=torch.float32), divisor)

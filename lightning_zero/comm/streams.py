@@ -11,7 +11,7 @@ import queue
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from typing import Any, Protocol
 
@@ -100,6 +100,11 @@ class InFlightQueue:
         self._heavy += heavy
         while self._heavy > self._size:
             self._wait_for_oldest()
+
+    def forget(self, handles: Iterable[Handle]) -> None:
+        """Drop these light handles, for which someone else will wait."""
+        gone = set(handles)
+        self._handles = deque(entry for entry in self._handles if entry[0] not in gone)
 
     def drain(self) -> None:
         while self._handles:

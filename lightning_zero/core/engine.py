@@ -30,6 +30,7 @@ from lightning_zero.core.optim.masters import check_masters
 from lightning_zero.core.optim.optimizer import shard_optimizer, unshard_optimizer
 from lightning_zero.core.optim.step import OptimizerShards
 from lightning_zero.core.param_info import ParamInfo, find_new_params, mark_shared_memory, synchronized_parameters
+from lightning_zero.core.params import overlap
 from lightning_zero.core.params.base import Parameters
 from lightning_zero.core.params.init import has_meta_tensors, initialize, leave_meta_device
 from lightning_zero.core.params.sharded import ShardedParameters
@@ -53,6 +54,7 @@ class Engine:
     Attributes:
         listening: Whether backward passes are part of training. If not, their gradients are not reduced.
         syncing: False inside `no_sync`.
+        readers: Who waits for each parameter's all-gather after a step, or None if the step itself does.
         after_reduction: Runs at the end of each backward pass in which DDP would reduce.
     """
 
@@ -68,6 +70,7 @@ class Engine:
         """`make_grad_bucket` builds the `GradBucket` of each bucket whose dense gradients are not sharded."""
         if settings.stage == 3:
             _private_torch.STAGE_3.check()
+        overlap.wait_for_gathers()
         places = places_model(module, settings)
         replicas.check_replicas(module, mesh, device, settings.broadcast_buffers, anywhere=places)
         self.settings = settings
@@ -89,6 +92,9 @@ class Engine:
         self._infos += find_new_params(module, [])
         self._split_parameters = [info.parameter for info in self._infos if split_of(info.parameter)]
         self.parameters = self._make_parameters(module)
+        overlaps = settings.overlap_param_gather and settings.stage < 3
+        self.readers = overlap.find_readers(module) if overlaps else None
+        weakref.finalize(self, overlap.finish_gathers)
         if places:
             self._place(module, weights)
         full = (p for p in synchronized_parameters(module).values() if self.parameters.local_shard(p) is None)
@@ -117,6 +123,7 @@ class Engine:
     @contextmanager
     def updating(self) -> Iterator[None]:
         """Wrap an optimizer step: catch up with the user's changes, and give the step raw parameter access."""
+        overlap.wait_for_gathers()
         slice_guard.stop()
         self._watcher.settle()
         with self.parameters.updating():
@@ -152,6 +159,7 @@ class Engine:
 
     def set_optimizers(self, optimizers: Mapping[Optimizer, OptimizerKind], access: GradientAccess) -> None:
         """Shard these optimizers, and detach from any that were set earlier and are not among them."""
+        overlap.wait_for_gathers()
         for optimizer in [optimizer for optimizer in self._shards if optimizer not in optimizers]:
             self._shards.pop(optimizer).detach()
         needs_shards = self.comm.size > 1 or self.parameters.is_sharded or self.settings.master_weights
@@ -214,6 +222,7 @@ class Engine:
 
     def release_optimizers(self) -> None:
         """Drop the optimizers and buckets. This must not communicate: it also runs after one rank's exception."""
+        overlap.finish_gathers()
         slice_guard.stop()
         self.parameters.reshard()
         for grad_bucket in self.plan.buckets:
@@ -237,6 +246,7 @@ class Engine:
 
     def refresh(self) -> None:
         """Catch up with unfrozen parameters, new groups and replaced data. It is cheap while nothing has changed."""
+        overlap.wait_for_gathers()
         self._watcher.settle()
         grouping = [list(map(id, group["params"])) for optimizer in self.optimizers for group in optimizer.param_groups]
         regrouped = grouping != self._grouping or any(info.parameter.requires_grad for info in self._dormant)

@@ -28,7 +28,6 @@ class FlatBuffer:
         self.staged = [position for position in range(len(bucket.entries)) if position not in self._direct]
         size = sum(self._layouts[position].numel for position in self.staged) + self._padding
         self._staging = torch.empty(size, dtype=self.dtype, device=collectives.device)
-        self.is_heavy = self._staging.nbytes >= LARGE_BYTES
         self._views: dict[int, Tensor] = {}
         self._segments: list[int | Tensor] = []
         self._lay_out()

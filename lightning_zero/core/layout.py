@@ -17,6 +17,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_zero.comm.collectives import equal_bounds
 from lightning_zero.comm.mesh import Partition, shard_groups
 
 SIXTEEN_BITS = (torch.bfloat16, torch.float16)
@@ -106,7 +107,7 @@ class Bucket:
     """The layout of one bucket. `rank` is this rank's position in the group that shards it."""
 
     entries: tuple[BucketEntry, ...]
-    bounds: tuple[int, ...] = field(repr=False)
+    bounds: Sequence[int] = field(repr=False)
     rank: int
 
     def __hash__(self) -> int:
@@ -223,11 +224,10 @@ def _lay_out(run: list[BucketEntry], owners: dict[int, int], rank: int, group_si
         return owners.get(entry.key, 0), -math.gcd(layout.numel, ALIGNMENT), layout.nbytes < LARGE_BYTES, entry.key
 
     entries = tuple(sorted(run, key=position))
-    sizes = [0] * group_size
     if entries[0].sharding is Sharding.SLICED:
         total = sum(entry.layout.numel for entry in entries)
-        sizes = [-(-total // (group_size * ALIGNMENT)) * ALIGNMENT] * group_size
-    else:
-        for entry in entries:
-            sizes[owners.get(entry.key, rank)] += entry.layout.numel
+        return Bucket(entries, equal_bounds(-(-total // (group_size * ALIGNMENT)) * ALIGNMENT, group_size), rank)
+    sizes = [0] * group_size
+    for entry in entries:
+        sizes[owners.get(entry.key, rank)] += entry.layout.numel
     return Bucket(entries, tuple(accumulate(sizes, initial=0)), rank)

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from lightning_zero import _private_torch
-from lightning_zero.comm.mesh import Mesh, MeshAxis
+from lightning_zero.comm.mesh import Mesh, MeshAxis, group_for_users
 from lightning_zero.comm.sync.consensus import same_everywhere
 from lightning_zero.core import slice_guard
 from lightning_zero.core.lazy_tensor import drop_pages, local_slice_of
@@ -150,7 +150,7 @@ class ModelParallel:
         axis.connect(device).barrier.rank_timeout = self.rank_timeout
         if axis is self.mesh.tensor:
             axis.connect_on_cpu()  # for the check that its ranks have the same batch
-        return MeshAxis(axis.partition.across, self.mesh.rank).connect(device).group
+        return group_for_users(axis.partition.across, device)
 
     @contextmanager
     def suspended(self, module: nn.Module, full_tensors: dict[int, nn.Parameter]) -> Iterator[None]:

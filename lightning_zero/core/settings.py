@@ -35,6 +35,9 @@ class Settings:
     rank_timeout: timedelta | None = None
     shard_size: int | None = None
     compression: Compression | None = None
+    overlap_param_gather: bool = True
+    reshard_after_forward: bool = True
+    gather_dtype: torch.dtype | str | None = None
 
     def __post_init__(self) -> None:
         size = self.bucket_size_mb
@@ -58,6 +61,17 @@ class Settings:
             self.reduce_dtype is None or self.comm_dtype is not None,
             f"None or a dtype among {', '.join(_REDUCE_DTYPES)}",
         )
+        self._require("overlap_param_gather", isinstance(self.overlap_param_gather, bool), "True or False")
+        self._require(
+            "reshard_after_forward",
+            isinstance(self.reshard_after_forward, bool),
+            "True or False (for a number of ranks, the nearest is `shard_size`)",
+        )
+        if self.gather_dtype is not None:
+            self._require("gather_dtype", self.stage == 3, "None below stage 3")
+            dtype = _dtype_named(self.gather_dtype)
+            self._require("gather_dtype", dtype not in (None, torch.float64), "None, bfloat16, float16 or float32")
+            object.__setattr__(self, "gather_dtype", dtype)
         is_count = type(self.shard_size) is int and self.shard_size > 0
         self._require("shard_size", self.shard_size is None or is_count, "a positive integer, or None for all ranks")
         self._require("compression", self.compression in (None, *get_args(Compression)), '"int8" or None')
@@ -71,11 +85,15 @@ class Settings:
 
     @property
     def comm_dtype(self) -> torch.dtype | None:
-        return _REDUCE_DTYPES.get(str(self.reduce_dtype).removeprefix("torch."))
+        return _dtype_named(self.reduce_dtype)
 
     def _require(self, name: str, holds: bool, expected: str) -> None:
         if not holds:
             raise SetupError(f"`{name}` must be {expected}, not {getattr(self, name)!r}.")
+
+
+def _dtype_named(given: object) -> torch.dtype | None:
+    return _REDUCE_DTYPES.get(str(given).removeprefix("torch."))
 
 
 def _as_units(given: object) -> tuple[str | type[torch.nn.Module], ...] | None:

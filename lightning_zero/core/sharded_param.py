@@ -27,7 +27,7 @@ _METHODS = "size dim ndimension numel nelement element_size is_floating_point is
 _METHODS += "requires_grad_ register_hook register_post_accumulate_grad_hook is_inference __dir__ "
 _METHODS += "new_empty new_zeros new_ones new_full new_tensor"
 _WRITABLE_PROPERTIES = "grad requires_grad"
-_NEEDS_NO_VALUES = frozenset(
+NEEDS_NO_VALUES = frozenset(
     [
         *(getattr(Tensor, name).__get__ for name in _PROPERTIES.split()),
         *(getattr(Tensor, name) for name in _METHODS.split()),
@@ -47,7 +47,7 @@ class ShardedParameter(nn.Parameter):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _NEEDS_NO_VALUES:
+        if func in NEEDS_NO_VALUES:
             with _private_torch.without_torch_function():
                 return func(*args, **(kwargs or {}))
         return _with_values(func, args, kwargs or {})
@@ -90,7 +90,21 @@ def placeholder(nan: Tensor, shape: Sequence[int]) -> Tensor:
     Its memory is this one NaN, so that a kernel that takes its address cannot compute a plausible result.
     """
     intercept_operators()
-    return _private_torch.intercepted(nan, shape)
+    return _private_torch.intercepted(nan, shape, [0] * len(shape))
+
+
+_BEFORE_ACCESS = "_lightning_zero_before_access"
+
+
+def guarded_alias(values: Tensor, before_access: Callable[[], None] | None = None) -> Tensor:
+    """Return data for a parameter that has these values, and whose operators are intercepted like a placeholder's.
+
+    `before_access` serves a tensor that is not a `ShardedParameter`. It runs before each operator.
+    """
+    intercept_operators()
+    if before_access is not None:
+        setattr(values.untyped_storage(), _BEFORE_ACCESS, before_access)
+    return _private_torch.intercepted(values, values.shape, values.stride())
 
 
 _OPERATORS_WITHOUT_VALUES = [
@@ -107,7 +121,14 @@ def intercept_operators() -> None:
 def _run_operator(operator: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if sharded_among((args, kwargs)):
         return _with_values(operator, args, kwargs)
-    if any(getattr(each, "reads_itself", False) for each in _private_torch.flatten((args, kwargs))):  # a `LazyTensor`
+    tensors = [each for each in _private_torch.flatten((args, kwargs)) if isinstance(each, Tensor)]
+    is_lazy = any(getattr(each, "reads_itself", False) for each in tensors)  # a `LazyTensor`
+    with _private_torch.without_torch_function():
+        storages = [each.untyped_storage() for each in tensors if each.layout == torch.strided]
+    waits = {getattr(storage, _BEFORE_ACCESS) for storage in storages if hasattr(storage, _BEFORE_ACCESS)}
+    if is_lazy or waits:
+        for wait in waits:
+            wait()
         with _private_torch.without_interception():
             return operator(*args, **kwargs)
     raise RuntimeError(

@@ -55,6 +55,12 @@ def start(parameters: Iterable[Tensor]) -> None:
                 parameter.__class__ = _GuardedParameter
 
 
+def resume(parameters: Iterable[Tensor]) -> None:
+    """Follow those of these parameters that were pending at `start`, now that they are plain."""
+    if _guarded:
+        start(parameters)
+
+
 def stop() -> None:
     """Make all tensors plain again. A split layer calls it before it runs."""
     if not _guarded:

@@ -58,7 +58,7 @@ _HINTS = _by_name(
 # These answers name something that `BaguaStrategy` lacks.
 _SHARDING_HINTS = _by_name(
     {
-        "stage tensor_parallel_size": "It has the same name there.",
+        "stage tensor_parallel_size reshard_after_forward": "It has the same name there.",
         "expert_parallel_size ep_size": "Use `MoEStrategy(expert_parallel_size=n)`.",
         "ddp_comm_hook ddp_comm_state ddp_comm_wrapper": (
             'DDP\'s hooks do not apply; `reduce_dtype` sends gradients in 16 bits, and `compression="int8"` in 8.'
@@ -73,10 +73,6 @@ _SHARDING_HINTS = _by_name(
         "sharding_strategy": (
             'Use `stage=3` for "FULL_SHARD", `stage=2` for "SHARD_GRAD_OP", and `stage=3, shard_size=n` for '
             '"HYBRID_SHARD".'
-        ),
-        "reshard_after_forward": (
-            "It has no equivalent: `stage=3` always reshards after the forward pass, and `stage=2` keeps full "
-            "parameters. For a number of ranks, the nearest is `shard_size`."
         ),
         "device_mesh mesh dp_mesh_dims": (
             "Use `shard_size` for hybrid sharding, and `tensor_parallel_size` to split layers."

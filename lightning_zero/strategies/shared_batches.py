@@ -8,14 +8,14 @@ from __future__ import annotations
 import importlib
 import os
 import warnings
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_zero.comm.mesh import Mesh, Topology
+from lightning_zero.comm.mesh import Mesh, Partition, Topology, group_for_users
 from lightning_zero.runtime import Runtime
 
 _SAMPLER_HINT = "Leave the sampler to Lightning, or build yours with `**trainer.distributed_sampler_kwargs`."
@@ -62,7 +62,11 @@ class SharedBatches:
         """Return a process group with one rank for each different batch, or None if that is all ranks."""
         if self.size == 1 or not dist.is_initialized():
             return None
-        return Mesh.of(self._topology).data.connect(device).group
+        return group_for_users(self._data_partition, device)
+
+    @cached_property
+    def _data_partition(self) -> Partition:
+        return Mesh.of(self._topology).data.partition
 
     def _warn_of_prediction_writers(self, callbacks: list[Any]) -> None:
         for callback in callbacks:

@@ -67,6 +67,9 @@ class ZeroBase(StrategyBase):
         broadcast_buffers: bool = True,
         master_weights: bool = False,
         units: list[str | type[torch.nn.Module]] | str | type[torch.nn.Module] | None = None,
+        overlap_param_gather: bool = True,
+        reshard_after_forward: bool = True,
+        gather_dtype: str | torch.dtype | None = None,
         rank_timeout: timedelta | None = None,
         gather_after_run: bool | None = None,
         find_unused_parameters: bool = True,
@@ -99,6 +102,11 @@ class ZeroBase(StrategyBase):
             broadcast_buffers: Whether rank 0's buffers are broadcast before a forward pass, as under DDP.
             master_weights: Whether 16-bit parameters are updated through float32 copies in the shards.
             units: At stage 3, the modules that are gathered as one: classes, class names or paths like "blocks.*".
+            overlap_param_gather: At stages 1 and 2, whether the new weights arrive during the next forward pass.
+                Whatever reads one waits for it. Turn it off for code that keeps their addresses, as a CUDA graph does.
+            reshard_after_forward: At stage 3, False keeps the units gathered from the forward to the backward pass.
+            gather_dtype: At stage 3, a 16-bit dtype in which the passes gather float32 weights. It changes the result.
+                By default only those that autocast would round anyway travel so, and with float32 none do.
             rank_timeout: Raise once a forward pass or a gather has waited this long for ranks that may never come. By
                 default it waits for `timeout`, as under DDP.
             gather_after_run: Whether a sharded or split module is gathered to each rank's CPU after a run. By default
@@ -128,6 +136,9 @@ class ZeroBase(StrategyBase):
                 rank_timeout=rank_timeout,
                 shard_size=shard_size,
                 compression=compression,
+                overlap_param_gather=overlap_param_gather,
+                reshard_after_forward=reshard_after_forward,
+                gather_dtype=gather_dtype,
             )
             self._topology = Topology(tensor_parallel_size)
             tensor_parallel_plan = check_plan(tensor_parallel_plan)

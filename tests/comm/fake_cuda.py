@@ -204,14 +204,32 @@ class FakeGpu(TorchDispatchMode):
             target.copy_(values)
         stream = self.current
         if arguments.get("async_op", True) and not self._waits_by_itself:
-            stream = self._group_streams.setdefault(group.group_name, Stream(self, f"NCCL's stream {group.group_name}"))
-            stream.wait_stream(self.current)
+            stream = self._stream_of(group)
         self.launch(stream, name, tensors, writes)
+        work = self._work_on(stream)
+        return (first, work.boxed()) if len(func._schema.returns) == 2 else work.boxed()
+
+    def batch_isend_irecv(self, operations):
+        """NCCL runs them as one kernel."""
+        received = [each.tensor for each in operations if each.op is dist.irecv]
+        with _disable_current_modes():
+            for work in [each.op(each.tensor, each.peer, each.group) for each in operations]:
+                REAL_WAIT(work, PATIENCE)
+        stream = self._stream_of(operations[0].group)
+        self.launch(stream, "batch_isend_irecv", [each.tensor for each in operations], received)
+        return [self._work_on(stream)]
+
+    def _stream_of(self, group):
+        stream = self._group_streams.setdefault(group.group_name, Stream(self, f"NCCL's stream {group.group_name}"))
+        stream.wait_stream(self.current)
+        return stream
+
+    def _work_on(self, stream):
         done = torch.futures.Future()
         done.set_result([])
         work = torch._C._distributed_c10d._create_work_from_future(done)
         self._ends[work] = stream.record_event()
-        return (first, work.boxed()) if len(func._schema.returns) == 2 else work.boxed()
+        return work
 
     def wait(self, work, *timeout):
         if work not in self._ends:
@@ -293,6 +311,7 @@ def fake_cuda():
         (torch.cuda, "Stream", lambda device=None, priority=0: Stream(gpu, "a side stream")),
         (torch.cuda, "current_stream", lambda device=None: gpu.current),
         (torch.cuda, "stream", gpu.using),
+        (dist, "batch_isend_irecv", gpu.batch_isend_irecv),
         (dist.Work, "wait", lambda *args: gpu.wait(*args)),
         (dist.Work, "is_completed", lambda work: gpu.is_completed(work)),
         (Tensor, "tolist", lambda tensor: gpu.tolist(tensor)),

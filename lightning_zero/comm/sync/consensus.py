@@ -65,6 +65,8 @@ def gather_objects(value: Any, device: torch.device, group: dist.ProcessGroup | 
 
 def same_everywhere(value: object, device: torch.device, group: dist.ProcessGroup | None = None) -> bool:
     """Whether `repr(value)` is the same on every rank."""
+    if dist.get_world_size(group) == 1:
+        return True
     digest = int.from_bytes(hashlib.sha256(repr(value).encode()).digest()[:7], "big")
     return AllReduceMax([digest, -digest], device, group).read() == [digest, -digest]
 
@@ -194,10 +196,10 @@ def _on(stream: torch.cuda.Stream | None) -> contextlib.AbstractContextManager[o
 class TimedAllReduce:
     """Small all-reduces that can be given up. They have their own group and stream, so no queued work delays them."""
 
-    def __init__(self, sync_point: SyncPoint, device: torch.device) -> None:
+    def __init__(self, sync_point: SyncPoint, group: dist.ProcessGroup, device: torch.device) -> None:
         self._sync_point = sync_point
         self._device = device
-        self._group = dist.new_group(timeout=sync_point.timeout)
+        self._group = group
         self._stream = torch.cuda.Stream(device, priority=-1) if streams.has_streams(device) else None
         self.failure: str | None = None  # it is final, since the ranks no longer agree on which round this is
         self.largest([0], "Setting up")  # NCCL connects on first use, and that cannot time out

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate, pairwise
 
 import torch
@@ -10,6 +11,8 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from lightning_zero import _private_torch
+from lightning_zero.comm.collectives import equal_bounds
+from lightning_zero.comm.context import CommContext
 from lightning_zero.comm.quantization import (
     BLOCK,
     ROW_BYTES,
@@ -17,7 +20,6 @@ from lightning_zero.comm.quantization import (
     blocks_in,
     decode,
     encode,
-    new_message,
 )
 from lightning_zero.comm.streams import Handle
 from lightning_zero.core.flat_buffer import FlatBuffer
@@ -25,6 +27,7 @@ from lightning_zero.core.grads.buckets import GradBucket
 from lightning_zero.core.layout import Sharding
 from lightning_zero.core.optim import masters
 from lightning_zero.core.optim.masters import MASTER, WEIGHT_ERROR, weight_error
+from lightning_zero.core.params.overlap import BucketGuard, Gather, Readers
 
 _ALIGNED_BYTES = 16
 
@@ -36,9 +39,12 @@ class OptimBucket:
 
     Args:
         bucket_shard: At stage 3, the flat tensor that holds this rank's weights. No all-gather follows the step then.
+        comm: The context whose `weight_collectives` run the all-gather.
     """
 
-    def __init__(self, gradients: GradBucket, bucket_shard: Tensor | None, wants_masters: bool) -> None:
+    def __init__(
+        self, gradients: GradBucket, bucket_shard: Tensor | None, wants_masters: bool, comm: CommContext
+    ) -> None:
         self.bucket = gradients.bucket
         self.parameters = gradients.parameters
         self.bucket_shard = bucket_shard
@@ -52,6 +58,8 @@ class OptimBucket:
         self._buffer = (
             FlatBuffer(self.bucket, self.collectives) if bucket_shard is None and self.collectives.size > 1 else None
         )
+        self._gathering = self.collectives if self._buffer is None else comm.weight_collectives(self.collectives)
+        self._guard: BucketGuard | None = None
         own = {param_shard.position: param_shard.is_full for param_shard in self.bucket.param_shards}
         staged = self._buffer.staged if self._buffer else []
         self._outgoing = [position for position in staged if position in own]
@@ -103,6 +111,7 @@ class OptimBucket:
 
     def bind(self) -> None:
         """Find the weights again, after the parameters' data may have moved."""
+        self._guard = None
         self._find_weights()
         if not self.has_own_memory:
             for tensor, weight in zip(self.shard_tensors, self._weights, strict=True):
@@ -113,6 +122,7 @@ class OptimBucket:
         self.reconcile()
         self.gradients = None
         self.bucket_shard = None
+        self._guard = None
         self._data = []
         self._weights = []
         self._masters = []
@@ -205,19 +215,32 @@ class OptimBucket:
             if tensor.data_ptr() != target.data_ptr():  # the optimizer assigned to `.data`
                 tensor.data = target.copy_(tensor)
 
-    def gather(self, skipped: Tensor | None) -> Handle | None:
+    def gather(self, skipped: Tensor | None, readers: Readers | None) -> Gather | None:
         """Start to all-gather the new weights into the parameters. Return None if there is nothing to send.
 
-        `skipped` says, on the device, whether a fused optimizer found an overflow and changed nothing.
+        Args:
+            skipped: Says, on the device, whether a fused optimizer found an overflow and changed nothing.
+            readers: Who must wait for the gather if it is left pending, or None if it must not be.
         """
-        if (buffer := self._buffer) is None:
+        if self._buffer is None:
             return None
-        handle = self.collectives.all_gather(buffer.pack(self._data, self._outgoing), self.bucket.bounds)
-        return handle.then(lambda: buffer.unpack(self._data, self._incoming))
+        guard = None if readers is None else self._guard_for(readers)
+        # The stream also unpacks, so that a bucket's staging buffer is freed long before anyone waits for it.
+        start = partial(self._all_gather, self._buffer, skipped)
+        in_use = [] if skipped is None else [skipped]
+        return Gather(self._gathering.comm_stream.run(start, lambda: None, in_use, self.collectives.device), guard)
 
-    @property
-    def gather_holds_memory(self) -> bool:
-        return self._buffer is not None and self._buffer.is_heavy
+    def _guard_for(self, readers: Readers) -> BucketGuard | None:
+        if self._guard is None:
+            views = [0] * len(self.parameters)
+            for param_shard in self.bucket.param_shards:
+                views[param_shard.position] = 1 if self.has_own_memory else 2  # in `_weights` and `shard_tensors`
+            self._guard = BucketGuard(self.parameters, self._data, views, readers)
+        return self._guard if self._guard.sees_every_read() else None
+
+    def _all_gather(self, buffer: FlatBuffer, skipped: Tensor | None) -> Handle:
+        handle = self._gathering.all_gather(buffer.pack(self._data, self._outgoing), self.bucket.bounds)
+        return handle.then(lambda: buffer.unpack(self._data, self._incoming))
 
     def mark_changed(self) -> None:
         """Let autograd refuse a graph that saved the old values, as it does after a plain step."""
@@ -297,27 +320,27 @@ class QuantizedOptimBucket(OptimBucket):
         self.after_step()
         self._idle = []
 
-    @property
-    def gather_holds_memory(self) -> bool:
-        return True
-
-    def gather(self, skipped: Tensor | None) -> Handle:
-        sizes = [stop - start for start, stop in pairwise(self.bucket.bounds)]
-        rows = list(accumulate(map(blocks_in, sizes), initial=0))
-        message = new_message(rows[-1], self.collectives.device)
+    def _all_gather(self, buffer: FlatBuffer, skipped: Tensor | None) -> Handle:
+        """Each rank's difference begins a new row of the message."""
+        bounds = self.bucket.bounds
         rank = self.bucket.rank
-        encode(self._change(skipped), out=message[rows[rank] : rows[rank + 1]])
+        starts = _row_starts(bounds)
+        message = torch.empty(starts[-1], dtype=torch.int8, device=self.collectives.device)
+        encode(self._change(skipped), out=message[starts[rank] : starts[rank + 1]].view(-1, ROW_BYTES))
 
         def apply() -> None:
-            assert self._buffer is not None
-            (flat,) = self._buffer.pack(self._data)
-            changes = decode(message, flat.new_empty(rows[-1] * BLOCK, dtype=torch.float32))
-            for bucket_shard, row in zip(flat.split(sizes), rows, strict=False):
-                bucket_shard += changes[row * BLOCK : row * BLOCK + len(bucket_shard)]
-            self._buffer.unpack(self._data, self._buffer.staged)
+            (flat,) = buffer.pack(self._data)
+            rows = message.view(-1, ROW_BYTES)
+            changes = decode(rows, flat.new_empty(len(rows) * BLOCK, dtype=torch.float32))
+            if isinstance(bounds, range):
+                flat.view(-1, bounds.step).add_(changes.view(len(bounds) - 1, -1)[:, : bounds.step])
+            else:
+                for (start, stop), first in zip(pairwise(bounds), starts, strict=False):
+                    flat[start:stop] += changes[first // ROW_BYTES * BLOCK :][: stop - start]
+            buffer.unpack(self._data, buffer.staged)
             self._see_weights()
 
-        return self.collectives.all_gather([message.view(-1)], [row * ROW_BYTES for row in rows]).then(apply)
+        return self._gathering.all_gather([message], starts).then(apply)
 
     def _change(self, skipped: Tensor | None) -> Tensor:
         """The difference to send. It is zero for weights that the optimizer has not stepped."""
@@ -329,6 +352,15 @@ class QuantizedOptimBucket(OptimBucket):
         return change if skipped is None else change.masked_fill_(skipped, 0)
 
 
-def optim_bucket_for(gradients: GradBucket, bucket_shard: Tensor | None, wants_masters: bool) -> OptimBucket:
+def _row_starts(bounds: Sequence[int]) -> Sequence[int]:
+    """The bounds, in bytes, of a message in which each bucket shard has rows of its own."""
+    if isinstance(bounds, range):
+        return equal_bounds(blocks_in(bounds.step) * ROW_BYTES, len(bounds) - 1)
+    return list(accumulate((blocks_in(stop - start) * ROW_BYTES for start, stop in pairwise(bounds)), initial=0))
+
+
+def optim_bucket_for(
+    gradients: GradBucket, bucket_shard: Tensor | None, wants_masters: bool, comm: CommContext
+) -> OptimBucket:
     is_quantized = isinstance(gradients.collectives, QuantizedCollectives)
-    return (QuantizedOptimBucket if is_quantized else OptimBucket)(gradients, bucket_shard, wants_masters)
+    return (QuantizedOptimBucket if is_quantized else OptimBucket)(gradients, bucket_shard, wants_masters, comm)

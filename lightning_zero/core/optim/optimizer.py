@@ -54,14 +54,27 @@ class ShardedOptimizer(Optimizer):
         with torch.enable_grad():  # run it first, while the groups still list the real parameters
             loss = None if closure is None else closure()
 
+        # Other optimizers may count their calls, or keep statistics for a whole group.
+        is_torchs = self._plain_class.__module__.startswith("torch.optim.") and not (args or kwargs)
+
         def step_shards() -> Any:
+            if is_torchs:
+                plain_step(shards.optimizer)
+                return loss
             if closure is None and not args:
                 return plain_step(shards.optimizer, **kwargs)
             replay = None if closure is None else replayed_closure(shards, loss)
             return plain_step(shards.optimizer, replay, *args, **kwargs)
 
         with shards.engine.updating(), stepping_alone(shards.optimizer):
-            return shards.step(step_shards)
+            return shards.step(step_shards, is_divisible=is_torchs)
+
+    def zero_grad(self, *args: Any, **kwargs: Any) -> Any:
+        """On a sharded or pending parameter, even `.grad` would go through `__torch_function__`."""
+        if self._plain_class.zero_grad is not Optimizer.zero_grad:
+            return self._plain_class.zero_grad(self._shards.optimizer, *args, **kwargs)
+        with _private_torch.without_torch_function():
+            return Optimizer.zero_grad(self._shards.optimizer, *args, **kwargs)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the full state, on the CPU, in torch's layout. Every rank must call it."""

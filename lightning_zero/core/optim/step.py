@@ -24,6 +24,7 @@ from lightning_zero.core.optim import state
 from lightning_zero.core.optim.buckets import OptimBucket, optim_bucket_for
 from lightning_zero.core.optim.masters import EXTRAS, MASTER
 from lightning_zero.core.optim.state import ShardedState, StateEntry
+from lightning_zero.core.params import overlap
 from lightning_zero.core.params.base import Parameters
 from lightning_zero.core.placement import Split, split_of
 from lightning_zero.core.replicas import checksum
@@ -41,6 +42,7 @@ class EngineView(Protocol):
     comm: CommContext
     settings: Settings
     parameters: Parameters
+    readers: overlap.Readers | None
 
     def refresh(self) -> None: ...
 
@@ -68,6 +70,7 @@ class OptimizerShards:
         self._locations: dict[int, tuple[OptimBucket, int]] = {}  # likewise: its shard's bucket, and index there
         self._splits: dict[int, Split] = {}  # likewise; kept even after the model is no longer split
         self._group_shards: list[list[Tensor]] = []
+        self._listings: dict[tuple[object, ...], list[list[Tensor]]] = {}  # the results of `_shards_by_group`
 
     # The layout
 
@@ -97,6 +100,7 @@ class OptimizerShards:
                 if id(parameter) not in self._names:
                     entry = state.copy_to({key: entry[key] for key in entry if key not in EXTRAS}, None)
                 self._store(parameter, entry)
+        self._listings = {}
         self._group_shards = [self._param_shards_of(group["params"]) for group in self.optimizer.param_groups]
 
     def _take_or_build(self, gradients: GradBucket, existing: dict[tuple[int, int], OptimBucket]) -> OptimBucket:
@@ -104,7 +108,7 @@ class OptimizerShards:
         bucket_shard = self.engine.parameters.local_shard(gradients.parameters[0])
         if (key := (id(gradients), id(bucket_shard))) in existing:
             return existing.pop(key)
-        return optim_bucket_for(gradients, bucket_shard, self.engine.settings.master_weights)
+        return optim_bucket_for(gradients, bucket_shard, self.engine.settings.master_weights, self.comm)
 
     def _param_shards_of(self, parameters: Sequence[Tensor]) -> list[Tensor]:
         return [
@@ -137,6 +141,7 @@ class OptimizerShards:
         if id(parameter) in self._own:
             tensor = self._own[id(parameter)][1]
             own = self._slice(parameter, entry)
+            overlap.wait_for_gathers()
             optim_bucket, index = self._locations[id(parameter)]
             optim_bucket.restore(index, {key: own.pop(key) for key in EXTRAS if key in own})
             if own:
@@ -193,6 +198,7 @@ class OptimizerShards:
         return {key: entry for key, entry in self.optimizer.state.items() if id(key) not in param_shards}
 
     def _entries(self, optim_bucket: OptimBucket, fetch: Callable[..., Any], with_errors: bool) -> list[StateEntry]:
+        overlap.wait_for_gathers()
         extras = optim_bucket.extras(with_errors)
         return [
             (fetch(tensor, None) or {}) | extra
@@ -222,14 +228,25 @@ class OptimizerShards:
 
     # The step
 
-    def step(self, optimizer_step: Callable[[], T]) -> T:
-        """Run the optimizer's own `step` on this rank's shards, and give every rank the new weights."""
+    def step(self, optimizer_step: Callable[[], T], is_divisible: bool) -> T:
+        """Run the optimizer's own `step` on this rank's shards, and send every rank the new weights.
+
+        If it `is_divisible`, it may be called once for each of several sets of parameters. The first all-gathers then
+        run while the other buckets are stepped.
+        """
         if not isinstance(self.optimizer.state, ShardedState):
             self.adopt_state()
         self._check_ranks_agree()
-        result = self.step_buckets(self.buckets, optimizer_step, with_replicated=True)
-        self.gather_buckets(self.buckets)
-        self.comm.in_flight.drain()
+        assert self.engine is not None
+        in_forward_order = self.buckets[::-1]
+        divides = is_divisible and not self.engine.parameters.is_sharded and self.comm.size > 1
+        batches = _growing_batches(in_forward_order) if divides else [in_forward_order]
+        gathers = []
+        for batch in batches:
+            result = self.step_buckets(batch, optimizer_step, with_replicated=batch is batches[-1])
+            gathers += self.gather_buckets(batch)
+        overlap.leave_pending(gathers)
+        self.comm.in_flight.forget(gather.handle for gather in gathers)
         self.is_half_stepped = False
         return result
 
@@ -264,30 +281,39 @@ class OptimizerShards:
     def _shards_by_group(self, buckets: Sequence[OptimBucket], with_replicated: bool) -> list[list[Tensor]]:
         if with_replicated and len(buckets) == len(self.buckets):
             return self._group_shards
-        chosen = set(buckets)
-        sharded = {id(shard): bucket in chosen for bucket in self.buckets for shard in bucket.shard_tensors}
-        return [[each for each in group if sharded.get(id(each), with_replicated)] for group in self._group_shards]
+        if (key := (with_replicated, *buckets)) not in self._listings:
+            chosen = set(buckets)
+            sharded = {id(shard): bucket in chosen for bucket in self.buckets for shard in bucket.shard_tensors}
+            self._listings[key] = [
+                [each for each in group if sharded.get(id(each), with_replicated)] for group in self._group_shards
+            ]
+        return self._listings[key]
 
     @torch.no_grad()
-    def gather_buckets(self, buckets: Sequence[OptimBucket]) -> None:
+    def gather_buckets(self, buckets: Sequence[OptimBucket]) -> list[overlap.Gather]:
         """Start to all-gather the stepped weights. They have arrived once `comm.in_flight` has been drained."""
+        assert self.engine is not None
         active = [bucket for bucket in buckets if bucket.is_active()]
         skipped = self._was_skipped()
+        readers = self.engine.readers if overlap.can_overlap() else None
         with _private_torch.profiler_range("lightning_zero::gather"):
-            for bucket in active:
-                self._gather_weights(bucket, skipped)
-                if bucket.feedback is not None:
-                    bucket.feedback.note_step(skipped)
+            gathers = [gather for bucket in active if (gather := self._gather_weights(bucket, skipped, readers))]
         # torch's fused kernels leave the version counters alone, so DDP's would not change. At stage 3 they must,
         # since autograd keeps no copy of the old weights.
         is_fused = any(group.get("fused") for group in self.optimizer.param_groups)
         for bucket in active:
+            if bucket.feedback is not None:
+                bucket.feedback.note_step(skipped)
             if bucket.bucket_shard is not None or not is_fused:
                 bucket.mark_changed()
+        return gathers
 
-    def _gather_weights(self, bucket: OptimBucket, skipped: Tensor | None) -> None:
-        if (handle := bucket.gather(skipped)) is not None:
-            self.comm.in_flight.add(handle, bucket.gather_holds_memory)
+    def _gather_weights(
+        self, bucket: OptimBucket, skipped: Tensor | None = None, readers: overlap.Readers | None = None
+    ) -> overlap.Gather | None:
+        if (gather := bucket.gather(skipped, readers)) is not None:
+            self.comm.in_flight.add(gather.handle, heavy=False)
+        return gather
 
     def _was_skipped(self) -> Tensor | None:
         """`GradScaler` lets a fused optimizer skip an overflowing step by itself, so only the device knows."""
@@ -361,10 +387,16 @@ class OptimizerShards:
             switch()
         for bucket in self.buckets:
             bucket.after_switch()
-            self._gather_weights(bucket, skipped=None)
+            self._gather_weights(bucket)
             increment_version(list(bucket.parameters))
         self.comm.in_flight.drain()
         self.switched = set(self._names)
+
+
+def _growing_batches(buckets: list[OptimBucket]) -> list[list[OptimBucket]]:
+    """Cut the list into batches of 1, 2, 4 and so on. A step outruns its all-gather, so the link stays busy."""
+    starts = [2**power - 1 for power in range(len(buckets).bit_length())]
+    return [buckets[start : 2 * start + 1] for start in starts] or [[]]
 
 
 def _fingerprint(gradients: Sequence[Tensor | None]) -> tuple[list[bool], int]:

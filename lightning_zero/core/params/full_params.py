@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from lightning_zero.core import slice_guard
 from lightning_zero.core.model_parallel import require_all_ranks, state_dict_with_slices
 from lightning_zero.core.params.manager import ParamManager
+from lightning_zero.core.params.overlap import wait_for_gathers
 from lightning_zero.core.params.sharded import ShardedParameters, sharded_parameters_of
 from lightning_zero.core.params.unit import Unit
 from lightning_zero.core.placement import split_of
@@ -50,6 +51,7 @@ def summon_full_params(owner: ShardedParameters, parameters: Iterable[Tensor]) -
 
 def deferred_state_dict(model: nn.Module, owners: Iterable[ShardedParameters]) -> dict[str, Any]:
     """`model.state_dict()` without communication: sharded and split parameters appear as they are, not gathered."""
+    wait_for_gathers()
     with ExitStack() as deferrals:
         for owner in owners:
             deferrals.enter_context(owner.access.deferring_detach())
