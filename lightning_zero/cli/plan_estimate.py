@@ -242,7 +242,7 @@ def _lay_out(model: nn.Module, stage: int, question: Question) -> ModelState:
     settings = Settings(stage, master_weights=question.master_weights)
     infos = find_new_params(model, [])
     if stage == 3:
-        assign_units(model, infos, settings)
+        assign_units(model, infos, settings, Collectives.bucket_bytes)
     entries = [_entry(info) for info in reversed(infos) if info.parameter.requires_grad or info.unit is not None]
     check_masters(entries, infos, settings)
     own, others = parameter_bytes(model)

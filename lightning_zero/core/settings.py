@@ -84,6 +84,10 @@ class Settings:
             check_optimizer_kind(self.optimizer_kind)
 
     @property
+    def bucket_bytes(self) -> int | None:
+        return None if self.bucket_size_mb is None else max(int(self.bucket_size_mb * 2**20), 1)
+
+    @property
     def comm_dtype(self) -> torch.dtype | None:
         return _dtype_named(self.reduce_dtype)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_zero.comm.collectives import MIB, Collectives
+from lightning_zero.comm.collectives import Collectives
 from lightning_zero.comm.context import CommContext
 from lightning_zero.core.grads.buckets import (
     GradBucket,
@@ -50,7 +50,7 @@ class BucketPlan:
         self.layout: list[Bucket] = []
         self.buckets: list[GradBucket] = []
         self.access = GradientAccess(full=False, norms=False)
-        self.bucket_bytes = int(settings.bucket_size_mb * MIB) if settings.bucket_size_mb else collectives.bucket_bytes
+        self.bucket_bytes = settings.bucket_bytes or collectives.bucket_bytes
         self.routes = Routes(settings, comm)
         self._mesh = comm.mesh
         self._settings = settings

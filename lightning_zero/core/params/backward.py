@@ -13,6 +13,7 @@ from lightning_zero.core.grads.buckets import GradBucket
 from lightning_zero.core.grads.hooks import BackwardPass, running_passes
 from lightning_zero.core.grads.reducer import Reducer, Report, Schedule
 from lightning_zero.core.param_info import NEVER
+from lightning_zero.core.params.buffers import UnshardedBucket
 from lightning_zero.core.params.manager import ParamManager
 from lightning_zero.core.params.prefetch import ExecutionOrder, ForwardRecord, guess_backward
 from lightning_zero.core.params.wrap_policy import ROOT_UNIT
@@ -30,7 +31,7 @@ class UnshardSchedule(Schedule):
     def __init__(self, manager: ParamManager) -> None:
         self._manager = manager
         self._prefetcher = manager.prefetcher
-        self._forward = _agree_on_forward(manager)
+        self._forward, self._kept = _agree_on_forward(manager)
 
     @override
     def sort(self, buckets: Sequence[GradBucket]) -> Sequence[GradBucket]:
@@ -44,9 +45,7 @@ class UnshardSchedule(Schedule):
         is_unordered = self._manager.has_backward_collectives and not self._order.gathers
         end = NEVER if is_unordered else len(self._order.gathers) + 1
         ordered = sorted(buckets, key=lambda grad_bucket: places.get(grad_bucket.bucket.key, end))
-        self._places = [
-            places.get(grad_bucket.bucket.key, end) for grad_bucket in ordered
-        ]  # how many all-gathers before
+        self._places = [places.get(each.bucket.key, end) for each in ordered]  # how many all-gathers before each
         return ordered
 
     @override
@@ -58,7 +57,7 @@ class UnshardSchedule(Schedule):
         self._reducer = reducer
         self._frees_early = reducer.comm.collectives.blocks_host and not running_passes()
         self._last_arrival = [NEVER] * len(reducer.buckets)  # by bucket: how many unshards before its last gradient
-        self._phase = self._prefetcher.begin_backward(self._key, self._order, self)
+        self._phase = self._prefetcher.begin_backward(self._key, self._order, self, self._forward.dtype, self._kept)
 
     @override
     def on_gradient(self, reducer: Reducer, position: int) -> None:
@@ -99,17 +98,20 @@ class UnshardSchedule(Schedule):
         return tuple(sorted((count, grad_bucket.bucket.key) for count, grad_bucket in seen if count != NEVER))
 
 
-def _agree_on_forward(manager: ParamManager) -> ForwardRecord:
-    """What the forward pass did, if that was the same on every rank. Otherwise, assume that it used every unit."""
+def _agree_on_forward(manager: ParamManager) -> tuple[ForwardRecord, dict[int, list[UnshardedBucket]]]:
+    """Return what the forward pass did and the full copies that it kept, if those are the same on every rank.
+
+    Otherwise, assume that it used every unit and kept none.
+    """
     forward = manager.forward_record()
     is_common = manager.prefetcher.barrier("a backward pass", digest(forward)).unanimous
-    manager.visits = []
+    kept = manager.clear_visits()
     if is_common and forward.visits:
-        return forward
+        return forward, kept
     if manager.has_backward_collectives and not is_common:
-        return ForwardRecord([], [])
+        return ForwardRecord([], []), {}
     numbers = [unit.number for unit in manager.units if unit.bucket_shards]
-    return ForwardRecord(numbers + [ROOT_UNIT] * (ROOT_UNIT in numbers), [])
+    return ForwardRecord(numbers + [ROOT_UNIT] * (ROOT_UNIT in numbers), []), {}
 
 
 class LocalBackward(BackwardPass):
@@ -122,7 +124,7 @@ class LocalBackward(BackwardPass):
         if self._has_phase:
             forward = manager.forward_record()
             guess = ExecutionOrder(()) if manager.has_backward_collectives else guess_backward(forward, {})
-            prefetcher.begin(("gradients", digest(forward)), guess, "A backward pass", prefetcher.limit)
+            prefetcher.begin(("gradients", digest(forward)), guess, "A backward pass", prefetcher.limit, forward.dtype)
 
     @override
     def finish(self) -> None:

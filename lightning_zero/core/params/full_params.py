@@ -13,7 +13,6 @@ from lightning_zero.core.model_parallel import require_all_ranks, state_dict_wit
 from lightning_zero.core.params.manager import ParamManager
 from lightning_zero.core.params.overlap import wait_for_gathers
 from lightning_zero.core.params.sharded import ShardedParameters, sharded_parameters_of
-from lightning_zero.core.params.unit import Unit
 from lightning_zero.core.placement import split_of
 from lightning_zero.core.replicas import DIFFERENT_WRITES, checksum, digest
 
@@ -21,27 +20,23 @@ from lightning_zero.core.replicas import DIFFERENT_WRITES, checksum, digest
 @contextmanager
 def summon_full_params(owner: ShardedParameters, parameters: Iterable[Tensor]) -> Iterator[None]:
     manager = owner.manager
-    units = [unit for unit in manager.units_of(parameters) if not unit.pins]
-    if not units:  # nested in another such block, which some ranks may do without the others, so no barrier
+    modules = [module for module in manager.modules_of(parameters) if not module.pins]
+    if not modules:  # nested in another such block, which some ranks may do without the others, so no barrier
         yield
         return
-    _barrier_on(manager, "`gathered()`", units, patient=False)
+    _barrier_on(manager, "`gathered()`", sorted(module.name for module in modules), patient=False)
     with ExitStack() as pins:
         pins.callback(manager.reshard)
-        for unit in units:
+        for unit in dict.fromkeys(module.unit for module in modules):
             copies = unit.start_all_gather().wait()
             if unit.copies is None:
                 manager.install(unit, copies)
-            unit.pin()
-            pins.callback(unit.unpin)
+            unit.refresh(copies, only_rounded=True)
         del copies
-        common = [
-            p
-            for unit in units
-            for bucket_shard in unit.bucket_shards
-            for p in bucket_shard.parameters
-            if not split_of(p)
-        ]
+        for module in modules:
+            module.pin()
+            pins.callback(module.unpin)
+        common = [each.parameter for module in modules for each in module.locations if not split_of(each.parameter)]
         before = checksum(common)
         yield
         after = checksum(common)
@@ -78,7 +73,7 @@ def gather_state_dict(
 
     for manager in (owner.manager for owner in owners):
         if units := manager.units_of(state.values()):
-            _barrier_on(manager, call, units, patient)
+            _barrier_on(manager, call, [unit.name for unit in units], patient)
         for unsharded in (each for unit in units for each in unit.start_all_gather().wait()):
             for parameter, view in zip(unsharded.bucket_shard.parameters, unsharded.views, strict=True):
                 collect(parameter, view)
@@ -97,7 +92,7 @@ def gather_state_dict(
     return state
 
 
-def _barrier_on(manager: ParamManager, what: str, units: list[Unit], patient: bool) -> None:
+def _barrier_on(manager: ParamManager, what: str, names: list[str], patient: bool) -> None:
     limit = None if patient else manager.prefetcher.limit
-    if not manager.barrier(what, digest([unit.number for unit in units]), limit).unanimous:
+    if not manager.barrier(what, digest(names), limit).unanimous:
         raise RuntimeError(f"The ranks came to {what} for different modules. Use the same one on every rank.")

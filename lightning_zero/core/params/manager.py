@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
-from typing import NamedTuple
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -13,21 +13,17 @@ from torch import Tensor
 from lightning_zero import _private_torch
 from lightning_zero.comm.context import CommContext
 from lightning_zero.comm.sync.timeouts import Timeouts
+from lightning_zero.core.params.buffers import BucketShard, BufferPool, UnshardedBucket
 from lightning_zero.core.params.prefetch import BarrierResult, ExecutionOrder, ForwardRecord, Prefetcher
-from lightning_zero.core.params.unit import BucketShard, BufferPool, Unit, UnshardedBucket
+from lightning_zero.core.params.rounding import GatherPrecision
+from lightning_zero.core.params.unit import ParamLocation, Unit, UnitModule
+from lightning_zero.core.params.wrap_policy import UnitMap
 from lightning_zero.core.params.writes import WriteLog
 from lightning_zero.core.placement import split_of
 from lightning_zero.core.routes import Routes
+from lightning_zero.core.settings import Settings
 
 _MOST_VISITS = 100_000  # a bound, since forward passes may never be followed by a backward pass
-
-
-class ParamLocation(NamedTuple):
-    """Where a sharded parameter is stored."""
-
-    unit: Unit
-    bucket_index: int  # the index in `unit.bucket_shards`
-    position: int  # the index among that bucket's entries
 
 
 class ParamManager:
@@ -46,19 +42,23 @@ class ParamManager:
 
     def __init__(
         self,
-        names: Sequence[str],
+        units: UnitMap,
+        precision: GatherPrecision,
         comm: CommContext,
         routes: Routes,
-        timeouts: Timeouts,
+        settings: Settings,
         has_backward_collectives: bool,
         enter_backward: Callable[[], object],
     ) -> None:
         pool = BufferPool(comm.device)
-        self.units = [Unit(number, name, pool) for number, name in enumerate(names)]
+        by_unit = groupby(zip(units.numbers, units.names, strict=True), key=lambda pair: pair[0])
+        self.units = [Unit(number, [name for _, name in pairs], pool) for number, pairs in by_unit]
+        self.modules = [module for unit in self.units for module in unit.modules]  # in the order of `units.names`
+        self.precision = precision
+        self.timeouts = Timeouts(settings.rank_timeout)
         self.locations: dict[int, ParamLocation] = {}  # by the id of the parameter
         self.writes = WriteLog()
-        self.prefetcher = Prefetcher(self.units, comm, timeouts.rank_timeout, self.writes)
-        self.timeouts = timeouts
+        self.prefetcher = Prefetcher(self.units, comm, self.timeouts.rank_timeout, self.writes)
         self.comm = comm
         self.routes = routes
         self.has_backward_collectives = has_backward_collectives
@@ -67,8 +67,11 @@ class ParamManager:
         self.step_name: str | None = None
         self.enter_backward = enter_backward
         self.addressed: list[Tensor] = []
+        self._reshards_after_forward = settings.reshard_after_forward
         self._live: list[Unit] = []
-        self._storages: dict[int, tuple[UnshardedBucket, int]] = {}
+        self._storages: dict[int, Tensor] = {}  # from the id of a full copy's storage to its parameter
+        self._kept: dict[int, list[UnshardedBucket] | None] = {}  # by unit; None for one that is to be kept
+        self._forward_dtypes: set[torch.dtype | None] = set()  # of the passes that made the visits
 
     # Finding parameters
 
@@ -79,68 +82,77 @@ class ParamManager:
         location = self.locations[id(parameter)]
         return location.unit.bucket_shards[location.bucket_index]
 
-    def stride(self, parameter: Tensor) -> tuple[int, ...]:
-        return self.bucket_shard_of(parameter).bucket.entries[self.locations[id(parameter)].position].layout.stride
-
     def units_of(self, parameters: Iterable[Tensor]) -> list[Unit]:
         numbers = {self.locations[id(parameter)].unit.number for parameter in parameters if self.manages(parameter)}
         return [self.units[number] for number in sorted(numbers)]
 
-    def is_full(self, numbers: Iterable[int] | None = None) -> bool:
-        units = self.units if numbers is None else (self.units[number] for number in numbers)
-        return all(unit.pins for unit in units if unit.bucket_shards)
+    def modules_of(self, parameters: Iterable[Tensor]) -> list[UnitModule]:
+        modules = dict.fromkeys(self.locations[id(p)].module for p in parameters if self.manages(p))
+        return sorted(modules, key=lambda module: module.unit.number)
 
-    def locate(self, tensor: Tensor) -> tuple[Tensor, int] | None:
-        """If the tensor is a sharded parameter or views its full copy, return it and the offset within it."""
-        if self.manages(tensor):
-            return tensor, 0
-        if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.is_nested:
+    def is_full(self, modules: Iterable[UnitModule] | None = None) -> bool:
+        return all(module.pins for module in (self.modules if modules is None else modules) if module.locations)
+
+    def locate(self, tensor: Tensor) -> tuple[ParamLocation, int] | None:
+        """If the tensor is a sharded parameter or views its full copy, return where that is, and the offset in it."""
+        if type(tensor) is not Tensor:
+            return None if (location := self.locations.get(id(tensor))) is None else (location, 0)
+        if tensor.layout is not torch.strided or tensor.is_nested:
             return None
-        copy, position = self._storages.get(_private_torch.storage_id(tensor.untyped_storage()), (None, 0))
-        if copy is None or tensor.dtype != copy.bucket_shard.bucket.dtype or not tensor.numel() or tensor.is_conj():
+        parameter = self._storages.get(_private_torch.storage_id(tensor.untyped_storage()))
+        if parameter is None:
             return None
-        return copy.bucket_shard.parameters[position], int(tensor.storage_offset())
+        location = self.locations[id(parameter)]
+        if tensor.dtype != location.entry.layout.dtype or not tensor.numel() or tensor.is_conj():
+            return None
+        return location, int(tensor.storage_offset())
 
-    def full(self, parameter: Tensor) -> Tensor:
-        if (location := self.locations.get(id(parameter))) is None or location.unit.pins:
-            with _private_torch.without_torch_function():
-                return parameter.data
-        return self.unshard(location.unit)[location.bucket_index].views[location.position]
-
-    def key_of(self, parameter: Tensor) -> int:
-        return self.bucket_shard_of(parameter).bucket.entries[self.locations[id(parameter)].position].key
-
-    def assignments(self, parameter: Tensor) -> int | None:
-        location = self.locations.get(id(parameter))
-        return None if location is None else location.unit.assignments[id(parameter)]
+    def full(self, parameter: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """Return a parameter's values. If the caller will cast them to `dtype`, they may be rounded to that already."""
+        if (location := self.locations.get(id(parameter))) is not None:
+            if location.unit.copies is None:
+                self.unshard(location.unit)
+                return self.full(parameter, dtype)
+            copy = location.unit.copies[location.bucket_index]
+            is_guarded = copy.rounded_to is not None and copy.is_guarded(location.position)
+            if is_guarded and copy.rounded_to != dtype:
+                self.unshard(location.unit, exact=True)
+                return self.full(parameter, dtype)
+            if is_guarded or not location.module.pins:
+                return copy.views[location.position]
+        with _private_torch.without_torch_function():
+            return parameter.data
 
     def watch_writes(self, parameter: Tensor, is_written: bool) -> None:
         """See `WriteLog.watch`. The local slices of a split parameter are meant to differ."""
         location = self.locations[id(parameter)]
         if location.unit.copies is not None and not split_of(parameter):
-            full = location.unit.copies[location.bucket_index].views[location.position]
             with _private_torch.hidden_from_transforms():
-                self.writes.watch(self.key_of(parameter), full, is_written)
+                self.writes.watch(location.entry.key, location.view, is_written)
 
-    def stop_watching(self, unit: Unit) -> None:
-        """Call it before the unit's own forward pass, whose writes must not count for an earlier view."""
-        with _private_torch.hidden_from_transforms():
-            self.writes.collect(entry.key for each in unit.bucket_shards for entry in each.bucket.entries)
+    def stop_watching(self, module: UnitModule) -> None:
+        """Call it before the module's own forward pass, whose writes must not count for an earlier view."""
+        if self.writes.is_watching:
+            with _private_torch.hidden_from_transforms():
+                self.writes.collect(location.entry.key for location in module.locations)
 
     # Unsharding and resharding
 
-    def unshard(self, unit: Unit) -> list[UnshardedBucket]:
-        if unit.copies is None:
-            if _private_torch.in_backward():
-                self.enter_backward()  # this may change the layout of the units' buckets
-            elif self.prefetcher.phase is None and self.step_name is not None:
-                guess = ExecutionOrder(tuple(each.number for each in self.units[unit.number :] if each.bucket_shards))
-                self.begin_phase((self.step_name, unit.number), guess, f"A use of {unit.name}", self.prefetcher.limit)
-            with _private_torch.hidden_from_transforms():
+    def unshard(self, unit: Unit, exact: bool = False) -> None:
+        """Give the unit its full copies. Unless `exact`, they may be rounded."""
+        if unit.copies is not None and not (exact and unit.is_rounded):
+            return
+        if _private_torch.in_backward():
+            self.enter_backward()  # this may change the layout of the units' buckets
+        elif self.prefetcher.phase is None and self.step_name is not None:
+            guess = ExecutionOrder(tuple(each.number for each in self.units[unit.number :] if each.bucket_shards))
+            self.begin_phase((self.step_name, unit.number), guess, f"A use of {unit.name}", self.prefetcher.limit)
+        with _private_torch.hidden_from_transforms():
+            if unit.copies is None:
                 self.reshard()
                 self.install(unit, self.prefetcher.get(unit))
-        assert unit.copies is not None
-        return unit.copies
+            if exact and unit.is_rounded:
+                unit.refresh(self.prefetcher.get_exact(unit), only_rounded=True)
 
     def before_exchange(self, parameter: Tensor) -> None:
         """Serve other ranks' all-gathers before this rank blocks in a layer's own collective.
@@ -155,46 +167,78 @@ class ParamManager:
     def visit(self, unit: Unit) -> None:
         if self.visits[-1:] != [unit.number] and len(self.visits) < _MOST_VISITS:
             self.visits.append(unit.number)
+            if self.prefetcher.phase is not None:
+                self._forward_dtypes.add(self.prefetcher.phase.dtype)
+            if not self._reshards_after_forward:
+                self._kept.setdefault(unit.number)
 
     def forward_record(self) -> ForwardRecord:
-        return ForwardRecord(self.visits, [unit.number for unit in self._live])
+        kept = sorted(number for number, copies in self._kept.items() if copies is not None)
+        dtype = next(iter(self._forward_dtypes)) if len(self._forward_dtypes) == 1 else None
+        return ForwardRecord(self.visits, [unit.number for unit in self._live], kept, dtype)
+
+    def clear_visits(self) -> dict[int, list[UnshardedBucket]]:
+        """Forget the forward passes so far, and hand over the full copies that were kept for their backward pass."""
+        kept = {number: copies for number, copies in self._kept.items() if copies is not None}
+        self.visits = []
+        self._kept = {}
+        self._forward_dtypes = set()
+        return kept
+
+    def drop_kept(self) -> None:
+        """Call it before writing to bucket shards directly, which kept copies would not show."""
+        self._kept = dict.fromkeys(self._kept)
 
     def install(self, unit: Unit, copies: list[UnshardedBucket]) -> None:
         unit.copies = copies
         self._live.append(unit)
+        if unit.number in self._kept:
+            self._kept[unit.number] = None
         for copy in copies:
-            for position, storage in enumerate(copy.storages):
-                self._storages[_private_torch.storage_id(storage)] = copy, position
+            self._storages.update(zip(copy.storage_ids, copy.bucket_shard.parameters, strict=True))
 
     def reshard(self) -> None:
         """Copy any writes back to the bucket shards, and free the full copies that nobody uses."""
         for unit in list(self._live):
             copies = unit.copies or []
-            if unit.reshard():
+            keep = unit.number in self._kept
+            if unit.reshard(keep):
                 self.forget(unit, copies)
+                if keep:
+                    self._kept[unit.number] = copies
 
     def forget(self, unit: Unit, copies: list[UnshardedBucket]) -> None:
         self._live.remove(unit)
         for copy in copies:
             self.writes.collect(entry.key for entry in copy.bucket_shard.bucket.entries)
-            for storage in copy.storages:
-                del self._storages[_private_torch.storage_id(storage)]
+            for storage_id in copy.storage_ids:
+                del self._storages[storage_id]
 
     @contextmanager
-    def pinned(self, units: Iterable[Unit]) -> Iterator[None]:
+    def pinned(self, parameters: Iterable[Tensor]) -> Iterator[None]:
+        """A context in which these parameters point at values that are right for any use."""
+        parameters = [parameter for parameter in parameters if self.manages(parameter)]
         with ExitStack() as pins:
-            for unit in units:
+            for module in self.modules_of(parameters):
+                unit = module.unit
                 self.unshard(unit)
-                unit.pin()
-                pins.callback(unit.unpin)
+                if unit.is_rounded:
+                    own = (each for p in parameters if (each := self.locations[id(p)]).module is module)
+                    self.unshard(unit, exact=any(each.lacks_exact_values for each in own))
+                module.pin()
+                pins.callback(module.unpin)
             yield
 
     # Phases and barriers
 
-    def begin_phase(self, key: object, guess: ExecutionOrder, what: str, limit: timedelta | None) -> None:
+    def begin_phase(
+        self, key: object, guess: ExecutionOrder, what: str, limit: timedelta | None, dtype: torch.dtype | None = None
+    ) -> None:
         with _private_torch.hidden_from_transforms():
             self.reshard()
-            self.prefetcher.begin(key, ExecutionOrder(()) if self.has_backward_collectives else guess, what, limit)
+            self.prefetcher.begin(
+                key, ExecutionOrder(()) if self.has_backward_collectives else guess, what, limit, dtype
+            )
 
     def end_phase(self) -> None:
         with _private_torch.hidden_from_transforms():
@@ -225,12 +269,13 @@ class ParamManager:
 
         Full copies that are still in use show the new values afterwards, as views of a parameter would under DDP.
         """
-        for unit in self._live:
-            unit.follow_assignments()
+        for module in (module for unit in self._live for module in unit.modules):
+            module.follow_assignments()
         self.addressed = []
+        self._kept = {}
         self.reshard()
         any_in_use = self.prefetcher.barrier(what, bool(self._live)).largest
-        self.visits = []
+        self.clear_visits()
         yield
         if any_in_use:
             self._renew_copies()
@@ -241,6 +286,5 @@ class ParamManager:
                 copy.reload_own()
         self.prefetcher.barrier("the end of an update")
         for unit in self._live:
-            for stale, fresh in zip(unit.copies or (), self.prefetcher.get(unit), strict=True):
-                _private_torch.foreach_copy_(stale.views, fresh.views)
+            unit.refresh(self.prefetcher.get(unit), only_rounded=False)
         self.prefetcher.barrier("the end of an update")

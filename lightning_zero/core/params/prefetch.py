@@ -19,9 +19,12 @@ from datetime import timedelta
 from functools import partial
 from typing import NamedTuple, Protocol
 
+import torch
+
 from lightning_zero.comm.context import CommContext
 from lightning_zero.comm.sync.waiting import SyncPoint
-from lightning_zero.core.params.unit import Unit, UnshardedBucket, UnshardHandle
+from lightning_zero.core.params.buffers import UnshardedBucket
+from lightning_zero.core.params.unit import Unit, UnshardHandle
 from lightning_zero.core.params.writes import WriteDigests, WriteLog
 from lightning_zero.core.replicas import digest
 
@@ -40,6 +43,8 @@ class ForwardRecord(NamedTuple):
 
     visits: Sequence[int]  # a unit's number where it was entered, and again where it was left
     unsharded: Sequence[int]  # the units that are still unsharded
+    kept: Sequence[int] = ()  # the units whose full copies were kept, under `reshard_after_forward=False`
+    dtype: torch.dtype | None = None  # the 16-bit dtype of its all-gathers
 
 
 class ExecutionOrderCache:
@@ -78,6 +83,7 @@ def guess_backward(forward: ForwardRecord, buckets: Mapping[int, Sequence[int]])
 _BEGIN = 0
 _BARRIER = 1 << 32
 _UNSHARD = 2 << 32
+_MAKE_EXACT = 3 << 32
 
 
 class BucketReductions(Protocol):
@@ -138,6 +144,10 @@ class Phase:
     """This rank's progress through the execution order of one forward or backward pass.
 
     `order` is None if the ranks did not all begin the same phase. Each unit is then requested in a round.
+
+    Attributes:
+        dtype: The 16-bit dtype of the order's all-gathers. Those that a round requests are always exact.
+        kept: Full copies that all ranks still have, by unit. Each replaces its unit's first all-gather.
     """
 
     def __init__(
@@ -147,8 +157,11 @@ class Phase:
         units: Sequence[Unit],
         reductions: BucketReductions | None,
         sync_point: SyncPoint,
+        dtype: torch.dtype | None,
     ) -> None:
         self.key = key
+        self.dtype = dtype
+        self.kept: dict[int, list[UnshardedBucket]] = {}
         self.is_common = order is not None
         self.reductions = reductions
         self.needed: list[int] = []
@@ -198,7 +211,10 @@ class Phase:
     def prefetch(self, place: int) -> None:
         if place < len(self._gathers) and place not in self._in_flight:
             self._sync_point.enter()
-            self._in_flight[place] = self._units[self._gathers[place]].start_all_gather(), self._sync_point.calls
+            unit = self._units[self._gathers[place]]
+            copies = self.kept.pop(unit.number, None)
+            handle = unit.start_all_gather(self.dtype) if copies is None else UnshardHandle(copies, [])
+            self._in_flight[place] = handle, self._sync_point.calls
 
     def _step(self) -> list[UnshardedBucket]:
         place = self._next
@@ -236,17 +252,27 @@ class Prefetcher:
         self.limit = limit
         self._units = units
 
-    def begin(self, key: Hashable, guess: ExecutionOrder, what: str, limit: timedelta | None) -> None:
+    def begin(
+        self, key: Hashable, guess: ExecutionOrder, what: str, limit: timedelta | None, dtype: torch.dtype | None = None
+    ) -> None:
         """Begin a phase. Unless all ranks begin the same one, it has no execution order."""
-        request = _BEGIN + digest(key)
+        request = _BEGIN + digest((key, dtype))
         while (result := self._round(request, 0, what, limit)).granted >= _UNSHARD:
             pass
         order = self.orders.get(key) or guess if result.is_unanimous else None
-        self.phase = Phase(key, order, self._units, None, self._gathers)
+        self.phase = Phase(key, order, self._units, None, self._gathers, dtype)
 
-    def begin_backward(self, key: Hashable, order: ExecutionOrder, reductions: BucketReductions) -> Phase:
+    def begin_backward(
+        self,
+        key: Hashable,
+        order: ExecutionOrder,
+        reductions: BucketReductions,
+        dtype: torch.dtype | None,
+        kept: dict[int, list[UnshardedBucket]],
+    ) -> Phase:
         """Begin a backward phase without a round. The ranks must have just agreed on it in a barrier."""
-        self.phase = Phase(key, order, self._units, reductions, self._gathers)
+        self.phase = Phase(key, order, self._units, reductions, self._gathers, dtype)
+        self.phase.kept = kept
         self.phase.prefetch(0)
         reductions.allow(0 if order.gathers else 1)
         return self.phase
@@ -256,6 +282,7 @@ class Prefetcher:
         self.phase = None
         if phase is not None and phase.is_common and self.timed_all_reduce.failure is None:
             phase.run_to_end()
+            phase.kept.clear()
             seen = ExecutionOrder(tuple(phase.needed), phase.reductions.observed() if phase.reductions else ())
             result = self.barrier("the end of a pass", digest(seen))
             self.orders.observe(phase.key, seen if result.unanimous else None)
@@ -264,6 +291,7 @@ class Prefetcher:
         phase = self.phase
         self.phase = None
         if phase is not None:
+            phase.kept.clear()
             phase.abandon()
 
     def get(self, unit: Unit) -> list[UnshardedBucket]:
@@ -275,11 +303,21 @@ class Prefetcher:
             if phase is not None and phase.is_common and result.is_unanimous and phase.resume_at(unit):
                 copies = phase.take(unit)
             else:
-                copies = self._units[result.granted - _UNSHARD].start_all_gather().wait()
+                copies = self._serve(result.granted)
                 copies = copies if result.granted == request else None
         if phase is not None:
             phase.needed.append(unit.number)
         return copies
+
+    def get_exact(self, unit: Unit) -> list[UnshardedBucket]:
+        """Gather a unit again in float32, since its rounded values will not do."""
+        if self.phase is not None:
+            self.phase.run_to_end()
+        request = _MAKE_EXACT + unit.number
+        what = f"A use of the unrounded weights of {unit.name} (`gather_dtype=torch.float32` always gathers those)"
+        while (granted := self._all_reduce(request, 0, what, self.limit).granted) != request:
+            self._serve(granted)
+        return self._serve(request)
 
     def barrier(self, what: str, value: int = 0, limit: timedelta | None = None) -> BarrierResult:
         """End the current phase, and then wait for all ranks."""
@@ -304,8 +342,17 @@ class Prefetcher:
     def _round(self, request: int, value: int, what: str, limit: timedelta | None) -> RoundResult:
         result = self._all_reduce(request, value, what, limit)
         if result.granted >= _UNSHARD:
-            self._units[result.granted - _UNSHARD].start_all_gather().wait()
+            self._serve(result.granted)
         return result
+
+    def _serve(self, granted: int) -> list[UnshardedBucket]:
+        if granted < _MAKE_EXACT:
+            return self._units[granted - _UNSHARD].start_all_gather().wait()
+        unit = self._units[granted - _MAKE_EXACT]
+        layouts = unit.layouts
+        for each in self._units:  # identical blocks run the same code, so each would ask in turn
+            each.needs_exact |= each.layouts == layouts
+        return unit.start_all_gather().wait()
 
     def _all_reduce(self, request: int, value: int, what: str, limit: timedelta | None) -> RoundResult:
         explain = partial(_explain_absence, what)

@@ -22,26 +22,35 @@ from typing_extensions import override
 from lightning_zero import _private_torch
 from lightning_zero.comm.context import CommContext
 from lightning_zero.comm.sync.consensus import AllReduceMax
-from lightning_zero.comm.sync.timeouts import Timeouts
 from lightning_zero.core import replicas
 from lightning_zero.core.grads.hooks import BackwardPass, notify_of_exchange
 from lightning_zero.core.grads.reducer import Schedule
-from lightning_zero.core.layout import Bucket, Sharding
+from lightning_zero.core.layout import SIXTEEN_BITS, Bucket, Sharding
 from lightning_zero.core.param_info import ParamInfo
 from lightning_zero.core.params.backward import LocalBackward, UnshardSchedule
 from lightning_zero.core.params.base import Parameters
+from lightning_zero.core.params.buffers import BucketShard
 from lightning_zero.core.params.hooks import ParamAccess, hook_modules
-from lightning_zero.core.params.manager import ParamLocation, ParamManager
-from lightning_zero.core.params.unit import BucketShard, Unit
-from lightning_zero.core.params.wrap_policy import UnitMap, find_units
+from lightning_zero.core.params.manager import ParamManager
+from lightning_zero.core.params.rounding import GatherPrecision
+from lightning_zero.core.params.unit import Unit
+from lightning_zero.core.params.wrap_policy import UnitMap, find_units, merge_units
+from lightning_zero.core.placement import placement
 from lightning_zero.core.routes import Routes
 from lightning_zero.core.settings import Settings
 from lightning_zero.core.sharded_param import providers
+from lightning_zero.errors import SetupError
 
 
-def assign_units(model: nn.Module, infos: Sequence[ParamInfo], settings: Settings) -> UnitMap:
+def assign_units(model: nn.Module, infos: Sequence[ParamInfo], settings: Settings, bucket_bytes: int) -> UnitMap:
     """Give a unit to each parameter that can be sharded. Quantized and other special ones stay replicated."""
     units = find_units(model, settings.units)
+    # Around a layer's own collective, ranks rely on each unit's all-gather to keep their places in the pass.
+    has_collectives = any(isinstance(module, nn.SyncBatchNorm) for module in model.modules()) or any(
+        placement(info.parameter)._has_backward_collectives for info in infos
+    )
+    if settings.units is None and not has_collectives:
+        units = merge_units(model, units, bucket_bytes)
     # TorchScript takes no hooks, and its fused kernels read memory directly.
     scripted = {
         id(p) for part in model.modules() if isinstance(part, torch.jit.ScriptModule) for p in part.parameters()
@@ -49,7 +58,7 @@ def assign_units(model: nn.Module, infos: Sequence[ParamInfo], settings: Setting
     for info in infos:
         is_plain = type(info.parameter) is nn.Parameter and info.finest_sharding is Sharding.SLICED
         if is_plain and id(info.parameter) not in scripted:
-            info.unit = units.of_parameter[id(info.parameter)]
+            info.unit = units.unit_of(info.parameter)
     return units
 
 
@@ -104,14 +113,21 @@ class ShardedParameters(Parameters):
         enter_backward: Callable[[], object],
     ) -> None:
         super().__init__(has_backward_collectives)
-        units = assign_units(model, infos, settings)
+        if has_backward_collectives and settings.gather_dtype in SIXTEEN_BITS:
+            raise SetupError(
+                "A 16-bit `gather_dtype` does not work with expert parallelism. To gather in 16 bits, train in "
+                'bfloat16 (`precision="bf16-true"`) with `master_weights=True`.'
+            )
+        self.units = assign_units(model, infos, settings, settings.bucket_bytes or comm.collectives.bucket_bytes)
         _leave_viewed_unsharded(infos, comm)
-        timeouts = Timeouts(settings.rank_timeout)
-        self.manager = ParamManager(units.names, comm, routes, timeouts, has_backward_collectives, enter_backward)
+        precision = GatherPrecision(model, settings.gather_dtype, comm.device)
+        self.manager = ParamManager(
+            self.units, precision, comm, routes, settings, has_backward_collectives, enter_backward
+        )
         self.access = ParamAccess(self.manager)
         self.built_sharded = any(info.parameter.is_meta for info in infos)
         self._infos = infos
-        self._handles = hook_modules(model, units, self.access)
+        self._handles = hook_modules(model, self.units, self.access)
 
     @override
     def local_shard(self, parameter: Tensor) -> Tensor | None:
@@ -123,11 +139,12 @@ class ShardedParameters(Parameters):
 
     @override
     def pinned(self, parameters: Iterable[Tensor]) -> AbstractContextManager[None]:
-        return self.manager.pinned(self.manager.units_of(parameters))
+        return self.manager.pinned(parameters)
 
     @override
     def reshard(self) -> None:
         self.manager.reshard()
+        self.manager.drop_kept()
 
     @override
     def barrier(self, what: str) -> None:
@@ -213,7 +230,7 @@ def _relayout(
         if [bucket.arrangement for bucket in buckets] != [
             bucket_shard.bucket.arrangement for bucket_shard in unit.bucket_shards
         ]:
-            manager.reshard()
+            owner.reshard()
             _move(owner, unit, buckets, infos, plain_on)
             manager.prefetcher.orders.clear()
 
@@ -222,7 +239,7 @@ def _move(
     owner: ShardedParameters, unit: Unit, buckets: list[Bucket], infos: Sequence[ParamInfo], plain_on: torch.device
 ) -> None:
     manager = owner.manager
-    pins = unit.pins
+    pins = [module for module in unit.modules for _ in range(module.pins)]
     full_tensors: dict[int, Tensor | float] = {
         entry.key: view
         for copy in unit.start_all_gather().wait()
@@ -232,27 +249,22 @@ def _move(
     for key in sorted(full_tensors.keys() - staying):
         _make_plain(manager, infos[key], torch.as_tensor(full_tensors[key]).to(plain_on, copy=True))
     full_tensors |= _take_in(manager, [infos[key] for key in sorted(staying - full_tensors.keys())])
-    bucket_shards = [
-        BucketShard(
-            bucket, [infos[entry.key].parameter for entry in bucket.entries], manager.routes.within_shard_group(bucket)
-        )
-        for bucket in buckets
-    ]
-    for number, bucket_shard in enumerate(bucket_shards):
-        for position, (entry, parameter) in enumerate(
-            zip(bucket_shard.bucket.entries, bucket_shard.parameters, strict=True)
-        ):
-            bucket_shard.write(position, full_tensors[entry.key])
-            manager.locations[id(parameter)] = ParamLocation(unit, number, position)
-            providers[id(parameter)] = owner
+    bucket_shards = []
+    for bucket in buckets:
+        parameters = [infos[entry.key].parameter for entry in bucket.entries]
+        rounding = manager.precision.for_bucket(bucket, parameters)
+        bucket_shards.append(BucketShard(bucket, parameters, manager.routes.within_shard_group(bucket), rounding))
+        for position, entry in enumerate(bucket.entries):
+            bucket_shards[-1].write(position, full_tensors[entry.key])
     if unit.copies is not None:
         manager.forget(unit, unit.copies)
-    unit.pins = 0
-    unit.hold(bucket_shards)
+    for location in unit.hold(bucket_shards, lambda p: manager.modules[owner.units.of_parameter[id(p)]]):
+        manager.locations[id(location.parameter)] = location
+        providers[id(location.parameter)] = owner
     if pins:
         manager.install(unit, unit.start_all_gather().wait())
-        for _ in range(pins):
-            unit.pin()
+        for module in pins:
+            module.pin()
 
 
 def _take_in(manager: ParamManager, infos: Sequence[ParamInfo]) -> dict[int, Tensor | float]:

@@ -1,16 +1,21 @@
 """Chooses the modules that become units, like FSDP's auto-wrap policy.
 
-Unit 0 is the root unit. It has the parameters outside all other units, and those that several units share.
+Unit 0 is the root unit. It has the parameters outside all other units, and those that several units share. Small
+modules that run one after another are merged into one unit, since each unit costs three collectives per step.
 """
 
 from __future__ import annotations
 
+import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
+from itertools import pairwise
 from typing import NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
+from lightning_zero.core.placement import split_of
 from lightning_zero.errors import SetupError
 
 UnitChoice = Sequence[str | type[nn.Module]]
@@ -18,13 +23,18 @@ UnitChoice = Sequence[str | type[nn.Module]]
 ROOT_UNIT = 0
 _CONTAINERS = (nn.ModuleList, nn.Sequential)
 _LARGE_LEAF_BYTES = 2**20
+_LEAST_UNITS = 8  # a merged unit has at most this share of the model, so that merging costs little memory
 
 
 class UnitMap(NamedTuple):
-    """A model's units, and the unit that each parameter belongs to."""
+    """The modules that make up a model's units."""
 
-    names: list[str]  # each unit's module name, which is empty for the root unit
-    of_parameter: dict[int, int]  # from the id of a parameter to the number of its unit
+    names: list[str]  # each module's name; the first is the root's, which is empty
+    of_parameter: dict[int, int]  # from the id of a parameter to the index of its module
+    numbers: list[int]  # each module's unit
+
+    def unit_of(self, parameter: Tensor) -> int:
+        return self.numbers[self.of_parameter[id(parameter)]]
 
 
 def find_units(model: nn.Module, choice: UnitChoice | None = None) -> UnitMap:
@@ -42,7 +52,43 @@ def find_units(model: nn.Module, choice: UnitChoice | None = None) -> UnitMap:
             assign(child, number)
 
     assign(model, ROOT_UNIT)
-    return UnitMap(["", *(name for name, _ in named)], of_parameter)
+    return UnitMap(["", *(name for name, _ in named)], of_parameter, list(range(len(named) + 1)))
+
+
+def merge_units(model: nn.Module, units: UnitMap, bucket_bytes: int) -> UnitMap:
+    """Give neighbours in one list of blocks the same unit, up to the size of a bucket."""
+    sizes = [0] * len(units.names)
+    for parameter in model.parameters():
+        shape = split.full_shape if (split := split_of(parameter)) else parameter.shape  # the same on every rank
+        sizes[units.of_parameter[id(parameter)]] += math.prod(shape) * parameter.element_size()
+    limit = min(bucket_bytes, sum(sizes) // _LEAST_UNITS)
+    sequences = _sequences(model, units.names)
+    numbers = [ROOT_UNIT]
+    filled = 0
+    for (before, sequence), size in zip(pairwise(sequences), sizes[1:], strict=True):
+        joins = sequence is not None and sequence == before and filled + size <= limit
+        numbers.append(numbers[-1] + (not joins))
+        filled = filled * joins + size
+    return units._replace(numbers=numbers)
+
+
+def _sequences(model: nn.Module, names: Sequence[str]) -> list[str | None]:
+    """For each module, the name of the outermost container whose members can be expected to run in a row.
+
+    Two lists side by side may be walked through in turns, as `zip(self.attentions, self.norms)` does.
+    """
+    modules = dict(model.named_modules())
+
+    def outermost(name: str) -> str | None:
+        path = name.split(".") if name else []
+        ancestors = (".".join(path[:depth]) for depth in range(len(path)))
+        return next((ancestor for ancestor in ancestors if isinstance(modules[ancestor], _CONTAINERS)), None)
+
+    containers = [outermost(name) for name in names]
+    lists = {name for name in containers if name is not None and isinstance(modules[name], nn.ModuleList)}
+    parents = Counter(name.rpartition(".")[0] for name in lists)
+    interleaved = {name for name in lists if parents[name.rpartition(".")[0]] > 1}
+    return [None if name in interleaved else name for name in containers]
 
 
 def _blocks(module: nn.Module, total: int, no_split: set[str]) -> Iterator[nn.Module]:

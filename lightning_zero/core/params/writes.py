@@ -42,6 +42,10 @@ class WriteLog:
         self._writes: list[_Write] = []
         self._watched: dict[int, tuple[Tensor, Tensor | None]] = {}  # each full value, and its sums before
 
+    @property
+    def is_watching(self) -> bool:
+        return bool(self._watched)
+
     def record(self, key: int, values: Tensor, dtype: torch.dtype) -> None:
         """Note a load. Values that may be memory-mapped are only sampled, since a rank reads just its own shard."""
         after = None if is_mapped(values) else bit_sums(values.to(dtype))

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from lightning_zero import full_state_dict, shard
 from lightning_zero.comm.sync.consensus import TimedAllReduce
 from lightning_zero.core.engine import engines
-from lightning_zero.core.params.unit import UnshardedBucket
+from lightning_zero.core.params.buffers import UnshardedBucket
 from lightning_zero.core.sharded_param import ShardedParameter
 from lightning_zero.testing import RunIf, mock_backend, spawn
 from tests.comm.native import with_native_collectives

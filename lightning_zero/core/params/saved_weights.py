@@ -1,0 +1,146 @@
+"""Keeps autograd from holding full weights between the forward and the backward pass.
+
+Saved-tensor hooks replace each weight, each view of one and each autocast copy with a reference. Unpacking that in the
+backward pass is what unshards the unit again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_zero import _private_torch
+from lightning_zero.core.layout import SIXTEEN_BITS
+from lightning_zero.core.params.manager import ParamManager
+from lightning_zero.core.params.unit import ParamLocation, UnitModule
+
+
+def saving_weights(manager: ParamManager) -> Any:
+    """A context in which autograd may record operations on the manager's parameters, without keeping them full."""
+    if not torch.is_grad_enabled():
+        return nullcontext()
+    if _private_torch.saved_tensor_hooks_allowed():
+        return SavedWeights(manager)
+    if manager.is_full():
+        return nullcontext()
+    raise RuntimeError("`torch.func` cannot gather sharded parameters. Run it inside `lightning_zero.gathered(model)`.")
+
+
+CAST_OF = "_lightning_zero_cast_of"  # marks the cast of a frozen parameter, which autograd does not record
+
+
+class _SavedWeight(NamedTuple):
+    """A saved reference, from which the backward pass rebuilds a view of a parameter or of its cast."""
+
+    manager: ParamManager
+    module: UnitModule
+    parameter: Tensor
+    version: int
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+    assignments: int | None  # None for the parameter itself, which follows `p.data = ...` under DDP too
+
+
+class SavedWeights(torch.autograd.graph.saved_tensors_hooks):
+    """Saves a reference in place of each weight, and passes other tensors on to the enclosing saved-tensor hooks."""
+
+    def __init__(self, manager: ParamManager) -> None:
+        outer_pack, outer_unpack = _private_torch.innermost_saved_tensor_hooks() or (_pack_plain, _unpack_plain)
+        if isinstance(outer_pack, _ForCheckpoint) or _private_torch.is_checkpoint_hook(outer_pack):
+            super().__init__(_ForCheckpoint(manager, outer_pack), outer_unpack)
+        elif getattr(outer_pack, "manager", None) is manager:  # a unit inside another
+            super().__init__(outer_pack, outer_unpack)
+        else:
+            super().__init__(_packer(manager, outer_pack), _unpacker(outer_unpack))
+
+
+@dataclass(frozen=True)
+class _ForCheckpoint:
+    """The pack hook under non-reentrant activation checkpointing, which passes weights on as well.
+
+    Checkpointing counts the saved tensors, so it must see them all. It keeps only those of the recomputation.
+    """
+
+    manager: ParamManager
+    pack: Callable[[Tensor], Any]
+
+    def __call__(self, tensor: Tensor) -> Any:
+        if self.manager.manages(tensor):
+            with _private_torch.hidden_from_transforms():
+                tensor = self.manager.full(tensor).detach()
+        return self.pack(tensor)
+
+
+def _packer(manager: ParamManager, otherwise: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
+    def pack(tensor: Tensor) -> Any:
+        found = manager.locate(tensor) or (tensor.dtype in SIXTEEN_BITS and _locate_cast(manager, tensor))
+        if not found:
+            return otherwise(tensor)
+        location, offset = found
+        parameter = location.parameter
+        with _private_torch.without_torch_function():
+            version = _private_torch.version(parameter)
+        if tensor is parameter:
+            shape, stride, dtype = location.entry.layout
+            return _SavedWeight(manager, location.module, parameter, version, dtype, shape, stride, 0, None)
+        assignments = location.module.assignments.get(id(parameter), 0)
+        layout = tensor.dtype, tensor.shape, tensor.stride(), offset
+        return _SavedWeight(manager, location.module, parameter, version, *layout, assignments)
+
+    vars(pack)["manager"] = manager
+    return pack
+
+
+def _unpacker(otherwise: Callable[[Any], Tensor]) -> Callable[[Any], Tensor]:
+    def unpack(saved: Any) -> Tensor:
+        if type(saved) is not _SavedWeight:
+            return otherwise(saved)
+        manager, module, parameter, version, dtype, shape, stride, offset, assignments = saved
+        with _private_torch.without_torch_function():
+            _check_unchanged(parameter, version)
+        if assignments is not None and assignments != module.assignments.get(id(parameter), 0):
+            raise RuntimeError(
+                "A sharded parameter's `.data` was assigned to between its use and the backward pass, which needs the "
+                "old values. Stage 3 keeps only the new ones. Assign before the use, or after the backward pass."
+            )
+        full = manager.full(parameter, dtype)
+        if full.dtype != dtype:
+            full = full.to(dtype)
+        return full.as_strided(shape, stride, full.storage_offset() + offset)
+
+    return unpack
+
+
+def _locate_cast(manager: ParamManager, tensor: Tensor) -> tuple[ParamLocation, int] | None:
+    if tensor.layout != torch.strided:
+        return None
+    cast = _private_torch.base_of(tensor)
+    source = getattr(cast, CAST_OF, None) if cast.grad_fn is None else _private_torch.cast_source(cast)
+    location = manager.locations.get(id(source))
+    if location is None or _private_torch.version(cast) or cast.device != location.placeholder.device:
+        return None
+    return (location, int(tensor.storage_offset())) if cast.stride() == location.entry.layout.stride else None
+
+
+def _pack_plain(tensor: Tensor) -> tuple[Tensor, int]:
+    return tensor.detach(), _private_torch.version(tensor)  # autograd skips its own version check under hooks
+
+
+def _unpack_plain(saved: tuple[Tensor, int]) -> Tensor:
+    _check_unchanged(*saved)
+    return saved[0]
+
+
+def _check_unchanged(tensor: Tensor, version: int) -> None:
+    if (now := _private_torch.version(tensor)) != version:
+        raise RuntimeError(
+            "one of the variables needed for gradient computation has been modified by an inplace operation: "
+            f"a tensor of shape {tuple(tensor.shape)} is at version {now}; expected version {version} instead."
+        )
