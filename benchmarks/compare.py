@@ -10,6 +10,7 @@ import sys
 from collections.abc import Iterable, Sequence
 
 from contenders import OPTIONAL_PEERS, contenders, optional_peer
+from namespaces import NoNamespacesError, enter_slow_loopback
 
 from lightning_zero.cli.command import (
     Parser,
@@ -26,7 +27,11 @@ from lightning_zero.cli.text import python_reference
 from lightning_zero.cli.training import WARM_UP_STEPS, Costs, Workload
 from lightning_zero.launch import RankFailedError
 
-SHAPES = {"base": Shape(width=768, layers=7, tokens=64), "many": Shape(width=48, layers=220, tokens=16)}
+SHAPES = {
+    "base": Shape(width=768, layers=7, tokens=64),
+    "many": Shape(width=48, layers=220, tokens=16),
+    "busy": Shape(width=384, layers=8, tokens=512),
+}
 TIMED_STEPS = 9
 LOSS_TOLERANCE = 1e-3
 
@@ -35,7 +40,12 @@ Rounds = dict[str, list[Measurement]]
 
 def main(argv: Sequence[str] | None = None) -> None:
     arguments = parse_arguments(argv)
-    device_type = choose_device_type(arguments.world)
+    device_type = "cpu" if arguments.link else choose_device_type(arguments.world)
+    if arguments.link:
+        try:
+            enter_slow_loopback(arguments.link)
+        except NoNamespacesError as error:
+            sys.exit(str(error))
     workload = Workload(python_reference(), arguments.shape, WARM_UP_STEPS + TIMED_STEPS, arguments.world, device_type)
     print(describe(workload), flush=True)
     rounds: Rounds = {name: [] for name in ["ddp", *arguments.contenders]}
@@ -66,10 +76,13 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         "contenders", nargs="*", default=names, help=f"any of {', '.join(names)} (default: all); ddp always runs"
     )
     parser.add_argument(
-        "--shape", type=parse_shape, default="base", help="base (the default), many, or WIDTH,LAYERS,TOKENS"
+        "--shape", type=parse_shape, default="base", help="base (the default), many, busy, or WIDTH,LAYERS,TOKENS"
     )
     parser.add_argument("--world", type=positive_int, default=2, help="ranks; GPUs if there are enough (default: 2)")
     parser.add_argument("--rounds", type=positive_int, default=3, help="runs of each contender (default: 3)")
+    parser.add_argument(
+        "--link", type=positive_int, metavar="MBIT", help="CPU ranks share a link of so many Mbit/s; needs root"
+    )
     arguments = parser.parse_args(argv)
     if unknown := [name for name in arguments.contenders if name not in names]:
         parser.error(f"unknown contender {unknown[0]!r}; choose from {', '.join(names)}")

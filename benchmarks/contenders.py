@@ -10,6 +10,7 @@ from pytorch_lightning.strategies import DDPStrategy, ModelParallelStrategy
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
+from lightning_zero import ZeroStrategy
 from lightning_zero.cli.gpt import MixtureShape
 from lightning_zero.cli.training import LEARNING_RATE, Contender, LanguageModel, MixtureModel
 
@@ -76,4 +77,5 @@ def contenders(world_size: int) -> dict[str, Contender]:
         "zero1": Contender("zero1"),
         "zero2": Contender("zero2"),
         "zero3": Contender("zero3"),
+        "zero3_no_reshard": Contender(ZeroStrategy(3, reshard_after_forward=False)),
     }

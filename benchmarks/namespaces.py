@@ -75,8 +75,7 @@ class Link:
 @contextmanager
 def two_hosts(megabits: float | None = None) -> Iterator[Link]:
     """End the processes that you start on the hosts before you leave."""
-    if missing := [tool for tool in _TOOLS if shutil.which(tool) is None]:
-        raise NoNamespacesError(f"{', '.join(missing)} not found: this needs Linux, with iproute2 and util-linux.")
+    _require_tools()
     with ExitStack() as stack:
         first, second = (Host(f"192.0.2.{number}", stack.enter_context(_namespace())) for number in (1, 2))
         first.run(f"ip link add {INTERFACE} type veth peer name {INTERFACE} netns {second.manager}")
@@ -90,6 +89,16 @@ def two_hosts(megabits: float | None = None) -> Iterator[Link]:
         yield link
 
 
+def enter_slow_loopback(megabits: float) -> None:
+    """Move this thread, and the processes that it starts, to a host whose loopback carries so much a second."""
+    _require_tools()
+    with _namespace() as manager:
+        host = Host("127.0.0.1", manager)
+        host.run("ip link set lo up")
+        host.run(f"tc qdisc add dev lo root tbf rate {megabits}mbit burst 1mb latency 500ms")
+        host.enter()
+
+
 def why_unavailable() -> str | None:
     """A reason to skip a test, or None."""
     try:
@@ -97,6 +106,11 @@ def why_unavailable() -> str | None:
             return None
     except NoNamespacesError as error:
         return str(error)
+
+
+def _require_tools() -> None:
+    if missing := [tool for tool in _TOOLS if shutil.which(tool) is None]:
+        raise NoNamespacesError(f"{', '.join(missing)} not found: this needs Linux, with iproute2 and util-linux.")
 
 
 @contextmanager

@@ -13,10 +13,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lightning_zero import shard
 from lightning_zero.cli.command import format_table, milliseconds, positive_int, ratio
-from lightning_zero.cli.gpt import ByteGPT, Shape, parameter_sizes
+from lightning_zero.cli.gpt import Block, ByteGPT, Shape, parameter_sizes
 from lightning_zero.testing import mock_backend
 
 STEPS, WORLD_SIZE = 20, 8
+# Blocks of a real model are too large to be merged, as these are by default.
+OPTIONS = {f"zero{stage}": {"stage": stage} for stage in (1, 2, 3)} | {"zero3, unmerged": {"stage": 3, "units": Block}}
 
 
 def step_seconds(name: str, shape: Shape) -> float:
@@ -26,7 +28,7 @@ def step_seconds(name: str, shape: Shape) -> float:
         if name == "ddp":
             model = DistributedDataParallel(model, init_sync=False)
         elif name != "one process":
-            shard(model, optimizer, stage=int(name[-1]), full_gradients=False)
+            shard(model, optimizer, full_gradients=False, **OPTIONS[name])
         tokens, marks = torch.zeros(1, shape.tokens, dtype=torch.long), []
         for _ in range(STEPS):
             marks.append(time.process_time())
@@ -42,7 +44,7 @@ def main() -> None:
     shape = Shape(width=16, layers=parser.parse_args().layers, tokens=2)
     torch.set_num_threads(1)
     tensors = len(parameter_sizes(shape))
-    seconds = {name: step_seconds(name, shape) for name in ("one process", "ddp", "zero1", "zero2", "zero3")}
+    seconds = {name: step_seconds(name, shape) for name in ("one process", "ddp", *OPTIONS)}
     rows = [["", "CPU time per step", "/ ddp", "beyond one process, per tensor"]]
     for name, own in seconds.items():
         extra = f"{(own - seconds['one process']) / tensors * 1e6:.0f} us"

@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -127,8 +128,7 @@ def call_after_backward(callback: Callable[[], None]) -> None:
     _queue_callback(callback)
 
 
-def version(tensor: Tensor) -> int:
-    return tensor._version
+version: Callable[[Tensor], int] = attrgetter("_version")  # not a Python function, since hot paths call it
 
 
 # Optimizers. A scheduler reads `_opt_called` and `_wrapped_by_lr_sched` only to decide whether to warn.
@@ -203,6 +203,39 @@ def has_compiled() -> bool:
 def before_each_compilation(callback: Callable[..., None]) -> None:
     if callback not in _start_callbacks:  # `torch.compiler.reset` empties the list
         _start_callbacks.append(callback)
+
+
+def expect_compilation() -> None:
+    """Make `has_compiled` true ahead of a compilation that we have put off. The counter only numbers frames in logs."""
+    frames = torch._dynamo.convert_frame
+    frames.FRAME_COUNTER = max(frames.FRAME_COUNTER, 1)
+
+
+SPLITTING.needs("torch.nn:Module._compiled_call_impl")
+SPLITTING.needs("torch:_C._autograd._get_sequence_nr")
+
+
+def compiled_attribute(module: nn.Module) -> str | None:
+    """Name the attribute in which `module.compile()` or `torch.compile(module)` has put the compiled function."""
+    if type(module).__name__ == "OptimizedModule":
+        return "forward"
+    return "_compiled_call_impl" if vars(module).get("_compiled_call_impl") else None
+
+
+def node_number(node: Any = None) -> int:
+    """Return an autograd node's place in the order of creation, or that of the next one that this thread creates."""
+    return torch._C._autograd._get_sequence_nr() if node is None else node._sequence_nr()  # type: ignore[attr-defined]
+
+
+def functional_all_reduce(term: Tensor, group_name: str) -> Tensor:
+    operators = torch.ops._c10d_functional
+    return operators.wait_tensor(operators.all_reduce(term.contiguous(), "sum", group_name))
+
+
+def functional_all_gather(part: Tensor, size: int, group_name: str) -> Tensor:
+    """Stack the ranks' tensors along a new first dimension."""
+    operators = torch.ops._c10d_functional
+    return operators.wait_tensor(operators.all_gather_into_tensor(part.unsqueeze(0).contiguous(), size, group_name))
 
 
 # Process groups
@@ -360,6 +393,8 @@ saved_tensor_hooks_allowed = STAGE_3.needs("torch:_C._autograd._saved_tensors_ho
 _top_saved_tensor_hooks = STAGE_3.needs("torch:_C._autograd._top_saved_tensors_default_hooks")
 _storage_use_count = TRAINING.needs("torch:_C._storage_Use_Count")
 TRAINING.needs("torch:UntypedStorage._cdata")
+# The `storage_id` of a tensor's storage, without a Python object for it. It raises for a tensor that has no storage.
+storage_id_of = STAGE_3.needs("torch:_C._storage_address")
 
 
 def base_of(tensor: Tensor) -> Tensor:

@@ -56,7 +56,7 @@ def test_every_contender_trains_as_ddp_does(compare):
     workload = Workload(python_reference(), Shape(128, 2, 8), steps=6, world_size=2, device_type="cpu")
     results, _ = launch(partial(train_each, workload, compare.contenders(2)), 2, print)
     ddp_losses, ddp_costs = results["ddp"]
-    assert len(results) == 8
+    assert len(results) == 9
     for name, (losses, _) in results.items():
         assert losses == pytest.approx(ddp_losses, abs=1e-4), name
     if sys.platform == "linux":

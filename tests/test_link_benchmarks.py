@@ -1,5 +1,7 @@
 import importlib
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +25,16 @@ def test_int8_sends_a_quarter_through_the_interface(benchmark, capsys):
     shares = dict(re.findall(r"^(\w+) .* MB +([\d.]+)x", capsys.readouterr().out, re.MULTILINE))
     assert list(shares) == ["ddp", "int8", "bytegrad"]
     assert all(0.22 < float(shares[mode]) < 0.3 for mode in ("int8", "bytegrad"))
+
+
+def test_compare_sends_through_the_slow_link(benchmark):
+    if reason := benchmark("namespaces").why_unavailable():
+        pytest.skip(reason)
+    # In a process of its own, since it stays in the namespace.
+    command = [sys.executable, benchmark("compare").__file__, "zero2", "--shape=128,2,8", "--rounds=1", "--link=200"]
+    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    milliseconds, mebibytes = re.search(r"^zero2 +([\d.]+) ms .* ([\d.]+) MiB", output, re.MULTILINE).groups()
+    assert float(milliseconds) > 0.8 * 2 * float(mebibytes) * 2**20 * 8 / 200e3
 
 
 @RunIf(packages=["matplotlib"])

@@ -101,6 +101,8 @@ class RunConfig:
     comm_dtype: torch.dtype | None = None
     shard_size: int | None = None
     compression: str | None = None
+    reshard_after_forward: bool = True
+    gathers_in_16_bits: bool = False
 
     def shards_gradients(self, bucket: Bucket) -> bool:
         return bucket.is_sharded and (not self.full_gradients or bucket.entries[0].replicas is not None)
@@ -241,6 +243,8 @@ def _traffic(model: ModelState, config: RunConfig) -> tuple[int, int | None]:
     for bucket in model.layout:
         reduced = reductions * _reduced_bytes(bucket, config) if bucket.entries[0].trains else 0
         width = _QUANTIZED_WIDTH if config.quantizes_weights(bucket) else bucket.dtype.itemsize
+        if config.gathers_in_16_bits and bucket.unit is not None and bucket.dtype == torch.float32:
+            width = torch.bfloat16.itemsize
         by_size[_shard_group(bucket)] += int(reduced + _gathers(bucket, config) * bucket.size * width)
     across = sum(_crossing_bytes(bucket, config, reductions) for bucket in model.training)
     within = sum(_sent(nbytes, size) for size, nbytes in by_size.items())
@@ -265,8 +269,10 @@ def _gradient_width(bucket: Bucket, config: RunConfig, quantized: bool) -> float
 
 
 def _gathers(bucket: Bucket, config: RunConfig) -> int:
-    """Count the all-gathers per step: one per forward and backward pass for a unit, else one if it is sharded."""
-    return 2 * config.accumulation if bucket.unit is not None else int(bucket.is_sharded)
+    """Count the all-gathers per step: one for each pass that unshards a unit, else one if it is sharded."""
+    if bucket.unit is None:
+        return int(bucket.is_sharded)
+    return (2 if config.reshard_after_forward else 1) * config.accumulation
 
 
 def _sent(buffer_bytes: int, world_size: int) -> int:

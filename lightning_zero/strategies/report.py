@@ -16,6 +16,7 @@ from lightning_zero.core.footprint import (
     sharded_footprint,
     state_tensors_of,
 )
+from lightning_zero.core.layout import SIXTEEN_BITS
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,8 @@ def memory_of(engine: Engine, accumulation: int) -> Memory:
         settings.comm_dtype,
         settings.shard_size,
         settings.compression,
+        settings.reshard_after_forward,
+        settings.gather_dtype in SIXTEEN_BITS,
     )
     return Memory(sharded_footprint(model, config), ddp_footprint(model, size))
 

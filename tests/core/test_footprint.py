@@ -42,6 +42,14 @@ def test_stages(stage, whole, accumulation, parameters, gradients, times_ddp):
     assert dataclasses.astuple(memory.sharded)[:4] == (parameters, gradients, 2 * SHARE, times_ddp * memory.ddp.traffic)
 
 
+@pytest.mark.parametrize("option", [{"reshard_after_forward": False}, {"gather_dtype": "bfloat16"}])
+def test_half_the_gathers_bring_stage_3_to_ddps_traffic(option):
+    with mock_backend(RANKS):
+        model, _ = sharded(3, full_gradients=False, **option)
+        memory = memory_of(engines[model], 1)
+    assert memory.sharded.traffic == memory.ddp.traffic
+
+
 @pytest.mark.parametrize("compression", [None, "int8"])
 @pytest.mark.parametrize("shard_size", [None, 2])
 @pytest.mark.parametrize(("stage", "whole"), [(1, False), (1, True), (2, False)])

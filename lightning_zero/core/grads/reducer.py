@@ -200,10 +200,11 @@ class Reducer(BackwardPass):
         for grad_bucket in compress(self.buckets, report.late):
             self._start_reduce(grad_bucket)
         self.comm.in_flight.drain()
-        for grad_bucket, used in zip(self.buckets, report.used, strict=True):
-            grad_bucket.close(used, self._accumulating)
-            grad_bucket.unreduced = False
-            grad_bucket.reductions += 1
+        with self._schedule.raw_access():
+            for grad_bucket, used in zip(self.buckets, report.used, strict=True):
+                grad_bucket.close(used, self._accumulating)
+                grad_bucket.unreduced = False
+                grad_bucket.reductions += 1
         share_norms(self.buckets, self.comm.collectives)
         self._on_finish({info.key: seen for info, seen in zip(self._expected, report.observations, strict=False)})
 

@@ -97,10 +97,10 @@ class ParamManager:
         """If the tensor is a sharded parameter or views its full copy, return where that is, and the offset in it."""
         if type(tensor) is not Tensor:
             return None if (location := self.locations.get(id(tensor))) is None else (location, 0)
-        if tensor.layout is not torch.strided or tensor.is_nested:
+        if tensor.layout is not torch.strided:
             return None
-        parameter = self._storages.get(_private_torch.storage_id(tensor.untyped_storage()))
-        if parameter is None:
+        parameter = self._storages.get(_private_torch.storage_id_of(tensor))
+        if parameter is None or tensor.is_nested:
             return None
         location = self.locations[id(parameter)]
         if tensor.dtype != location.entry.layout.dtype or not tensor.numel() or tensor.is_conj():

@@ -25,7 +25,9 @@ def saving_weights(manager: ParamManager) -> Any:
     if not torch.is_grad_enabled():
         return nullcontext()
     if _private_torch.saved_tensor_hooks_allowed():
-        return SavedWeights(manager)
+        outer = _private_torch.innermost_saved_tensor_hooks() or (_pack_plain, _unpack_plain)
+        is_nested = type(outer[0]) is not _ForCheckpoint and getattr(outer[0], "manager", None) is manager
+        return nullcontext() if is_nested else SavedWeights(manager, *outer)
     if manager.is_full():
         return nullcontext()
     raise RuntimeError("`torch.func` cannot gather sharded parameters. Run it inside `lightning_zero.gathered(model)`.")
@@ -51,12 +53,11 @@ class _SavedWeight(NamedTuple):
 class SavedWeights(torch.autograd.graph.saved_tensors_hooks):
     """Saves a reference in place of each weight, and passes other tensors on to the enclosing saved-tensor hooks."""
 
-    def __init__(self, manager: ParamManager) -> None:
-        outer_pack, outer_unpack = _private_torch.innermost_saved_tensor_hooks() or (_pack_plain, _unpack_plain)
+    def __init__(
+        self, manager: ParamManager, outer_pack: Callable[[Tensor], Any], outer_unpack: Callable[[Any], Tensor]
+    ) -> None:
         if isinstance(outer_pack, _ForCheckpoint) or _private_torch.is_checkpoint_hook(outer_pack):
             super().__init__(_ForCheckpoint(manager, outer_pack), outer_unpack)
-        elif getattr(outer_pack, "manager", None) is manager:  # a unit inside another
-            super().__init__(outer_pack, outer_unpack)
         else:
             super().__init__(_packer(manager, outer_pack), _unpacker(outer_unpack))
 
@@ -85,8 +86,7 @@ def _packer(manager: ParamManager, otherwise: Callable[[Tensor], Any]) -> Callab
             return otherwise(tensor)
         location, offset = found
         parameter = location.parameter
-        with _private_torch.without_torch_function():
-            version = _private_torch.version(parameter)
+        version = _version_of(parameter)
         if tensor is parameter:
             shape, stride, dtype = location.entry.layout
             return _SavedWeight(manager, location.module, parameter, version, dtype, shape, stride, 0, None)
@@ -103,8 +103,8 @@ def _unpacker(otherwise: Callable[[Any], Tensor]) -> Callable[[Any], Tensor]:
         if type(saved) is not _SavedWeight:
             return otherwise(saved)
         manager, module, parameter, version, dtype, shape, stride, offset, assignments = saved
-        with _private_torch.without_torch_function():
-            _check_unchanged(parameter, version)
+        if _version_of(parameter) != version:
+            raise _changed_in_place(parameter, version)
         if assignments is not None and assignments != module.assignments.get(id(parameter), 0):
             raise RuntimeError(
                 "A sharded parameter's `.data` was assigned to between its use and the backward pass, which needs the "
@@ -113,6 +113,8 @@ def _unpacker(otherwise: Callable[[Any], Tensor]) -> Callable[[Any], Tensor]:
         full = manager.full(parameter, dtype)
         if full.dtype != dtype:
             full = full.to(dtype)
+        if assignments is None:
+            return full
         return full.as_strided(shape, stride, full.storage_offset() + offset)
 
     return unpack
@@ -134,13 +136,19 @@ def _pack_plain(tensor: Tensor) -> tuple[Tensor, int]:
 
 
 def _unpack_plain(saved: tuple[Tensor, int]) -> Tensor:
-    _check_unchanged(*saved)
-    return saved[0]
+    tensor, version = saved
+    if _private_torch.version(tensor) != version:
+        raise _changed_in_place(tensor, version)
+    return tensor
 
 
-def _check_unchanged(tensor: Tensor, version: int) -> None:
-    if (now := _private_torch.version(tensor)) != version:
-        raise RuntimeError(
-            "one of the variables needed for gradient computation has been modified by an inplace operation: "
-            f"a tensor of shape {tuple(tensor.shape)} is at version {now}; expected version {version} instead."
-        )
+def _version_of(parameter: Tensor) -> int:
+    with _private_torch.without_torch_function():
+        return _private_torch.version(parameter)
+
+
+def _changed_in_place(tensor: Tensor, expected: int) -> RuntimeError:
+    return RuntimeError(
+        "one of the variables needed for gradient computation has been modified by an inplace operation: a tensor of "
+        f"shape {tuple(tensor.shape)} is at version {_version_of(tensor)}; expected version {expected} instead."
+    )

@@ -4,8 +4,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_zero import ZeroStrategy, full_state_dict, shard
+from lightning_zero.core.grads.sharded_grad import ShardedGrad
 from lightning_zero.testing import mock_backend
 from tests.models import (
     TINY_BUCKET_MB,
@@ -113,3 +115,30 @@ def test_what_cannot_have_masters_is_refused():
         optimizer = shard(model, blunt_adam(model.parameters()), master_weights=True)[1]
         with pytest.raises(ValueError, match="newer lightning_zero"):
             optimizer.load_state_dict({**optimizer.state_dict(), "lightning_zero": {"version": 2}})
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_step_with_clipping_runs_as_many_kernels_for_any_number_of_tensors(stage):
+    class Kernels(TorchDispatchMode):
+        count = 0
+
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            if ShardedGrad in types:
+                return NotImplemented  # count what it runs instead
+            self.count += not operator.is_view
+            return operator(*args, **(kwargs or {}))
+
+    def kernels(tensors):
+        with mock_backend():
+            model = nn.ParameterList(torch.ones(16, dtype=torch.bfloat16) for _ in range(tensors))
+            optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+            shard(model, optimizer, stage, master_weights=True, full_gradients=False)
+            for _ in range(3):
+                sum(model).sum().backward()
+                with Kernels() as seen:
+                    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+                    optimizer.step()
+                    optimizer.zero_grad()
+        return seen.count
+
+    assert kernels(8) == kernels(80)

@@ -182,8 +182,8 @@ def test_quantized_weights_stay_whole(device):
 class Wanders(Net):
     """Follows a path that it is given: any layers, in any order, with weights also read from outside."""
 
-    def __init__(self):
-        super().__init__(depth=5)
+    def __init__(self, depth=5):
+        super().__init__(depth=depth)
         self.layers[4].linear.weight = self.layers[3].linear.weight
         self.layers[1].norm.requires_grad_(False)
         self.double()
@@ -204,14 +204,16 @@ def wandering_loss(seed, model, step, rank):
     by_rank, by_step = choices.random() < 0.6, choices.random() < 0.5
     generator = random.Random(f"{seed} {rank * by_rank} {step // 3 * by_step}")
     ways = ["plain", "plain", "outside", "reentrant", "non-reentrant"]
-    path = [(generator.randrange(5), generator.choice(ways)) for _ in range(generator.randint(0, 7))]
+    path = [(generator.randrange(len(model.layers)), generator.choice(ways)) for _ in range(generator.randint(0, 7))]
     return vector_loss(partial(model, path=path), step, rank)
 
 
 def check_random_paths(first_seed):
     for seed in range(10):
         loss = partial(wandering_loss, first_seed + seed)
-        check_against_plain_torch(Wanders, loss, steps=7, tolerance=1e-9, full_gradients=seed == 0)
+        options = {"full_gradients": seed == 0, "reshard_after_forward": seed % 3 != 1}
+        build = partial(Wanders, depth=20 if seed % 2 else 5)  # the deeper model's layers are merged in pairs
+        check_against_plain_torch(build, loss, steps=7, tolerance=1e-9, **options)
 
 
 @pytest.mark.parametrize("world_size", [2, pytest.param(3, marks=pytest.mark.slow)])
@@ -224,13 +226,13 @@ def test_ranks_on_random_paths_with_nccls_collectives_on_gloo(world_size):
     on_ranks(with_native_collectives, world_size, args=(check_random_paths, 100 * world_size + 50))
 
 
-def steady_step(model):
+def steady_step(model, **options):
     """The collectives and rounds of a step, once the scripts have settled."""
     with (
         mock_backend() as record,
         mock.patch.object(TimedAllReduce, "largest", autospec=True, side_effect=TimedAllReduce.largest) as rounds,
     ):
-        optimizer = shard(model, momentum_sgd(model.parameters()), 3)[1]
+        optimizer = shard(model, momentum_sgd(model.parameters()), 3, **options)[1]
         for batch in batches():
             record.clear()
             rounds.reset_mock()
@@ -258,6 +260,29 @@ def test_gathers_run_one_unit_ahead_and_reductions_follow():
     names = steady_step(model)[0]
     assert sorted(names) == sorted(forward + backward)
     assert names[:6] == [gather] * 5 + [reduce]
+
+
+def test_merged_units_share_their_collectives_unless_units_are_named():
+    assert steady_step(Net(depth=32))[0].count("reduce_scatter") == 1 + 8
+    assert steady_step(Net(depth=32), units="Layer")[0].count("reduce_scatter") == 1 + 32
+
+
+def test_without_resharding_the_backward_pass_gathers_nothing():
+    assert steady_step(Net(), reshard_after_forward=False)[0] == ["all_gather"] * 4 + ["reduce_scatter"] * 4
+
+
+@pytest.mark.parametrize("reshard_after_forward", [True, False])
+def test_merged_units_with_writes_between_passes(reshard_after_forward, device):
+    def loss(model, step, rank):
+        if type(model.last.bias) is ShardedParameter or rank == 0:  # once for the reference's ranks
+            vector_loss(model, step, 0)  # a forward pass that gets no backward pass
+            with torch.no_grad():
+                model.layers[4].linear.weight.mul_(0.9)
+        return vector_loss(model, step, rank) + vector_loss(model, step + 9, rank)
+
+    build = partial(Net, depth=17)
+    check = partial(check_against_plain_torch, build, loss, reshard_after_forward=reshard_after_forward)
+    on_ranks(partial(check, partial(momentum_sgd, lr=0.005)), device=device)
 
 
 @pytest.mark.parametrize("frozen", [False, True])

@@ -1,7 +1,7 @@
 import pytest
 from torch import nn
 
-from lightning_zero.core.params.wrap_policy import ROOT_UNIT, find_units
+from lightning_zero.core.params.wrap_policy import ROOT_UNIT, find_units, merge_units
 from tests.models import Layer, Net
 
 
@@ -36,3 +36,19 @@ def test_units_can_be_named(choice):
 def test_a_name_that_matches_nothing_lists_the_classes():
     with pytest.raises(ValueError, match=r"'Block', which matches no module.*Layer, LayerNorm, Linear"):
         find_units(Net(), ["Block"])
+
+
+def merged(model, bucket_bytes=2**20):
+    return merge_units(model, find_units(model), bucket_bytes).numbers
+
+
+def test_small_neighbours_share_a_unit_of_at_most_a_bucket_and_an_eighth_of_the_model():
+    layer_bytes = sum(p.nbytes for p in Layer().parameters())
+    assert merged(Net(depth=32)) == [ROOT_UNIT, *(1 + index // 4 for index in range(32))]
+    assert merged(Net(depth=32), 2 * layer_bytes) == [ROOT_UNIT, *(1 + index // 2 for index in range(32))]
+    assert merged(Net(depth=7)) == list(range(8))
+
+
+def test_lists_that_may_run_in_turns_are_not_merged():
+    model = nn.ModuleDict({name: nn.ModuleList(Layer() for _ in range(16)) for name in ("attentions", "mlps")})
+    assert merged(model) == list(range(33))
