@@ -24,7 +24,11 @@ from lightning_zero.comm.sync.liveness import LivenessProbe
 from lightning_zero.comm.sync.store import Backoff, poll
 from lightning_zero.errors import RanksAbsentError, SetupError
 
-_PACE = Backoff(0.0002, 0.02)  # polls are frequent, since there may be a barrier in every step
+_PACE = Backoff(0.0002, 0.2)  # polls begin frequent, since there may be a barrier in every step
+_TRAINING_PAUSE = (
+    0.002  # the least seconds between two visits to the store by a rank that trains, whatever its steps take
+)
+_POLLS_PER_SECOND = 20_000  # of all ranks together. One thread serves the store, so the ranks of a large job poll less.
 
 # The votes that a rank can cast in a round.
 DUE = "d"  # it is training, and wants an average
@@ -32,6 +36,7 @@ TRAINING = "t"  # it is training, and wants no average yet
 WAITING = "w"  # it waits for the others before a collective
 FINISHED = "f"  # it waits for the others after its last batch
 SIGNALLED = "s"  # it has received a signal that all ranks should act on
+LEAVING = "!"  # it has stopped with an exception, which decides the round at once
 
 SILENT_SECONDS = 1.0  # a rank votes at least this often, so that signals and failures reach all ranks
 # A rank keeps training for this long after another has left. If the fault is common to all, it then raises it itself.
@@ -81,6 +86,10 @@ class AsyncReplica(Replica):
         self._interval = self.algorithm.sync_interval_ms / 1000 if self.algorithm.sync_interval_ms > 0 else math.inf
         self._averaged_at = self._decided_at = time.monotonic()
         self._gives_up_at = math.inf
+        self._voted_at = self._next_visit = -math.inf
+        least = min(self.engine.comm.size / _POLLS_PER_SECOND, _PACE.longest)
+        self._waiting_pace = _PACE._replace(shortest=max(_PACE.shortest, least))
+        self._least_pause = max(_TRAINING_PAUSE, least)
 
     @property
     def keeps_step(self) -> bool:
@@ -93,13 +102,22 @@ class AsyncReplica(Replica):
             return
         self._finish_average()
         self._take_average()
-        now = time.monotonic()
+        if (now := time.monotonic()) >= self._next_visit:
+            self._visit_store(now)
+
+    def _visit_store(self, now: float) -> None:
         is_due = now >= self._averaged_at + self._interval
         if is_due or now >= self._decided_at + SILENT_SECONDS:
             self._vote(DUE if is_due else TRAINING)
-        if not (self._voting.has_voted and (votes := self._voting.decision())):
+        if not self._voting.has_voted:
+            return
+        # A decision is seen late by at most a tenth of the interval, and a tenth of the wait for it.
+        pause = (min(self._interval, SILENT_SECONDS) + max(now - self._voted_at, 0)) / 10
+        self._next_visit = now + max(min(pause, _PACE.longest), self._least_pause)
+        if not (votes := self._voting.decision()):
             return
         if LEAVING not in votes:
+            self._next_visit = now + self._least_pause
             self._act_on(votes)
         elif now < self._gives_up_at:
             self._gives_up_at = min(self._gives_up_at, now + GRACE_SECONDS)
@@ -108,6 +126,7 @@ class AsyncReplica(Replica):
 
     def _vote(self, vote: str) -> None:
         if not self._voting.has_voted:
+            self._voted_at = time.monotonic()
             self._voting.cast(SIGNALLED if self.has_signal() else vote)
 
     def _act_on(self, votes: str) -> None:
@@ -171,7 +190,7 @@ class AsyncReplica(Replica):
                 raise RanksAbsentError(f"This rank waited for the others, but {failure}.")
             return votes
 
-        if not (votes := poll(decision, timeout, _PACE)):
+        if not (votes := poll(decision, timeout, self._waiting_pace)):
             raise RanksAbsentError(
                 f"This rank waited {timeout:g} s for the others, which have ended or are stuck. Under `async` every "
                 "rank must still come to the same validations, checkpoints and `sync_dist` logs."
@@ -210,45 +229,59 @@ class AsyncReplica(Replica):
             self._finish_average()
 
 
-LEAVING = "!"  # the vote of a rank that has stopped with an exception
-
-
 class Voting:
-    """Rounds of voting in the key-value store. Each rank appends its vote, as one character, to the round's key.
+    """Rounds of voting in the key-value store, whose cost to a rank does not depend on the number of ranks.
 
-    All ranks read the votes in the same order, so they all take the first `size` as the decision. Unlike a
-    collective, a vote does not occupy the GPU, and leaves nothing in flight if the other ranks never come.
+    A rank sets a key for its kind of vote, and adds one to the round's counter. The last to do so writes the round's
+    *decision*: the kinds that were cast, one character each. A leaving rank writes the decision itself. Only the first
+    write counts, so all ranks read the same. Unlike a collective, a vote does not occupy the GPU, and leaves nothing in
+    flight if the other ranks never come.
     """
 
     def __init__(self, comm: CommContext) -> None:
         self._size = comm.size
-        self._rank = comm.rank
         self._round = 0
+        self._previous = ""  # the decision of the round before
+        self._decision = ""  # of this round, once this rank knows it
         self._store = dist.PrefixStore(fresh_name(comm.device, comm.group), _private_torch.default_store())
         self.has_voted = False  # in this round
 
     def cast(self, vote: str) -> None:
-        # The entry includes the rank, since a `FileStore` would mistake another rank's equal entry for this one.
-        entry = f"{vote}{self._rank} " * (self._size if is_fake_backend() else 1)
-        self._store.append(str(self._round), entry)  # type: ignore[attr-defined]
-        self.has_voted = True
+        self.has_voted = True  # first, so that a rank that is interrupted here looks for a decision as it leaves
+        if vote == LEAVING:
+            self._decide(LEAVING)
+            return
+        self._store.set(self._key(vote), "1")
+        if self._store.add(self._key("count"), self._size if is_fake_backend() else 1) == self._size:
+            self._forget_previous_round()
+            kinds = DUE, TRAINING, WAITING, FINISHED, SIGNALLED
+            self._decide("".join(kind for kind in kinds if self._store.check([self._key(kind)])))
 
     def decision(self) -> str:
-        """Return the round's votes once all ranks have voted or one has left, and "" until then.
+        """Return the kinds of vote once all ranks have voted, `LEAVING` if one has left first, and "" until then.
 
         Call it only after voting. If all have voted and none has left, the next round begins.
         """
-        entries = self._store.get(str(self._round)).decode().split()
-        votes = "".join(entry[0] for entry in entries[: self._size])
-        if LEAVING in votes:
-            return votes
-        if len(votes) < self._size:
-            return ""
-        if self._rank == 0 and self._round:  # all ranks have read the previous round
-            self._store.delete_key(str(self._round - 1))
-        self._round = self._round + 1
-        self.has_voted = False
+        if not self._decision and self._store.check([key := self._key("decision")]):
+            self._decision = self._store.get(key).decode()
+        if (votes := self._decision) not in ("", LEAVING):
+            self._round = self._round + 1
+            self._previous = votes
+            self._decision = ""
+            self.has_voted = False
         return votes
+
+    def _key(self, name: str) -> str:
+        return f"{self._round}/{name}"
+
+    def _decide(self, votes: str) -> None:
+        self._decision = self._store.compare_set(self._key("decision"), "", votes).decode()
+
+    def _forget_previous_round(self) -> None:
+        """All ranks have voted in this round, so they have all read the decision before it."""
+        if self._round:
+            for name in (*self._previous, "count", "decision"):
+                self._store.delete_key(f"{self._round - 1}/{name}")
 
     def give_reason(self, reason: str) -> None:
         """Record why this rank leaves. Call it before voting `LEAVING`, so that the others find the reason."""
