@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from lightning_zero import _private_torch
 from lightning_zero.checkpoint.format import KeyPath, rebuilt
 from lightning_zero.comm.mesh import Mesh
-from lightning_zero.comm.sync.consensus import gather_objects
+from lightning_zero.comm.sync.consensus import merge_dicts
 from lightning_zero.core import slice_guard
 from lightning_zero.core.layout import Bucket, ParamShard, TensorLayout
 from lightning_zero.core.lazy_tensor import Block, blocks_of_shard, in_full_tensor
@@ -170,7 +170,7 @@ class LocalShards:
     def optimizer_state(self, optimizer: ShardedOptimizer) -> dict[str, Any]:
         """Return the optimizer's state dict, with placeholders for the sharded state.
 
-        The ranks all-gather only descriptions of that state, and its small values, such as step counts.
+        The ranks exchange only descriptions of that state, and its small values, such as step counts.
         """
         shards = optimizer._shards
         self._optimizers = self._optimizers + 1
@@ -183,9 +183,7 @@ class LocalShards:
             for parameter, bucket, param_shard, split, entry in shards.own_entries()
             if entry and id(parameter) in numbers and _writes(bucket, self._mesh)
         }
-        described: dict[int, StateEntry] = {}
-        for theirs in reversed(gather_objects(own, shards.comm.device, shards.comm.group)):
-            described |= theirs
+        described = merge_dicts(own, len(parameters), shards.comm.device, shards.comm.group)
         found = {parameters[number]: rebuilt(entry, _placeholder) for number, entry in described.items()}
         found |= shards.unsharded_state()
         in_order = {parameter: found.pop(parameter) for parameter in parameters if parameter in found}

@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import pickle
 import secrets
 import zlib
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -61,6 +63,38 @@ def gather_objects(value: Any, device: torch.device, group: dist.ProcessGroup | 
         with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
             dist.all_gather_object(values, value, group)
     return values
+
+
+def merge_dicts(own: dict[int, Any], count: int, device: torch.device, group: dist.ProcessGroup) -> dict[int, Any]:
+    """Merge the ranks' dicts, whose keys are in `range(count)`. For each key, the lowest rank that has it wins.
+
+    Only that rank sends its value. With `gather_objects`, every rank would unpickle every rank's copy.
+    """
+    rank = group.rank()
+    size = group.size()
+    if size == 1 or not count or is_fake_backend():
+        return own
+    lowest = AllReduceMax([-rank if key in own else -size for key in range(count)], device, group).read()
+    won = {key: value for key, value in own.items() if lowest[key] == -rank}
+    merged: dict[int, Any] = {}
+    for message in _gather_bytes(pickle.dumps(won) if won else b"", device, group):
+        merged |= pickle.loads(message)
+    return merged
+
+
+def _gather_bytes(own: bytes, device: torch.device, group: dist.ProcessGroup) -> list[bytes]:
+    """Return the ranks' messages that are not empty. They are summed, as an all-gather would pad all to the longest."""
+    rank = group.rank()
+    lengths = AllReduceMax([len(own) * (other == rank) for other in range(group.size())], device, group).read()
+    bounds = list(accumulate(lengths, initial=0))
+    if not bounds[-1]:
+        return []
+    padded = bytearray(bounds[-1])
+    padded[bounds[rank] : bounds[rank + 1]] = own
+    messages = torch.frombuffer(padded, dtype=torch.uint8).to(device)
+    dist.all_reduce(messages, group=group)
+    data = messages.cpu().numpy().tobytes()
+    return [data[start:stop] for start, stop in pairwise(bounds) if stop > start]
 
 
 def same_everywhere(value: object, device: torch.device, group: dist.ProcessGroup | None = None) -> bool:
