@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from lightning_zero.checkpoint import compact
 from lightning_zero.checkpoint.format import OUTLINE, REFERENCE, KeyPath, SavedBlock, Span, rebuilt
 from lightning_zero.checkpoint.storage import METADATA, StoragePath
 from lightning_zero.core.layout import TensorLayout
@@ -31,14 +32,13 @@ class ShardedCheckpoint:
     """
 
     def __init__(self, folder: StoragePath, registry: LazyTensors | None = None) -> None:
-        from lightning_zero.checkpoint import _private_dcp
-
         if METADATA not in (sizes := folder.listing()):
             raise SetupError(f"it is a directory without `{METADATA}`: an unfinished save, or no checkpoint.")
         self.failure: str | None = None
         self._folder = folder
         self._registry = weakref.WeakValueDictionary() if registry is None else registry
-        self.index = _private_dcp.loads(folder.files.cat_file(folder.child(METADATA)))
+        path = folder.child(METADATA)
+        self.index = compact.load(lambda start: folder.files.cat_file(path, start=start or None), sizes[METADATA])
         self.index.check(sizes)
 
     def load(self, weights_only: bool | None = None, lazy: Collection[str] = ()) -> dict[str, Any]:
@@ -73,7 +73,8 @@ class ShardedCheckpoint:
             raise SetupError(self._describe_failure(OUTLINE, span, error)) from error
 
     def _fill(self, key: str, wanted: Sequence[Block]) -> None:
-        for saved in self.index.tensors[key].blocks:
+        boxes = [(block.offsets, block.values.shape) for block in wanted]
+        for saved in self.index.tensors[key].blocks.overlapping(boxes):
             if targets := [inside for block in wanted if (inside := block.within(saved.offsets, saved.sizes))]:
                 source = self._read_block(key, saved)
                 for target in targets:

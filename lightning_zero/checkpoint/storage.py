@@ -14,7 +14,7 @@ import itertools
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -73,6 +73,16 @@ class StoragePath:
     def _size_of(self, entry: dict[str, Any]) -> int:
         is_live_link = self.is_local and entry.get("islink") and os.path.exists(entry["name"])
         return os.path.getsize(entry["name"]) if is_live_link else entry["size"]
+
+    def read_all(self, names: Iterable[str]) -> list[bytes]:
+        """Read these files of this directory. An object store is asked for many at once."""
+        self.files.invalidate_cache()
+        paths = list(map(self.child, names))
+        contents = self.files.cat_ranges(paths, [None] * len(paths), [None] * len(paths))
+        for content in contents:
+            if isinstance(content, Exception):  # fsspec returns it
+                raise content
+        return contents
 
     def sibling(self, name: str) -> StoragePath:
         head, _, tail = self.url.rpartition(self.name)

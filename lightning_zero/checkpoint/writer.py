@@ -9,22 +9,33 @@ from __future__ import annotations
 
 import contextlib
 import io
-import json
 import os
 import secrets
 import zlib
 from collections.abc import Hashable, Iterator
 from typing import IO, Any, NamedTuple, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_zero.checkpoint import storage
-from lightning_zero.checkpoint.format import OUTLINE, REFERENCE, Index, KeyPath, SavedBlock, SavedTensor, Span, rebuilt
+from lightning_zero.checkpoint import compact, storage
+from lightning_zero.checkpoint.format import (
+    BOX,
+    FILE,
+    OUTLINE,
+    REFERENCE,
+    Index,
+    KeyPath,
+    Rows,
+    SavedTensor,
+    Span,
+    rebuilt,
+)
 from lightning_zero.checkpoint.shards import LocalShards, ShardedPlaceholder, is_plain
 from lightning_zero.checkpoint.storage import METADATA, StoragePath
 from lightning_zero.comm.sync.store import poll
-from lightning_zero.core.layout import is_dense
+from lightning_zero.core.layout import TensorLayout, is_dense
 from lightning_zero.errors import SetupError
 
 BLOCK_BYTES = 16 * 2**20  # the largest block, since a reader must load a block entirely to use any of it
@@ -32,6 +43,7 @@ FILE_BYTES = 2**30  # a rank begins a new file after so many, since object store
 VISIBILITY_SECONDS = 10.0  # a network file system may be slow to show another host's file
 
 _SMALL_BYTES = 2**16  # outside `state_dict`, smaller tensors stay in the outline
+_OUTLINE_NUMBER = -1
 
 
 class SavePlan(NamedTuple):
@@ -39,13 +51,25 @@ class SavePlan(NamedTuple):
 
     folder: str
     stamp: str  # a random prefix for the names of this save's files
-    keys: dict[Hashable, str]  # each tensor's key in the checkpoint, by its `Description.identity`
+    identities: list[Hashable]  # each tensor's `Description.identity`, by its number
+    ndim: int  # the most dimensions that a tensor has
+
+    def data_file(self, rank: int, number: int) -> str:
+        return f"{self.stamp}_{rank}_{number}.distcp"
+
+    def report_file(self, rank: int) -> str:
+        """A report is an int64 matrix: an item's number, then its row of the index, padded to `ndim` dimensions."""
+        return f"{self.stamp}_{rank}_report"
+
+    @property
+    def report_columns(self) -> int:
+        return 1 + BOX + 2 * self.ndim
 
 
 class Item(NamedTuple):
     """One thing to write: a block of a tensor, or the outline's bytes."""
 
-    key: str
+    number: int  # of its tensor
     offsets: tuple[int, ...]
     values: Tensor | bytes
 
@@ -56,14 +80,15 @@ class Coordinator:
     def __init__(self, checkpoint: dict[str, Any], local_shards: LocalShards, target: StoragePath) -> None:
         self._target = target
         self._local_shards = local_shards
-        self._tensors: dict[str, SavedTensor] = {}
-        self._keys: dict[Hashable, str] = {}
+        self._layouts: dict[str, TensorLayout] = {}
+        self._keys: dict[Hashable, str] = {}  # each tensor's key in the checkpoint, by its identity
         torch.save(rebuilt(checkpoint, self._refer), outline := io.BytesIO())
         self.outline = outline.getvalue()
         storage.check_replaceable(target)
         # An object store cannot rename a directory.
         self._folder = target.beside() if target.is_local or target.files.isfile(target.path) else target
-        self.plan = SavePlan(self._folder.url, new_stamp(), self._keys)
+        ndim = max((len(layout.shape) for layout in self._layouts.values()), default=0)
+        self.plan = SavePlan(self._folder.url, new_stamp(), list(self._keys), ndim)
         if self._folder is not target:
             storage.vacate(self._folder, target)
         try:
@@ -77,27 +102,24 @@ class Coordinator:
         if not (is_listed or isinstance(node, ShardedPlaceholder)):
             return node
         description = self._local_shards.describe(node)
-        shape, stride, dtype = description.layout
         if description.identity not in self._keys:
             key = ".".join(map(str, path))
-            while key in self._tensors or key == OUTLINE:
+            while key in self._layouts or key == OUTLINE:
                 key += "'"
             self._keys[description.identity] = key
-            self._tensors[key] = SavedTensor(shape, dtype, [])
-        return {REFERENCE: self._keys[description.identity], "stride": stride}
+            self._layouts[key] = description.layout
+        return {REFERENCE: self._keys[description.identity], "stride": description.layout.stride}
 
     def commit(self, world_size: int) -> None:
         """Write `.metadata`, and make the checkpoint visible. Call it once every rank has written."""
-        from lightning_zero.checkpoint import _private_dcp
-
         folder = self._folder
         target = self._target
         index = self._collect_reports(world_size)
         index.check(folder.listing())
-        names = {span.file for span in index.spans()}
+        names = set(index.files)
         storage.sync(folder, folder.path)
         with storage.replacing(StoragePath(f"{folder}/{METADATA}"), may_buffer=True) as file:
-            file.write(_private_dcp.dumps(index))
+            file.write(compact.dumps(index))
         _keep_only(names, folder)
         if folder is not target and target.is_local and target.is_directory() and not storage.is_link(target):
             self._move_in(names)
@@ -117,16 +139,19 @@ class Coordinator:
         storage.vacate(self._folder, self._target)
 
     def _collect_reports(self, world_size: int) -> Index:
-        self._folder.files.invalidate_cache()
-        outlines = []
-        for rank in range(world_size):
-            report = self._folder.files.cat_file(self._folder.child(f"{self.plan.stamp}_{rank}_report"))
-            for key, offsets, sizes, span in json.loads(report):
-                if key == OUTLINE:
-                    outlines.append(Span(*span))
-                else:
-                    self._tensors[key].blocks.append(SavedBlock(tuple(offsets), tuple(sizes), Span(*span)))
-        return Index(self._tensors, *outlines)
+        files: list[str] = []
+        reports = []
+        for rank, data in enumerate(self._folder.read_all(map(self.plan.report_file, range(world_size)))):
+            report = np.frombuffer(data, "<i8").reshape(-1, self.plan.report_columns).astype(np.int64)
+            count = report[:, 1 + FILE].max(initial=-1) + 1
+            report[:, 1 + FILE] += len(files)
+            files += [self.plan.data_file(rank, number) for number in range(count)]
+            reports.append(report)
+        (outline,), *by_tensor = _rows_by_item(np.concatenate(reports), len(self._layouts))
+        tensors = {}
+        for (key, (shape, _, dtype)), rows in zip(self._layouts.items(), by_tensor, strict=True):
+            tensors[key] = SavedTensor.of(shape, dtype, files, rows[:, : BOX + 2 * len(shape)])
+        return Index.of(tensors, Span.of_row(outline.tolist(), files), files)
 
     def abandon(self) -> None:
         """Delete the files of a failed save, as far as that is possible."""
@@ -141,6 +166,12 @@ class Coordinator:
                     folder.files.rm_file(folder.child(name))
 
 
+def _rows_by_item(reports: Rows, tensors: int) -> list[Rows]:
+    """Return the outline's row, and then each tensor's rows in the order of the ranks."""
+    in_order = reports[reports[:, 0].argsort(kind="stable")]
+    return np.split(in_order[:, 1:], in_order[:, 0].searchsorted(np.arange(tensors)))
+
+
 class Writer:
     """Writes one rank's blocks.
 
@@ -152,26 +183,30 @@ class Writer:
     ) -> None:
         self.rank = rank
         self._folder = StoragePath(plan.folder)
-        self._prefix = f"{plan.stamp}_{rank}_"
+        self._plan = plan
         require_marker(self._folder, plan.stamp)
-        self._items = [] if outline is None else [Item(OUTLINE, (), outline)]
-        for identity, key in plan.keys.items():
+        self._items = [] if outline is None else [Item(_OUTLINE_NUMBER, (), outline)]
+        for number, identity in enumerate(plan.identities):
             for block in local_shards.blocks.get(identity, ()):
                 for offsets, values in block.no_larger_than(BLOCK_BYTES):
-                    self._items.append(Item(key, offsets, values.to("cpu", copy=True) if takes_snapshot else values))
+                    kept = values.to("cpu", copy=True) if takes_snapshot else values
+                    self._items.append(Item(number, offsets, kept))
 
     def write(self) -> None:
         folder = self._folder
         items = self._items
-        report = []
+        report = np.zeros((len(items), self._plan.report_columns), "<i8")
+        rows = iter(report)
         self._items = []
-        for number, batch in enumerate(_files(items)):
-            name = f"{self._prefix}{number}.distcp"
+        for file_number, batch in enumerate(_files(items)):
+            name = self._plan.data_file(self.rank, file_number)
             with storage.os_errors_unmasked(), folder.files.open(folder.child(name), "wb") as file:
-                for key, offsets, values in batch:
-                    report.append([key, offsets, getattr(values, "shape", ()), _append(values, file, name)])
+                for number, offsets, values in batch:
+                    _, start, length, checksum = _append(values, file, name)
+                    row = [number, file_number, start, length, checksum, *offsets, *getattr(values, "shape", ())]
+                    next(rows)[: len(row)] = row
             storage.sync(folder, folder.child(name))
-        folder.files.pipe_file(folder.child(f"{self._prefix}report"), json.dumps(report).encode())
+        folder.files.pipe_file(folder.child(self._plan.report_file(self.rank)), report.tobytes())
 
 
 class _ChecksummedStream:

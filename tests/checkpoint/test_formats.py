@@ -34,6 +34,7 @@ SHARDING = {
 WRITERS = {
     **{f"{name}-full": strategy for name, strategy in SHARDING.items()},
     **{f"{name}-sharded": partial(strategy, checkpoint_format="sharded") for name, strategy in SHARDING.items()},
+    "compact-sharded": partial(ZeroStrategy, 3, checkpoint_format="sharded"),  # with checksums and the compact index
     "bagua-full": BaguaStrategy,
     "qadam-full": partial(BaguaStrategy, "qadam"),
 }
