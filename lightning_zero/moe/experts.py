@@ -7,6 +7,7 @@ has no expert, because it is padding or was dropped.
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -45,6 +46,18 @@ class TokenPermutation:
         return (unsorted.unflatten(0, self._shape) * weights.unsqueeze(-1)).sum(1).to(rows.dtype)
 
 
+class HostCounts:
+    """Each expert's number of rows as the host knows it. Unless they are given, they are read once, if ever needed."""
+
+    def __init__(self, counts: list[int] | None = None) -> None:
+        self._counts = counts
+
+    def of(self, ends: Tensor) -> list[int]:
+        if self._counts is None:
+            self._counts = [stop - start for start, stop in pairwise([0, *ends.tolist()])]
+        return self._counts
+
+
 Activation = Callable[[Tensor], Tensor]
 
 
@@ -72,11 +85,14 @@ class Experts(nn.Module):
             nn.init.uniform_(weight, -bound, bound)
 
     def forward(self, hidden: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+        return self._run(hidden, index, weights, HostCounts())
+
+    def _run(self, hidden: Tensor, index: Tensor, weights: Tensor, counts: HostCounts) -> Tensor:
         # Rows without an expert go to the last one, with weight 0. Removing them would make the host wait for the GPU.
         pairs = TokenPermutation(index.clamp(max=self.num_experts - 1), self.num_experts)
         ends = pairs.bounds[1:].int()
-        inner = _activate(grouped_linear(pairs.rows(hidden), self.up_proj, ends), self.gated, self.activation)
-        rows = grouped_linear(inner, self.down_proj, ends)
+        projected = grouped_linear(pairs.rows(hidden), self.up_proj, ends, counts)
+        rows = grouped_linear(_activate(projected, self.gated, self.activation), self.down_proj, ends, counts)
         return pairs.combine(rows, weights.masked_fill(index >= self.num_experts, 0))
 
     def extra_repr(self) -> str:
@@ -104,13 +120,14 @@ def _activate(projected: Tensor, gated: bool, activation: Activation) -> Tensor:
     return activation(gate) * value
 
 
-_KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_CPU_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_CUDA_GENERATIONS = (9, 10)  # major compute capabilities
 _ALIGNMENT = 16  # bytes
 _TOO_MANY_GROUPS = 1024  # for CUDA's kernel
 
 
 @torch.compiler.disable  # the compiler supports `grouped_mm` only in bfloat16
-def grouped_linear(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+def grouped_linear(rows: Tensor, weight: Tensor, ends: Tensor, counts: HostCounts | None = None) -> Tensor:
     """Apply `weight[e]`, of shape (out, in), to the rows from `ends[e - 1]` to `ends[e]`.
 
     An expert that has no rows gets a zero gradient.
@@ -120,7 +137,7 @@ def grouped_linear(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
         weight = weight.to(dtype)
     if _suits_kernel(rows, weight):
         return F.grouped_mm(rows, weight.mT, offs=ends)
-    stretches = rows.tensor_split(ends[:-1].tolist())
+    stretches = rows.split((counts or HostCounts()).of(ends))
     return torch.cat([F.linear(*operands) for operands in zip(stretches, weight.unbind(), strict=True)])
 
 
@@ -131,15 +148,24 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(device) if casts else None
 
 
+def _has_kernel(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether `grouped_mm` runs without a wait for the device.
+
+    Without a kernel it reads the offsets on the host and loops, in each of a layer's six products.
+    """
+    if device.type != "cuda":
+        return device.type == "cpu" and dtype in _CPU_DTYPES
+    is_nvidia = torch.version.hip is None  # AMD's cards report such capabilities too
+    return dtype == torch.bfloat16 and is_nvidia and torch.cuda.get_device_capability(device)[0] in _CUDA_GENERATIONS
+
+
 def _suits_kernel(rows: Tensor, weight: Tensor) -> bool:
-    has_kernel = rows.is_cpu or (rows.is_cuda and torch.cuda.get_device_capability(rows.device) >= (8, 0))
     offsets = rows.data_ptr(), weight.data_ptr(), *(size * weight.itemsize for size in weight.shape[1:])
     return (
-        has_kernel
+        _has_kernel(rows.device, weight.dtype)
         and hasattr(F, "grouped_mm")
         and len(rows) > 0
         and len(weight) < _TOO_MANY_GROUPS
-        and weight.dtype in _KERNEL_DTYPES
         and weight.is_contiguous()
         and not any(offset % _ALIGNMENT for offset in offsets)
     )

@@ -18,7 +18,7 @@ from lightning_zero.core import slice_guard
 from lightning_zero.core.model_parallel import ModelParallel
 from lightning_zero.core.params.sharded import before_exchange
 from lightning_zero.errors import SetupError
-from lightning_zero.moe.experts import TokenPermutation
+from lightning_zero.moe.experts import Experts, HostCounts, TokenPermutation
 from lightning_zero.moe.stats import is_training_pass
 from lightning_zero.parallel.expert.find import expert_count, find_experts, near_misses, sizes_that_work
 from lightning_zero.parallel.expert.schedule import Call, Exchange, ExpertSchedule, Pass
@@ -121,14 +121,16 @@ class Dispatch:
         needs_gradient, negative = numbers[:, :_COUNTS].amax(0).tolist()
         if negative:
             raise IndexError(f"`{self.name}` got a negative index. For no expert, pass {self._count}.")
-        traffic = numbers[:, _COUNTS : _COUNTS + self._count].unflatten(1, (axis.size, -1)).sum(2)  # [from, to]
+        counts = numbers[:, _COUNTS : _COUNTS + self._count].unflatten(1, (axis.size, -1))  # [from, to, local expert]
+        traffic = counts.sum(2)
         route = _Route(self, traffic[axis.rank].tolist(), traffic[:, axis.rank].tolist())
         if needs_gradient and not rows.requires_grad:  # the others will send gradients back
             rows = rows.detach().requires_grad_()
         if sum(route.sent) < len(rows):
             rows = rows[: sum(route.sent)]
         arrived = _AllToAll.apply(rows, route)
-        return _AllToAll.apply(self._run(arrived, self._local_index(exchange, len(arrived))), route.back())
+        results = self._run(arrived, self._local_index(exchange, len(arrived)), counts[:, axis.rank].sum(0).tolist())
+        return _AllToAll.apply(results, route.back())
 
     def _local_index(self, exchange: Exchange, rows: int) -> Tensor:
         """Return the local expert of each arriving row. Rows arrive by rank, and each rank's are sorted by expert."""
@@ -139,11 +141,15 @@ class Dispatch:
             counts = counts[torch.tensor(exchange.callers, device="cpu")]
         return torch.repeat_interleave(counts.flatten().long(), output_size=rows).remainder(own)
 
-    def _run(self, rows: Tensor, index: Tensor) -> Tensor:
-        if len(rows):
-            return self._forward(rows, index.unsqueeze(1), rows.new_ones(len(rows), 1))
-        # Run a dummy row. With none, the experts may raise, or drop out of the graph and skip the backward exchange.
-        return self._run(torch.cat([rows, rows.new_ones(1, rows.shape[1])]), index.new_zeros(1))[:0]
+    def _run(self, rows: Tensor, index: Tensor, counts: list[int]) -> Tensor:
+        if not len(rows):
+            # Run a dummy row. With none, the experts may raise, or drop out of the graph and skip the exchange back.
+            dummy = torch.cat([rows, rows.new_ones(1, rows.shape[1])])
+            return self._run(dummy, index.new_zeros(1), [1, *counts[1:]])[:0]
+        arguments = rows, index.unsqueeze(1), rows.new_ones(len(rows), 1)
+        if isinstance(self.experts, Experts) and getattr(self._forward, "__func__", None) is Experts.forward:
+            return self.experts._run(*arguments, HostCounts(counts))  # they need not read the counts again
+        return self._forward(*arguments)
 
     def _call_with(self, hidden: Tensor) -> Call:
         device = hidden.device.type
