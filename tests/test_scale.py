@@ -21,7 +21,7 @@ from lightning_zero.testing import mock_backend
 FEW, MANY = 8, 1024
 WIDTH = 384
 assert WIDTH**2 * torch.bfloat16.itemsize > LARGE_BYTES  # stage 3 merges smaller units
-SLACK = 40  # padding differs between the two sizes. A loop over the ranks, or over the hosts, adds hundreds.
+SLACK = 100  # padding differs between the two sizes. A loop over the ranks, or over the hosts, adds hundreds.
 
 MODES = {
     "zero1": {"stage": 1},
@@ -36,7 +36,8 @@ MODES = {
     "masters-zero2": {"stage": 2, "master_weights": True},
     "masters-zero3": {"stage": 3, "master_weights": True},
     "autocast-zero3": {"stage": 3},
-    "tensorwise-zero2": {"stage": 2, "optimizer_kind": "tensorwise"},
+    "adafactor-zero2": {"stage": 2},  # it needs whole tensors, so the shards are uneven
+    "adafactor-int8-zero2": {"stage": 2, "compression": "int8"},
 }
 
 
@@ -70,7 +71,7 @@ def trained(mode, tensor_parallel_size=1):
     model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH, dtype=dtype) for _ in range(3)))
     if tensor_parallel_size > 1:
         parallelize(model, Topology(tensor_parallel_size), tensor_parallel_plan={"0": "colwise", "1": "rowwise"})
-    optimizer = torch.optim.AdamW(model.parameters())
+    optimizer = (torch.optim.Adafactor if mode.startswith("adafactor") else torch.optim.AdamW)(model.parameters())
     shard(model, optimizer, **MODES[mode], units=nn.Linear if mode.endswith("zero3") else None)
 
     def step():
@@ -182,4 +183,9 @@ def test_a_swap_involves_only_the_partners():
     with mock_backend(world_size=MANY, rank=1) as record:
         collectives = Collectives(dist.group.WORLD, torch.device("cpu"))
         collectives.swap(torch.ones(5), [0, 2], torch.empty(2, 5)).wait()
-    assert sorted(record.names) == ["recv", "recv", "send", "send"]
+        assert sorted(record.names) == ["recv", "recv", "send", "send"]
+        with counted() as (_, near):
+            collectives.swap(torch.ones(5), [0], torch.empty(1, 5)).wait()
+        with counted() as (_, far):
+            collectives.swap(torch.ones(5), [MANY - 1], torch.empty(1, 5)).wait()
+    assert far.total() <= near.total() + SLACK

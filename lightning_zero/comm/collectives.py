@@ -1,7 +1,7 @@
 """The collectives that reduce and gather a bucket: their interface, and its implementation for NCCL.
 
 A bucket's `bounds` are `size + 1` offsets, and rank r's bucket shard is `bounds[r]:bounds[r + 1]`. If all shards are
-equal, the bounds are a `range`, so that no step has to loop over the ranks.
+equal, the bounds are a `range`, so that no step has to loop over the ranks. Otherwise `owners_in` remembers the loop.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from lightning_zero.comm import streams
 from lightning_zero.comm.streams import CommStream, CudaCommStream, Handle
 
 MIB = 2**20
+REMEMBERED_BOUNDS = 4096  # more than a model has buckets, since each step goes through them all
 
 
 class Collectives:
@@ -47,6 +48,11 @@ class Collectives:
     def _has_sends(self) -> bool:
         """Gloo cannot send a GPU's tensors. An all-to-all serves then, in which every pair of ranks takes part."""
         return _private_torch.backend_name(self.group, self.device) != "gloo"
+
+    @functools.cached_property
+    def _global_ranks(self) -> list[int]:
+        """`dist.get_global_rank` searches all of the group's ranks each time."""
+        return dist.get_process_group_ranks(self.group)
 
     def expect(self, sizes: Sequence[int], bounds: Sequence[int], output: Tensor, tag: int) -> None:
         """Hint that segments of these sizes will be reduced into `output` under `tag`. It must be unused until then."""
@@ -91,7 +97,10 @@ class Collectives:
             work = dist.all_to_all_single(inbox.view(-1), parts.view(-1), group=self.group, async_op=True)
             return Handle([work], [parts, inbox], self.device)
         outbox = torch.cat([part.view(-1) for part in parts])
-        sizes = [part.numel() for part in parts]
+        return self.all_to_all_packed(outbox, [part.numel() for part in parts], inbox)
+
+    def all_to_all_packed(self, outbox: Tensor, sizes: list[int], inbox: Tensor) -> Handle:
+        """Like `all_to_all`, for parts of these sizes that lie end to end in the 1-D `outbox`."""
         work = dist.all_to_all_single(
             inbox.view(-1), outbox, [sizes[self.rank]] * self.size, sizes, group=self.group, async_op=True
         )
@@ -100,7 +109,7 @@ class Collectives:
     def swap(self, values: Tensor, partners: Sequence[int], inbox: Tensor) -> Handle:
         """Send `values` to `partners`, a sorted list of ranks, and receive theirs in `inbox`. Every rank calls it."""
         if self._has_sends:
-            peers = [dist.get_global_rank(self.group, partner) for partner in partners]
+            peers = [self._global_ranks[partner] for partner in partners]
             receives = [dist.P2POp(dist.irecv, part, peer, self.group) for part, peer in zip(inbox, peers, strict=True)]
             sends = [dist.P2POp(dist.isend, values, peer, self.group) for peer in peers]
             return Handle(dist.batch_isend_irecv(receives + sends), [values, inbox], self.device)
@@ -113,11 +122,7 @@ class Collectives:
         return flat[bounds[self.rank] : bounds[self.rank + 1]]
 
     def _shards_by_owner(self, flat: Tensor, bounds: Sequence[int]) -> list[tuple[int, Tensor]]:
-        return [
-            (dist.get_global_rank(self.group, rank), flat[start:stop])
-            for rank, (start, stop) in enumerate(pairwise(bounds))
-            if stop > start
-        ]
+        return [(self._global_ranks[rank], flat[start:stop]) for rank, start, stop in owners_in(tuple(bounds))]
 
 
 class SoloCollectives(Collectives):
@@ -154,6 +159,12 @@ def even_bounds(numel: int, size: int) -> list[int]:
     return [numel * rank // size for rank in range(size + 1)]
 
 
+@functools.lru_cache(maxsize=REMEMBERED_BOUNDS)
+def owners_in(bounds: tuple[int, ...]) -> tuple[tuple[int, int, int], ...]:
+    """Return `(rank, start, stop)` for each shard that is not empty. Whole tensors go to few of a large job's ranks."""
+    return tuple((rank, start, stop) for rank, (start, stop) in enumerate(pairwise(bounds)) if stop > start)
+
+
 def overlaps(sizes: Sequence[int], bounds: Sequence[int], rank: int) -> Iterator[tuple[int, int, int]]:
     """Yield `(index, start, stop)` for each segment that overlaps a rank's shard. The range is within the segment."""
     offset = 0
@@ -179,7 +190,10 @@ def _divide(tensors: Sequence[Tensor], divisor: float) -> None:
 
 
 def _is_even(bounds: Sequence[int]) -> bool:
-    return isinstance(bounds, range) or len({stop - start for start, stop in pairwise(bounds)}) == 1
+    if isinstance(bounds, range):
+        return True
+    owners = owners_in(tuple(bounds))
+    return not owners or (len(owners) == len(bounds) - 1 and len({stop - start for _, start, stop in owners}) == 1)
 
 
 def as_real(flat: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from lightning_zero.comm.collectives import Collectives
+from lightning_zero.comm.collectives import REMEMBERED_BOUNDS, Collectives, owners_in
 from lightning_zero.comm.streams import CommStream, Handle
 
 BLOCK = 256
@@ -113,6 +113,17 @@ def _scales(message: Tensor) -> Tensor:
     return message[..., BLOCK:].view(torch.float32)
 
 
+@functools.lru_cache(maxsize=REMEMBERED_BOUNDS)
+def _rows_of_owners(bounds: tuple[int, ...]) -> tuple[list[slice], list[int]]:
+    """Return a message's rows for each shard that is not empty, and the number of bytes for every rank."""
+    spans = []
+    sizes = [0] * (len(bounds) - 1)
+    for rank, start, stop in owners_in(bounds):
+        spans.append(rows := slice(start // BLOCK, blocks_in(stop)))
+        sizes[rank] = (rows.stop - rows.start) * ROW_BYTES
+    return spans, sizes
+
+
 class QuantizedCollectives(Collectives):
     """Reductions in which each rank quantizes its one segment, and each shard's owner sums the terms in float32.
 
@@ -141,16 +152,24 @@ class QuantizedCollectives(Collectives):
         (flat,) = segments
         if self._stays_exact(flat):
             return self.exact.reduce_scatter(segments, bounds, output, divisor, tag)
-        message = encode(flat, self.errors)
-        parts = self._parts(message, bounds)
-        inbox = message.new_empty(self.size, *parts[self.rank].shape)
-        skipped = bounds[self.rank] % BLOCK  # a block that spans two bucket shards goes to both owners
+        inbox, handle = self._send_to_owners(encode(flat, self.errors), bounds)
+        skipped = bounds[self.rank] % BLOCK if len(output) else 0  # a block that spans two shards goes to both owners
 
         def add_up() -> None:
             total = decode(inbox, output.new_empty(skipped + len(output)) if skipped else output, divisor)
             output.copy_(total[skipped:])
 
-        return self.exact.all_to_all(parts, inbox).then(add_up)
+        return handle.then(add_up)
+
+    def _send_to_owners(self, message: Tensor, bounds: Sequence[int]) -> tuple[Tensor, Handle]:
+        """Return the stack in which every rank's rows for this rank's shard arrive."""
+        if self.exact.takes_segments or isinstance(bounds, range):
+            parts = self._parts(message, bounds)
+            inbox = message.new_empty(self.size, *parts[self.rank].shape)
+            return inbox, self.exact.all_to_all(parts, inbox)
+        spans, sizes = _rows_of_owners(tuple(bounds))
+        inbox = message.new_empty(self.size, sizes[self.rank] // ROW_BYTES, ROW_BYTES)
+        return inbox, self.exact.all_to_all_packed(torch.cat([message[rows] for rows in spans]).view(-1), sizes, inbox)
 
     def _parts(self, message: Tensor, bounds: Sequence[int]) -> Sequence[Tensor] | Tensor:
         """Return the rows for each owner. For equal shards one kernel picks them, and some owners get a spare row."""

@@ -36,10 +36,10 @@ class CountedStore:
 def store():
     shared = dist.HashStore()
     with (
-        mock.patch.object(dist, "PrefixStore", lambda *_: CountedStore(shared)),
+        mock.patch.object(dist, "PrefixStore", side_effect=lambda *_: CountedStore(shared)),
         mock.patch.object(asynchronous._private_torch, "default_store"),
         mock.patch.object(asynchronous, "fresh_name"),
-        mock.patch.object(asynchronous, "is_fake_backend", lambda: False),
+        mock.patch.object(asynchronous, "is_fake_backend", return_value=False),
         mock.patch.object(asynchronous.liveness, "ignore"),
     ):
         yield shared
@@ -113,7 +113,7 @@ def test_quick_steps_do_not_poll_more(store, size):
 @pytest.mark.parametrize(("size", "most_rounds"), [(2, 500), (1024, 20)])
 def test_a_tiny_interval_does_not_vote_in_every_step(store, size, most_rounds):
     """The others vote at once. It runs for a second."""
-    with simulated_clock() as clock, mock.patch.object(asynchronous, "is_fake_backend", lambda: True):
+    with simulated_clock() as clock, mock.patch.object(asynchronous, "is_fake_backend", return_value=True):
         replica = replica_in(size, 0.001)
         for _ in range(5000):
             clock.sleep(0.0002)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate, pairwise
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from lightning_zero import _private_torch
-from lightning_zero.comm.collectives import equal_bounds
+from lightning_zero.comm.collectives import equal_bounds, owners_in
 from lightning_zero.comm.context import CommContext
 from lightning_zero.comm.quantization import (
     BLOCK,
@@ -324,7 +324,7 @@ class QuantizedOptimBucket(OptimBucket):
         """Each rank's difference begins a new row of the message."""
         bounds = self.bucket.bounds
         rank = self.bucket.rank
-        starts = _row_starts(bounds)
+        starts = self._row_starts
         message = torch.empty(starts[-1], dtype=torch.int8, device=self.collectives.device)
         encode(self._change(skipped), out=message[starts[rank] : starts[rank + 1]].view(-1, ROW_BYTES))
 
@@ -335,8 +335,8 @@ class QuantizedOptimBucket(OptimBucket):
             if isinstance(bounds, range):
                 flat.view(-1, bounds.step).add_(changes.view(len(bounds) - 1, -1)[:, : bounds.step])
             else:
-                for (start, stop), first in zip(pairwise(bounds), starts, strict=False):
-                    flat[start:stop] += changes[first // ROW_BYTES * BLOCK :][: stop - start]
+                for owner, start, stop in owners_in(tuple(bounds)):
+                    flat[start:stop] += changes[starts[owner] // ROW_BYTES * BLOCK :][: stop - start]
             buffer.unpack(self._data, buffer.staged)
             self._see_weights()
 
@@ -351,12 +351,13 @@ class QuantizedOptimBucket(OptimBucket):
             )
         return change if skipped is None else change.masked_fill_(skipped, 0)
 
-
-def _row_starts(bounds: Sequence[int]) -> Sequence[int]:
-    """The bounds, in bytes, of a message in which each bucket shard has rows of its own."""
-    if isinstance(bounds, range):
-        return equal_bounds(blocks_in(bounds.step) * ROW_BYTES, len(bounds) - 1)
-    return list(accumulate((blocks_in(stop - start) * ROW_BYTES for start, stop in pairwise(bounds)), initial=0))
+    @cached_property
+    def _row_starts(self) -> Sequence[int]:
+        """The bounds, in bytes, of a message in which each bucket shard has rows of its own."""
+        bounds = self.bucket.bounds
+        if isinstance(bounds, range):
+            return equal_bounds(blocks_in(bounds.step) * ROW_BYTES, len(bounds) - 1)
+        return tuple(accumulate((blocks_in(stop - start) * ROW_BYTES for start, stop in pairwise(bounds)), initial=0))
 
 
 def optim_bucket_for(
