@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -209,6 +210,19 @@ def expect_compilation() -> None:
     """Make `has_compiled` true ahead of a compilation that we have put off. The counter only numbers frames in logs."""
     frames = torch._dynamo.convert_frame
     frames.FRAME_COUNTER = max(frames.FRAME_COUNTER, 1)
+
+
+STAGE_3.needs("torch._functorch.config:ban_recompute_materialized_backward")
+
+
+def recompute_casts() -> Callable[[], None]:
+    """Make new graphs save a weight for the backward pass, and cast it again there. Return a function that undoes it.
+
+    They would otherwise save autocast's full copy, which no saved-tensor hook can trace back to its weight.
+    """
+    config = torch._functorch.config  # its `patch` is too slow to call for each unit
+    previous, config.ban_recompute_materialized_backward = config.ban_recompute_materialized_backward, False
+    return partial(setattr, config, "ban_recompute_materialized_backward", previous)
 
 
 SPLITTING.needs("torch.nn:Module._compiled_call_impl")

@@ -95,6 +95,7 @@ class ModuleCall:
             at_exit.append(partial(saving.__exit__, None, None, None))
         if autocasts:
             at_exit.append(torch.clear_autocast_cache)  # the cache would otherwise keep a cast of every weight
+            at_exit.append(_private_torch.recompute_casts())
 
     def leave(self) -> None:
         if self._calls:

@@ -27,6 +27,7 @@ from lightning_zero.comm.sync.timeouts import Timeouts
 from lightning_zero.core import slice_guard
 from lightning_zero.core.replicas import digest
 from lightning_zero.errors import RanksAbsentError, SetupError
+from lightning_zero.parallel.tensor.compiled import begin_pass
 from lightning_zero.parallel.tensor.rng import Level, end_fork, fork, generator_of, is_forked
 
 _is_synced = ContextVar("is_synced", default=False)
@@ -76,6 +77,7 @@ class InputSync:
         if not (_is_synced.get() or inside_region):
             count = self._counts[series] = self._counts[series] + 1
             self._check_and_share(what, batch, count.bit_count() == 1, limit)
+            begin_pass()
         has_forked = trains and mesh.data_size > 1 and fork(generator, Level.REPLICA, mesh.data_rank)
         token = _is_synced.set(True)
         try:

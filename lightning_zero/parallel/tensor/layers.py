@@ -5,9 +5,11 @@ The functions come in pairs, as in Megatron: the backward pass of each is the fo
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +20,7 @@ from lightning_zero import _private_torch
 from lightning_zero.comm.mesh import MeshAxis, all_reduce_activation
 from lightning_zero.core import slice_guard
 from lightning_zero.core.placement import Split
+from lightning_zero.parallel.tensor import traced
 from lightning_zero.parallel.tensor.checks import FirstCalls
 from lightning_zero.parallel.tensor.rng import Level, end_fork, fork, generator_of
 
@@ -112,6 +115,14 @@ class _LatestCopy(NamedTuple):
     copy: Tensor
 
 
+class Mode(Enum):
+    """How split layers run. `compiled.py` sets it around the call of a compiled block."""
+
+    EAGER = auto()  # outside any graph
+    OBSERVED = auto()  # likewise, in the block's uncompiled pass
+    TRACED = auto()  # inside the graph, if they ran in that pass
+
+
 class Region:
     """The state that a model's split layers share.
 
@@ -121,7 +132,19 @@ class Region:
     def __init__(self, axis: MeshAxis, first_calls: FirstCalls) -> None:
         self.axis = axis
         self.first_calls = first_calls
+        self.mode = Mode.EAGER
+        self.group_name = ""  # a string is a constant to the compiler
         self._latest: _LatestCopy | None = None
+
+    @contextmanager
+    def running(self, mode: Mode) -> Iterator[None]:
+        previous = self.mode
+        self.mode = mode
+        self.group_name = self.axis.group.group_name
+        try:
+            yield
+        finally:
+            self.mode = previous
 
     def __deepcopy__(self, memo: Any) -> Region:
         return Region(self.axis, FirstCalls(self.axis, None))
@@ -144,9 +167,38 @@ class Region:
         end_fork(generator_of(self.axis.device), Level.REGION)
 
 
+class SplitForward:
+    """The base of the classes that replace a layer's `forward`. Only `_eager` checks anything, or forks.
+
+    A layer gets the bound method `run`. The compiler would tie its graph to the identity of a callable object, and so
+    compile every block anew.
+    """
+
+    layer: Any
+    region: Region
+    is_observed = False
+
+    def run(self, input: Tensor) -> Tensor:
+        if self.region.mode is Mode.TRACED and self.is_observed:
+            return self._traced(input, self.region.group_name)
+        return self._outside_graph(input)
+
+    @torch.compiler.disable
+    def _outside_graph(self, input: Tensor) -> Tensor:
+        slice_guard.stop()
+        self.is_observed |= self.region.mode is Mode.OBSERVED
+        return self._eager(input)
+
+    def _eager(self, input: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _traced(self, input: Tensor, group_name: str) -> Tensor:
+        raise NotImplementedError
+
+
 @dataclass(eq=False, repr=False)
-class _Linear:
-    """The base of the callables that replace a split linear layer's `forward`."""
+class _Linear(SplitForward):
+    """The base of the linear styles."""
 
     layer: Any
     name: str
@@ -155,7 +207,6 @@ class _Linear:
     is_transposed: bool
 
     def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        slice_guard.stop()
         return F.linear(x, self.layer.weight.t() if self.is_transposed else self.layer.weight, bias)
 
     def _check_replicated(self, x: Tensor) -> None:
@@ -166,23 +217,29 @@ class _Linear:
         bias = self.layer.bias
         return total if bias is None else total.add_(bias)
 
+    def _traced_rows(self, part: Tensor, group_name: str) -> Tensor:
+        total = traced.reduce(self._multiply(part, None), group_name)
+        bias = self.layer.bias
+        return total if bias is None else (total + bias).to(total.dtype)
+
 
 class Colwise(_Linear):
     """Takes a replicated input, and returns this rank's output features. It opens a region."""
 
-    @torch.compiler.disable
-    def __call__(self, input: Tensor) -> Tensor:
+    def _eager(self, input: Tensor) -> Tensor:
         self._check_replicated(input)
         part = self._multiply(self.region.copy(input), self.layer.bias)
         self.region.open(self.layer)
         return GatherFromTP.apply(part, self.split) if (found := probe.get()) and found.keeps_replicated else part
 
+    def _traced(self, input: Tensor, group_name: str) -> Tensor:
+        return self._multiply(traced.copy(input, group_name), self.layer.bias)
+
 
 class Rowwise(_Linear):
     """Takes this rank's input features, and all-reduces the output. It closes a region."""
 
-    @torch.compiler.disable
-    def __call__(self, input: Tensor) -> Tensor:
+    def _eager(self, input: Tensor) -> Tensor:
         self.region.close()
         if (found := probe.get()) is not None:
             input = ScatterToTP.apply(input, self.split) if found.keeps_replicated else input
@@ -190,28 +247,35 @@ class Rowwise(_Linear):
         self.region.first_calls.check_split(self.name, input, self.split)
         return self._rows(input)
 
+    def _traced(self, input: Tensor, group_name: str) -> Tensor:
+        return self._traced_rows(input, group_name)
+
 
 class ColwiseGatherOutput(_Linear):
     """A colwise layer that all-gathers its output, so that both input and output are replicated."""
 
-    @torch.compiler.disable
-    def __call__(self, input: Tensor) -> Tensor:
+    def _eager(self, input: Tensor) -> Tensor:
         self._check_replicated(input)
         part = self._multiply(CopyToTP.apply(input, self.region.axis, True), self.layer.bias)
         return GatherFromTP.apply(part, self.split)
+
+    def _traced(self, input: Tensor, group_name: str) -> Tensor:
+        return traced.gather(self._multiply(traced.copy(input, group_name), self.layer.bias), self.split, group_name)
 
 
 class RowwiseSplitInput(_Linear):
     """A rowwise layer that slices its input itself, so that both input and output are replicated."""
 
-    @torch.compiler.disable
-    def __call__(self, input: Tensor) -> Tensor:
+    def _eager(self, input: Tensor) -> Tensor:
         self._check_replicated(input)
         return self._rows(ScatterToTP.apply(input, self.split))
 
+    def _traced(self, input: Tensor, group_name: str) -> Tensor:
+        return self._traced_rows(traced.scatter(input, self.split, group_name), group_name)
+
 
 @dataclass(eq=False, repr=False)
-class Vocabulary:
+class Vocabulary(SplitForward):
     """An embedding split by token. Each rank looks up its own tokens, gives zeros for the rest, and all-reduces."""
 
     layer: nn.Module
@@ -220,21 +284,24 @@ class Vocabulary:
     split: Split
     look_up: Callable[[Tensor], Tensor]
 
-    @torch.compiler.disable
-    def __call__(self, input: Tensor) -> Tensor:
-        slice_guard.stop()
-        axis = self.region.axis
-        size = self.split.full_shape[0]
+    def _eager(self, input: Tensor) -> Tensor:
         self.region.first_calls.check_replicated(self.name, self.layer.training, input)
-        ((start, stop),) = self.split.ranges_by_rank[axis.rank]
+        return ReduceFromTP.apply(self._own_rows(input), self.region.axis, True)
+
+    def _traced(self, input: Tensor, group_name: str) -> Tensor:
+        return traced.reduce(self._own_rows(input), group_name)
+
+    def _own_rows(self, input: Tensor) -> Tensor:
+        size = self.split.full_shape[0]
+        ((start, stop),) = self.split.ranges_by_rank[self.region.axis.rank]
         elsewhere = (input < start) | (input >= stop)
         # Another rank's token looks up row 0. An invalid token stays out of range, so that every rank raises.
         rows = torch.where(elsewhere, input // size * size, input - start)
-        return ReduceFromTP.apply(self.look_up(rows).masked_fill(elsewhere.unsqueeze(-1), 0), axis, True)
+        return self.look_up(rows).masked_fill(elsewhere.unsqueeze(-1), 0)
 
 
 @dataclass(eq=False, repr=False)
-class AdapterDropout:
+class AdapterDropout(SplitForward):
     """Gives LoRA's dropout the random numbers that suit its input: per rank if it is split, and shared if not.
 
     The dropout takes its base layer's input, but runs after that layer has already opened or closed the region.
@@ -245,10 +312,12 @@ class AdapterDropout:
     is_split: bool
     drop: Callable[[Tensor], Tensor]
 
-    @torch.compiler.disable
-    def __call__(self, input: Tensor) -> Tensor:
+    def _eager(self, input: Tensor) -> Tensor:
         if self.is_split:
             self.region.open(self.layer)
         else:
             self.region.close()
+        return self.drop(input)
+
+    def _traced(self, input: Tensor, group_name: str) -> Tensor:
         return self.drop(input)

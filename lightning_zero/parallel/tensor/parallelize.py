@@ -18,6 +18,7 @@ from lightning_zero.core.model_parallel import ModelParallel
 from lightning_zero.core.placement import Ranges, Split
 from lightning_zero.errors import SetupError
 from lightning_zero.parallel.tensor.checks import FirstCalls
+from lightning_zero.parallel.tensor.compiled import CompiledBlocks
 from lightning_zero.parallel.tensor.input_sync import InputSync, InputSyncForward
 from lightning_zero.parallel.tensor.layers import (
     AdapterDropout,
@@ -63,8 +64,10 @@ def split_layers(model_parallel: ModelParallel, plan: Mapping[str, str] | None) 
     )
     _patch_adapters(model_parallel, rules, region)
     _avoid_fused_encoders(model_parallel, layers)
-    trials = {block: TrialForward(block, name, axis, full_sizes) for name, block in blocks.items()}
+    trials = {block: TrialForward(block, name, region, full_sizes) for name, block in blocks.items()}
     _patch_callers(model_parallel, layers, trials)
+    containers = _containers(model, layers)
+    CompiledBlocks(region, containers, [module for module in containers if _syncs_input(module, model)])
     model_parallel.notes += _describe(model, layers, axis.size)
 
 
@@ -127,7 +130,7 @@ def _patch_adapters(model_parallel: ModelParallel, rules: list[Rule], region: Re
         if is_lora(layer) and rule.style.kind in (Kind.COLWISE, Kind.ROWWISE):
             for dropout in layer.lora_dropout.values():
                 is_split = rule.style.kind is Kind.ROWWISE
-                model_parallel.patch(dropout, "forward", AdapterDropout(dropout, region, is_split, dropout.forward))
+                model_parallel.patch(dropout, "forward", AdapterDropout(dropout, region, is_split, dropout.forward).run)
 
 
 def _avoid_fused_encoders(model_parallel: ModelParallel, layers: list[Rule]) -> None:
@@ -143,6 +146,10 @@ def _containers(model: nn.Module, layers: list[Rule]) -> list[nn.Module]:
     return list(map(model.get_submodule, dict.fromkeys(name for layer in layers for name in _ancestors(layer.name))))
 
 
+def _syncs_input(module: nn.Module, model: nn.Module) -> bool:
+    return (module is model and _has_forward(module)) or "PreTrainedModel" in hugging_face_classes(module)
+
+
 def _patch_callers(model_parallel: ModelParallel, layers: list[Rule], trials: dict[nn.Module, TrialForward]) -> None:
     model = model_parallel.model
     mesh = model_parallel.mesh
@@ -150,7 +157,7 @@ def _patch_callers(model_parallel: ModelParallel, layers: list[Rule], trials: di
     timeouts = Timeouts(model_parallel.rank_timeout)
     for module in _containers(model, layers):
         forward: Any = trials.get(module)
-        if (module is model and _has_forward(module)) or "PreTrainedModel" in hugging_face_classes(module):
+        if _syncs_input(module, model):
             forward = InputSyncForward(module, forward or module.forward, input_sync, timeouts)
         if forward is not None:
             model_parallel.patch(module, "forward", forward)
@@ -244,7 +251,7 @@ def _split_linear(model_parallel: ModelParallel, rule: Rule, region: Region) -> 
     split = _split(model_parallel, layer.weight, _split_dim(rule), widths)
     if rule.style.splits_outputs and layer.bias is not None:
         _split(model_parallel, layer.bias, 0, widths)
-    model_parallel.patch(layer, "forward", _FORWARDS[kind](layer, rule.name, region, split, _is_transposed(layer)))
+    model_parallel.patch(layer, "forward", _FORWARDS[kind](layer, rule.name, region, split, _is_transposed(layer)).run)
 
 
 def _split_embedding(model_parallel: ModelParallel, rule: Rule, region: Region) -> None:
@@ -257,7 +264,7 @@ def _split_embedding(model_parallel: ModelParallel, rule: Rule, region: Region) 
     model_parallel.patch(
         layer, "padding_idx", padding - start if padding is not None and start <= padding < stop else None
     )
-    model_parallel.patch(layer, "forward", Vocabulary(layer, rule.name, region, split, layer.forward))
+    model_parallel.patch(layer, "forward", Vocabulary(layer, rule.name, region, split, layer.forward).run)
 
 
 def _check_even(name: str, widths: list[int], size: int) -> None:

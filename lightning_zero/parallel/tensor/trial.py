@@ -11,10 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from lightning_zero import _private_torch
-from lightning_zero.comm.mesh import MeshAxis
 from lightning_zero.comm.sync.consensus import is_fake_backend, on_any_rank
 from lightning_zero.errors import SetupError
-from lightning_zero.parallel.tensor.layers import Probe, probe
+from lightning_zero.parallel.tensor.layers import Mode, Probe, Region, probe
 from lightning_zero.parallel.tensor.rng import generator_of
 
 FullSizes = dict[nn.Module, dict[str, int]]  # the attributes that were divided, as they were before
@@ -29,20 +28,31 @@ class TrialForward:
     Both extra runs are in evaluation mode, and the block's state and the random state are restored after them.
     """
 
-    def __init__(self, block: nn.Module, name: str, axis: MeshAxis, full_sizes: FullSizes) -> None:
+    def __init__(self, block: nn.Module, name: str, region: Region, full_sizes: FullSizes) -> None:
         self._block = block
         self._name = name
-        self._axis = axis
+        self._region = region
+        self._axis = region.axis
         self._full_sizes = full_sizes
         self._attempts = _ATTEMPTS
+        self._is_observed = False
         self.__wrapped__: Callable[..., Any] = block.forward
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._attempts:
-            self._attempt(args, kwargs)
+        if self._attempts and not (self._region.mode is Mode.TRACED and self._is_observed):
+            self._outside_graph(args, kwargs)
         return self.__wrapped__(*args, **kwargs)
 
     @torch.compiler.disable
+    def _outside_graph(self, args: Any, kwargs: Any) -> None:
+        self._is_observed |= self._region.mode is Mode.OBSERVED
+        with self._region.running(Mode.EAGER):  # a traced layer ignores the probe
+            self._attempt(args, kwargs)
+        block = self._block
+        wraps_own = getattr(self.__wrapped__, "__func__", None) is type(block).forward
+        if self._is_observed and not self._attempts and wraps_own and vars(block).get("forward") is self:
+            del vars(block)["forward"]  # so that a compiled block shares its graph with the others of its kind
+
     def _attempt(self, args: Any, kwargs: Any) -> None:
         if probe.get() is not None or _private_torch.in_backward() or is_fake_backend():
             return
@@ -97,8 +107,11 @@ class TrialForward:
 def _is_repeatable(block: nn.Module, inputs: Any) -> bool:
     """Return whether extra runs are harmless. They are not if they could fill a cache or call a foreign hook."""
     is_plain = all(isinstance(each, Tensor | int | float | str | None) for each in _private_torch.flatten(inputs))
-    hooks = (hook for module in block.modules() if module is not block for hook in _private_torch.forward_hooks(module))
-    return is_plain and all(type(hook).__module__.startswith("lightning_zero.") for hook in hooks)
+    return is_plain and not any(count_foreign_hooks(module) for module in block.modules() if module is not block)
+
+
+def count_foreign_hooks(module: nn.Module) -> int:
+    return sum(not type(hook).__module__.startswith("lightning_zero.") for hook in _private_torch.forward_hooks(module))
 
 
 @contextmanager
