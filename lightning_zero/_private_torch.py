@@ -238,7 +238,7 @@ def compiled_attribute(module: nn.Module) -> str | None:
 
 def node_number(node: Any = None) -> int:
     """Return an autograd node's place in the order of creation, or that of the next one that this thread creates."""
-    return torch._C._autograd._get_sequence_nr() if node is None else node._sequence_nr()  # type: ignore[attr-defined]
+    return torch._C._autograd._get_sequence_nr() if node is None else node._sequence_nr()
 
 
 def functional_all_reduce(term: Tensor, group_name: str) -> Tensor:
