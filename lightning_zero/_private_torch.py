@@ -227,6 +227,10 @@ def recompute_casts() -> Callable[[], None]:
 
 SPLITTING.needs("torch.nn:Module._compiled_call_impl")
 SPLITTING.needs("torch:_C._autograd._get_sequence_nr")
+SPLITTING.needs("torch:_C._FunctionBase._sequence_nr")
+SPLITTING.needs("torch:ops._c10d_functional.all_reduce")
+SPLITTING.needs("torch:ops._c10d_functional.all_gather_into_tensor")
+SPLITTING.needs("torch:ops._c10d_functional.wait_tensor")
 
 
 def compiled_attribute(module: nn.Module) -> str | None:

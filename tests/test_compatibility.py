@@ -60,10 +60,10 @@ def test_each_missing_name_refuses_its_feature_at_set_up(feature, monkeypatch):
 
 
 def test_other_features_still_work(monkeypatch):
-    monkeypatch.delattr(torch._C, "_storage_Use_Count")
+    monkeypatch.delattr(torch._C, "_storage_address")
     with mock_backend():
         fit(stage=2)
-        with pytest.raises(MisconfigurationException, match=r"^Stage 3 needs `torch._C._storage_Use_Count`.*Install"):
+        with pytest.raises(MisconfigurationException, match=r"^Stage 3 needs `torch._C._storage_address`.*Install"):
             fit(stage=3)
 
 
@@ -109,7 +109,15 @@ def test_the_package_imports_without_any_of_them():
 
 # Our own names, and those that we only set or recognize, so that nothing breaks without them.
 UNCHECKED = {"_trainer_package", "_values", "_apply", "_ddp_params_and_buffers_to_ignore", "_hparams_name"}
-UNCHECKED |= {"_opt_called", "_wrapped_by_lr_sched", "_group_start", "_group_end"}
+UNCHECKED |= {
+    "_opt_called",
+    "_wrapped_by_lr_sched",
+    "_group_start",
+    "_group_end",
+    "_constants",
+    "_slots",
+    "_first_file",
+}
 UNCHECKED |= {"_extra_dispatch_keys"}  # an argument of a function that is checked
 
 

@@ -49,7 +49,7 @@ def two_cpus(**arguments):
 
 def readers_names():
     """What a short block takes for granted."""
-    own = {"model": Model(), "prompt": torch.ones(1, 32), "rank": dist.get_rank()}
+    own = {"model": Model(), "prompt": torch.ones(1, 32), "rank": dist.get_rank(), "blocks": Model().layer}
     return {**vars(lightning_zero), **own, "torch": torch, "Trainer": two_cpus, "ModelCheckpoint": ModelCheckpoint}
 
 

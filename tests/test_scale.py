@@ -1,7 +1,6 @@
 """What a rank does must not grow with the number of ranks. These tests count, and measure no time."""
 
 import gc
-import sys
 from collections import Counter
 from contextlib import contextmanager
 from datetime import timedelta
@@ -17,6 +16,7 @@ from lightning_zero.comm.collectives import Collectives
 from lightning_zero.comm.mesh import Partition, new_group_of_all
 from lightning_zero.core.layout import LARGE_BYTES
 from lightning_zero.testing import mock_backend
+from tests.counting import counted
 
 FEW, MANY = 8, 1024
 WIDTH = 384
@@ -39,30 +39,6 @@ MODES = {
     "adafactor-zero2": {"stage": 2},  # it needs whole tensors, so the shards are uneven
     "adafactor-int8-zero2": {"stage": 2, "compression": "int8"},
 }
-
-
-@contextmanager
-def counted():
-    """Count calls, and also executed lines, which show a loop that calls nothing. Both are counted by function."""
-    calls, lines = Counter(), Counter()
-
-    def note_call(frame, event, _):
-        calls[frame.f_code.co_filename, frame.f_code.co_name] += event in ("call", "c_call")
-
-    def note_line(frame, event, _):
-        lines[frame.f_code.co_filename, frame.f_code.co_name] += event == "line"
-        return note_line
-
-    profiler, tracer = sys.getprofile(), sys.gettrace()
-    gc.disable()  # a collection would run the finalizers of earlier tests
-    sys.setprofile(note_call)
-    sys.settrace(note_line)
-    try:
-        yield calls, lines
-    finally:
-        sys.settrace(tracer)
-        sys.setprofile(profiler)
-        gc.enable()
 
 
 def trained(mode, tensor_parallel_size=1):

@@ -18,8 +18,8 @@ from lightning_zero.checkpoint.storage import StoragePath
 from lightning_zero.comm.sync.consensus import merge_dicts
 from lightning_zero.errors import SetupError
 from tests.checkpoint.tools import FIXTURES, assert_same_state
+from tests.counting import counted
 from tests.ranks import on_ranks
-from tests.test_scale import counted
 
 FIXTURE = FIXTURES / "v1" / "compact-sharded.checkpoint"
 

@@ -107,10 +107,11 @@ FAMILIES = {
 def tiny(family, **options):
     import transformers
 
+    routing = {name: options.pop(name) for name in _ROUTED if name in options}
     sizes = {"vocab_size": VOCABULARY, "hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 2}
     sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "initializer_range": 0.2}
     sizes |= {"pad_token_id": None, "bos_token_id": None, "eos_token_id": None}
-    config = transformers.AutoConfig.for_model(family, **sizes, **FAMILIES[family])
+    config = transformers.AutoConfig.for_model(family, **sizes, **FAMILIES[family] | routing)
     return transformers.AutoModelForCausalLM.from_config(config, **options)
 
 

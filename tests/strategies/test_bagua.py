@@ -216,8 +216,7 @@ def test_the_stated_traffic_is_that_of_the_collectives(arguments):
             BaguaStrategy(**arguments),
         )
         quiet_trainer(strategy, max_epochs=1).fit(module)
-    to_all = 3 / 4 if arguments["algorithm"] == "bytegrad" else 1  # a swap's whole input leaves the rank
-    shares = {"all_reduce": 2 * 3 / 4, "all_gather": 3 / 4, "all_to_all": to_all}
+    shares = {"all_reduce": 2 * 3 / 4, "all_gather": 3 / 4, "all_to_all": 3 / 4, "send": 1, "recv": 0}
     sent = sum(shares[name] * numel * dtype.itemsize for name, numel, dtype in module.seen) / 4
     numel = sum(parameter.numel() for parameter in module.parameters())
     assert cost_of(strategy.algorithm, numel, itemsize=4, world_size=4).traffic == pytest.approx(sent, rel=0.02)

@@ -35,7 +35,7 @@ from lightning_zero.core.params.manager import ParamManager
 from lightning_zero.core.params.rounding import GatherPrecision
 from lightning_zero.core.params.unit import Unit
 from lightning_zero.core.params.wrap_policy import UnitMap, find_units, merge_units
-from lightning_zero.core.placement import placement
+from lightning_zero.core.placement import placement_of
 from lightning_zero.core.routes import Routes
 from lightning_zero.core.settings import Settings
 from lightning_zero.core.sharded_param import providers
@@ -47,7 +47,7 @@ def assign_units(model: nn.Module, infos: Sequence[ParamInfo], settings: Setting
     units = find_units(model, settings.units)
     # Around a layer's own collective, ranks rely on each unit's all-gather to keep their places in the pass.
     has_collectives = any(isinstance(module, nn.SyncBatchNorm) for module in model.modules()) or any(
-        placement(info.parameter)._has_backward_collectives for info in infos
+        placement_of(info.parameter)._has_backward_collectives for info in infos
     )
     if settings.units is None and not has_collectives:
         units = merge_units(model, units, bucket_bytes)
