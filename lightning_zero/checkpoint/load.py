@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import zipfile
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -95,7 +96,10 @@ class Loader:
                 check_weights(module, checkpoint["state_dict"], strict)
                 self._deferred_weights = checkpoint["state_dict"]
             else:
+                before = {id(parameter): parameter for parameter in module.parameters()}
                 load()
+                if self._shards_model:
+                    _detach_from_checkpoint([each for each in module.parameters() if id(each) not in before])
 
     def take_weights(self) -> Checkpoint | None:
         weights = self._deferred_weights
@@ -167,3 +171,16 @@ def _local_tensors(module: nn.Module) -> Iterator[Tensor]:
     for tensor in (*module.parameters(), *module.buffers()):
         if not (is_lazy(tensor) or tensor.is_meta) and all(owner.local_shard(tensor) is None for owner in owners):
             yield tensor
+
+
+def _detach_from_checkpoint(assigned: list[nn.Parameter]) -> None:
+    """Give memory of their own to parameters that a load with `assign=True` made, or stage 3 would take them for views.
+
+    Those that share memory with each other were tied, and go on sharing it.
+    """
+    plain = [parameter for parameter in assigned if type(parameter) in (Tensor, nn.Parameter)]
+    sharers = Counter(parameter.untyped_storage().data_ptr() for parameter in plain)
+    for parameter in plain:
+        parameter.__class__ = nn.Parameter  # torch leaves a `LazyTensor` unwrapped
+        if sharers[parameter.untyped_storage().data_ptr()] == 1:
+            parameter.data = parameter.data.clone()

@@ -12,6 +12,7 @@ from torch import nn
 from lightning_zero import ZeroStrategy
 from lightning_zero.checkpoint import borrowed
 from lightning_zero.core.lazy_tensor import LazyTensor
+from lightning_zero.core.sharded_param import ShardedParameter
 from tests.checkpoint.tools import At, fit, on_rank_0, read, run_cases
 from tests.models import Module, Net, assert_same, blunt_adam, quiet_trainer
 
@@ -82,6 +83,9 @@ def kept_tensors_outlive_the_file(checkpoint_format, folder):
 class Assigns(Module):
     def load_state_dict(self, state_dict, strict=True):
         return super().load_state_dict(state_dict, strict, assign=True)
+
+    def on_train_start(self):
+        assert {type(parameter) for parameter in self.parameters()} == {ShardedParameter}
 
 
 def a_model_that_loads_with_assign_trains_on(checkpoint_format, folder):

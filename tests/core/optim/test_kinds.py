@@ -153,14 +153,28 @@ def take_steps(model, optimizer, seed):
     set_mode(optimizer, "eval")
 
 
+class AlignedLinear(torch.nn.Linear):
+    def forward(self, x):
+        return torch.nn.functional.linear(x, self.weight.clone(), self.bias)
+
+
+def aligned_net():
+    """Some builds round a product by its weight's address, and SOAP's eigenvectors amplify that a thousandfold."""
+    model = Net(depth=1).to(rank_device())
+    for module in model.modules():
+        if type(module) is torch.nn.Linear:
+            module.__class__ = AlignedLinear
+    return model
+
+
 def train_and_resume_beside_ddp(optimizer_class, options, stages):
     """Train at the first stage, and resume from the last state dict at each of the others."""
     torch.manual_seed(0)
-    reference = Net(depth=1).to(rank_device())
+    reference = aligned_net()
     wrapped, theirs = DistributedDataParallel(reference), build(optimizer_class, options, reference)
     weights, saved = reference.state_dict(), None
     for stage in stages:
-        model = Net(depth=1).to(rank_device())
+        model = aligned_net()
         model.load_state_dict(weights)
         _, ours = shard(model, build(optimizer_class, options, model), stage, bucket_size_mb=TINY_BUCKET_MB)
         if saved is not None:

@@ -34,7 +34,11 @@ def compare_our_layer(folder):
 
 class Generating(Pretrained):
     def validation_step(self, batch, index):
-        self.seen.append(self.net.generate(batch, max_new_tokens=1 + 3 * self.global_rank, do_sample=False))
+        self.seen.append(
+            self.net.generate(
+                batch, max_new_tokens=1 + 3 * self.global_rank, do_sample=False, output_router_logits=False
+            )
+        )
 
 
 def compare_generation_and_the_meta_device(folder):
