@@ -84,6 +84,7 @@ TESTS = {
         "parallel/tensor/test_plain_loop.py",
         "parallel/tensor/test_trainer.py",
         "parallel/tensor/test_hugging_face.py",
+        "parallel/tensor/test_compile.py",
     ],
     "bagua": ["algorithms", "strategies/test_bagua_training.py"],
 }

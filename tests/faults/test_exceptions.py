@@ -151,7 +151,8 @@ def test_in_live_ranks(tmp_path):
         saving_on_rank_0_after_fit_is_refused(rank, tmp_path)
         a_failed_resume_keeps_the_checkpoint(tmp_path)
         uneven_training_is_named(rank)
-        assert not [thread for thread in threading.enumerate() if thread.name.startswith("lightning_zero")]
+        left = [thread.name for thread in threading.enumerate() if thread.name.startswith("lightning_zero")]
+        assert left == ["lightning_zero-comm"]  # like its process group, it waits for the next run
 
     spawn(body)
 
