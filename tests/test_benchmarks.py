@@ -121,3 +121,8 @@ def test_only_rank_0_may_hold_the_checkpoint_and_only_while_saving(large_model, 
     peaks["save"][1] = peaks["resume and train"][0] = limit + 1
     with pytest.raises(SystemExit, match=r"^Over budget: 32-true, save, rank 1; 32-true, resume and train, rank 0$"):
         large_model.main(["--precision", "32-true"])
+
+
+def test_the_index_benchmark_finds_each_block(benchmark, capsys):
+    benchmark("checkpoint_index").main(["--world=8", "--layers=1"])
+    assert re.search(r"^zero2 +[1-9].*\nzero3 +[1-9]", capsys.readouterr().out, re.MULTILINE)
