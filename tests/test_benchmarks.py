@@ -123,6 +123,6 @@ def test_only_rank_0_may_hold_the_checkpoint_and_only_while_saving(large_model, 
         large_model.main(["--precision", "32-true"])
 
 
-def test_the_index_benchmark_finds_each_block(benchmark, capsys):
-    benchmark("checkpoint_index").main(["--world=8", "--layers=1"])
+def test_the_index_benchmark_finds_each_block(compare, capsys):
+    importlib.import_module("checkpoint_index").main(["--world=8", "--layers=1"])
     assert re.search(r"^zero2 +[1-9].*\nzero3 +[1-9]", capsys.readouterr().out, re.MULTILINE)

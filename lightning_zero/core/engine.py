@@ -85,7 +85,7 @@ class Engine:
         self._shards: dict[Optimizer, OptimizerShards] = {}
         self._infos: list[ParamInfo] = []
         self._dormant: list[ParamInfo] = []  # parameters that have been frozen from the start
-        self._addresses: list[int] = []
+        self._addresses: list[tuple[int, tuple[int, ...]]] = []
         self._grouping: list[list[int]] | None = None
         self._watcher = BackwardWatcher(self._begin_backward)
         self._users_collectives = UsersCollectives(module, self.comm, self._watcher.reached)
@@ -272,8 +272,10 @@ class Engine:
                 shards.bind()
         self._addresses = self._find_addresses()
 
-    def _find_addresses(self) -> list[int]:
-        return [info.parameter.data_ptr() for info in self._infos if info.sharded_layout is None]
+    def _find_addresses(self) -> list[tuple[int, tuple[int, ...]]]:
+        """With the strides, since `p.data = p.data.t()` keeps the address."""
+        unsharded = (info.parameter for info in self._infos if info.sharded_layout is None)
+        return [(parameter.data_ptr(), parameter.stride()) for parameter in unsharded]
 
     def _add_late_parameters(self) -> None:
         if (module := self.module()) is not None and (infos := find_new_params(module, self._infos)):

@@ -25,7 +25,7 @@ from lightning_zero.core.params.prefetch import ExecutionOrder
 from lightning_zero.core.params.rounding import autocast_dtype
 from lightning_zero.core.params.saved_weights import CAST_OF, saving_weights
 from lightning_zero.core.params.unit import ParamLocation, UnitModule
-from lightning_zero.core.params.wrap_policy import ROOT_UNIT, UnitMap
+from lightning_zero.core.params.wrap_policy import ROOT_UNIT, UnitMap, inspected_parameters
 from lightning_zero.core.placement import split_of
 from lightning_zero.core.sharded_param import ShardedParameter, sharded_among
 
@@ -40,11 +40,13 @@ def hook_modules(model: nn.Module, units: UnitMap, access: ParamAccess) -> list[
         if (name in indexes or name in outer) and not isinstance(module, torch.jit.ScriptModule):
             inside = sorted({units.of_parameter.get(id(p), ROOT_UNIT) for p in module.parameters()})
             pins = [ROOT_UNIT] * (ROOT_UNIT in inside) + ([indexes[name]] if name in indexes else [])
+            inspected = {units.of_parameter.get(id(p), ROOT_UNIT) for p in inspected_parameters(module)}
             call = ModuleCall(
                 access,
                 name,
                 [manager.modules[index] for index in pins],
                 [manager.modules[index] for index in inside] if name in outer else None,
+                [manager.modules[index] for index in sorted(inspected - {*pins})],
             )
             handles.append(module.register_forward_pre_hook(_Hook(call.enter), prepend=True))
             handles.append(module.register_forward_hook(_Hook(call.leave), always_call=True))
@@ -55,16 +57,25 @@ class ModuleCall:
     """The forward hooks of one module, which pin the parameters in `pins` while it runs.
 
     If the module has other units inside it, `inside` lists all of their modules, and an outermost call begins a phase.
+    In evaluation mode it also pins `evaluation_pins`.
     """
 
-    def __init__(self, access: ParamAccess, name: str, pins: list[UnitModule], inside: list[UnitModule] | None) -> None:
+    def __init__(
+        self,
+        access: ParamAccess,
+        name: str,
+        pins: list[UnitModule],
+        inside: list[UnitModule] | None,
+        evaluation_pins: list[UnitModule],
+    ) -> None:
         self._access = access  # so that the model keeps its values alive
         self._name = name
         self._pins = pins
+        self._evaluation_pins = evaluation_pins
         self._inside = inside
         self._calls: list[list[Callable[[], object]]] = []  # for each running call, what to do when it ends
 
-    def enter(self) -> None:
+    def enter(self, called: nn.Module) -> None:
         manager = self._access.manager
         at_exit: list[Callable[[], object]] = []
         self._calls.append(at_exit)
@@ -79,7 +90,8 @@ class ModuleCall:
             at_exit.append(partial(self._end_phase, manager.prefetcher.phase))
             manager.records_visits = trains
         autocasts = torch.is_autocast_enabled(manager.comm.device.type)
-        for module in self._pins:
+        pins = self._pins if called.training else self._pins + self._evaluation_pins
+        for module in pins:
             if module.locations:
                 unit = module.unit
                 manager.unshard(unit)
@@ -89,7 +101,7 @@ class ModuleCall:
                     at_exit.append(partial(manager.visit, unit))
                 module.pin(guard_frozen=autocasts and trains)
                 at_exit.append(module.unpin)
-        if self._pins:
+        if pins:
             saving = saving_weights(manager)
             saving.__enter__()
             at_exit.append(partial(saving.__exit__, None, None, None))
@@ -97,7 +109,7 @@ class ModuleCall:
             at_exit.append(torch.clear_autocast_cache)  # the cache would otherwise keep a cast of every weight
             at_exit.append(_private_torch.recompute_casts())
 
-    def leave(self) -> None:
+    def leave(self, called: nn.Module) -> None:
         if self._calls:
             _run_in_reverse(self._calls.pop())
 
@@ -134,8 +146,8 @@ class _Hook:
         self._action = action
 
     @torch.compiler.disable
-    def __call__(self, *_: Any) -> None:
-        self._action()
+    def __call__(self, module: nn.Module, *_: Any) -> None:
+        self._action(module)
 
     def __reduce__(self) -> Any:
         return _Inert, ()  # a copy of the model is not sharded
@@ -177,7 +189,9 @@ class ParamAccess:
             return result[0]
         sharded = sharded_among((args, kwargs))
         locations = [manager.locations[id(each)] for each in sharded if manager.manages(each)]
-        if function in _AUTOCAST and len(locations) == len(sharded) and _need_only_casts(locations, kwargs):
+        has_subclass = any(map(_is_users_subclass, args))
+        may_be_rounded = function in _AUTOCAST and len(locations) == len(sharded) and not has_subclass
+        if may_be_rounded and _need_only_casts(locations, kwargs):
             return self._run_on_rounded(function, args, kwargs, locations)
         if torch.is_grad_enabled() and not _private_torch.in_backward():
             for unit in manager.units_of(sharded):
@@ -190,7 +204,7 @@ class ParamAccess:
                 args = [self._cast(argument) for argument in args]
             if any(type(each) is ShardedParameter and not manager.manages(each) for each in sharded):
                 return function(*args, **kwargs)  # dispatches again, to unshard another model's parameters
-            with _private_torch.without_torch_function():
+            with _as_plain(sharded) if has_subclass else _private_torch.without_torch_function():
                 return self._run_and_watch(function, args, kwargs, outside)
 
     def _run_on_rounded(
@@ -272,3 +286,22 @@ def _need_only_casts(locations: list[ParamLocation], kwargs: Any) -> bool:
         and each.copy.rounded_to == autocast_dtype(each.placeholder.device.type)
         for each in locations
     )
+
+
+def _is_users_subclass(argument: Any) -> bool:
+    kind = type(argument)
+    is_subclass = isinstance(argument, Tensor) and kind not in (Tensor, nn.Parameter)
+    return is_subclass and not kind.__module__.startswith("lightning_zero.")
+
+
+@contextmanager
+def _as_plain(pinned: list[Tensor]) -> Iterator[None]:
+    """Turn off only these parameters' `__torch_function__`, so that another argument's still runs."""
+    guarded: list[Tensor] = [parameter for parameter in pinned if type(parameter) is ShardedParameter]
+    for parameter in guarded:
+        parameter.__class__ = nn.Parameter
+    try:
+        yield
+    finally:
+        for parameter in guarded:
+            parameter.__class__ = ShardedParameter

@@ -31,7 +31,7 @@ from torch.utils.hooks import RemovableHandle
 from lightning_zero import _private_torch
 from lightning_zero.comm.streams import Handle, on_comm_thread
 from lightning_zero.core import slice_guard
-from lightning_zero.core.params.wrap_policy import find_units
+from lightning_zero.core.params.wrap_policy import find_units, inspected_parameters
 from lightning_zero.core.sharded_param import NEEDS_NO_VALUES, guarded_alias
 
 Readers = Mapping[int, Sequence[int]]  # from the id of a parameter to the ids of the modules that wait for it
@@ -47,9 +47,9 @@ def find_readers(model: nn.Module) -> Readers:
     outer = {"", *(name.rsplit(".", up)[0] for name in names for up in range(1, name.count(".") + 1))}
     readers: dict[int, list[int]] = {id(parameter): [] for parameter in model.parameters()}
     for name, module in model.named_modules():
-        if name not in outer or not names:
-            for parameter in module.parameters(recurse=name in names):
-                readers[id(parameter)].append(id(module))
+        own = module.parameters(recurse=name in names) if name not in outer or not names else ()
+        for parameter in (*own, *inspected_parameters(module)):
+            readers[id(parameter)].append(id(module))
     scripted = (module for module in model.modules() if isinstance(module, torch.jit.ScriptModule))
     for parameter in (parameter for module in scripted for parameter in module.parameters()):
         readers.pop(id(parameter), None)

@@ -55,6 +55,16 @@ def find_units(model: nn.Module, choice: UnitChoice | None = None) -> UnitMap:
     return UnitMap(["", *(name for name, _ in named)], of_parameter, list(range(len(named) + 1)))
 
 
+def inspected_parameters(module: nn.Module) -> list[nn.Parameter]:
+    """Return the parameters inside a module that must be plain when it starts, or torch leaves its fused path.
+
+    An encoder's two paths give different outputs at padded positions.
+    """
+    if isinstance(module, nn.TransformerEncoder):
+        return list(module.layers[:1].parameters())
+    return list(module.parameters()) if isinstance(module, nn.TransformerEncoderLayer | nn.MultiheadAttention) else []
+
+
 def merge_units(model: nn.Module, units: UnitMap, bucket_bytes: int) -> UnitMap:
     """Give neighbours in one list of blocks the same unit, up to the size of a bucket."""
     sizes = [0] * len(units.names)

@@ -68,9 +68,10 @@ class _Select(torch.autograd.Function):
         return _Stack.apply(gradient, *ctx.group), None, None, None
 
 
-# The latest copy, by its input's id and version and its group. The input is kept so that its id stays taken. Dynamo
-# must not see this state, since it refuses side effects inside an activation checkpoint.
-_latest: dict[tuple[int, int, str], tuple[Tensor, Tensor]] = {}
+# The latest copy, by its input's id and version, its group, and the saved-tensor hooks: a recomputation could not share
+# a copy from outside its activation checkpoint. The input is kept so that its id stays taken. Dynamo must not see this
+# state, since it refuses side effects inside a checkpoint.
+_latest: dict[tuple[int, int, str, object], tuple[Tensor, Tensor]] = {}
 
 
 @torch.compiler.allow_in_graph
@@ -78,7 +79,7 @@ def copy(full: Tensor, group_name: str) -> Tensor:
     """As `Region.copy`: layers with the same input share one all-reduce of its gradient."""
     if not (full.requires_grad and torch.is_grad_enabled()):
         return full.view_as(full)
-    key = id(full), _private_torch.version(full), group_name
+    key = id(full), _private_torch.version(full), group_name, _private_torch.innermost_saved_tensor_hooks()
     if key not in _latest:
         forget_copy()
         _latest[key] = full, _Copy.apply(full, group_name)

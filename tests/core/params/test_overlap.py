@@ -138,6 +138,28 @@ def test_every_kind_of_read_waits(stage, device):
     on_ranks(read_after_each_step, args=(stage,), device=device)
 
 
+def test_new_strides_at_the_same_address_are_kept():
+    """The reference is one process, since DDP goes on averaging in the old order."""
+
+    def body():
+        results = []
+        for stage in None, 2:
+            torch.manual_seed(0)
+            model = Net()
+            optimizer, weight = blunt_adam(model.parameters()), model.layers[0].linear.weight
+            if stage:
+                shard(model, optimizer, stage)
+            for batch in batches(3, rank=0):
+                loss_of(model, batch).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                weight.data = weight.data.t()
+            results.append(dict(model.state_dict()))
+        assert_same(*results)
+
+    on_ranks(body)
+
+
 def test_the_poison_shows_without_the_guard():
     def unguarded():
         with poisoning(), mock.patch.object(overlap.BucketGuard, "engage"):
@@ -237,3 +259,36 @@ def fit_with_callbacks(folder):
 
 def test_callbacks_validation_and_saves_see_ddps_weights(tmp_path, device):
     on_ranks(fit_with_callbacks, args=(tmp_path,), device=device)
+
+
+class Encodes(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Linear(6, 8), nn.Linear(8, 3)
+        self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True), 3)
+
+    def forward(self, x):
+        positions = torch.arange(4, device=x.device)
+        padding = positions > positions.new_tensor([3, 1, 2, 0, 3])[:, None]
+        hidden = self.first(x)[:, None] * (1 + positions[:, None])
+        return self.last(self.encoder(hidden, src_key_padding_mask=padding).mean(1))
+
+
+def frozen_encoder():
+    model = Encodes()
+    model.first.requires_grad_(False), model.encoder.requires_grad_(False).eval()
+    return model
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_torchs_encoder_keeps_the_path_that_zeroes_padding(stage, device):
+    def body():
+        x = batches(1)[0][0].to(rank_device())
+        for net in Encodes, frozen_encoder:
+            step, model, reference = beside_ddp(stage, net)
+            for _ in range(3):
+                step()
+            with torch.no_grad():
+                assert_same(model.eval()(x), reference.eval()(x))
+
+    on_ranks(body, device=device)

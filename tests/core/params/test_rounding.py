@@ -67,6 +67,16 @@ def with_write(block, x):
     return block.linear(x)
 
 
+class Tagged(torch.Tensor):
+    pass
+
+
+def with_a_subclass(block, x):
+    output = block.linear(x.as_subclass(Tagged))
+    assert type(output) is Tagged
+    return output.as_subclass(torch.Tensor)
+
+
 def train_step(model, optimizer, step, use, autocast=True):
     device = rank_device()
     x = torch.randn(2, WIDTH, generator=torch.Generator().manual_seed(10 * step + dist.get_rank())).to(device)
@@ -91,7 +101,9 @@ def beside_ddp(use, frozen=False, **options):
     assert_same(full_state_dict(model), reference.module.state_dict(), tolerance=0)
 
 
-@pytest.mark.parametrize("use", [plain, recomputed, with_float32_read, without_autocast, read_on_one_rank, with_write])
+@pytest.mark.parametrize(
+    "use", [plain, recomputed, with_float32_read, without_autocast, read_on_one_rank, with_write, with_a_subclass]
+)
 def test_by_default_the_weights_are_ddps_to_the_bit(use, device):
     def body():
         beside_ddp(use)

@@ -114,11 +114,22 @@ def ranks_with_different_graphs():
             assert_close(model.eval()(x), reference(x))
 
 
+def one_of_two_layers_is_checkpointed():
+    def compute(self, x, _):
+        return self.down(self.up(x) * checkpoint(lambda x: self.up(x).tanh(), x, use_reentrant=False))
+
+    model, reference = compiled_mlp(compute)
+    for _ in range(3):
+        x = features()
+        assert_close(*(torch.autograd.grad(each(x).square().sum(), x) for each in (model, reference)))
+
+
 def a_block_and_its_checks():
     plain_block()
     mistakes_are_still_refused()
     dropout_that_starts_late()
     ranks_with_different_graphs()
+    one_of_two_layers_is_checkpointed()
     torch.compiler.reset()
 
 
