@@ -45,6 +45,9 @@ class Stopwatch(pl.Callback):
         if trainer.is_global_zero and left == self._timed_steps + SETTLING_STEPS:
             self._link.limit(self._megabits)
         if left in (self._timed_steps, 0):
+            # Reading the weights waits for their all-gather, whose bytes would otherwise count for either step.
+            for parameter in trainer.lightning_module.parameters():
+                parameter.detach().sum()
             sent = sum(host.sent_bytes() for host in self._link.hosts) / 2
             self._readings.append((time.perf_counter(), sent))
         if trainer.is_global_zero and left == 0:

@@ -24,7 +24,7 @@ def test_int8_sends_a_quarter_through_the_interface(benchmark, capsys):
     benchmark("slow_link").main(["int8", "bytegrad", "--megabits=1000", "--untimed-steps=1", "--timed-steps=3"])
     shares = dict(re.findall(r"^(\w+) .* MB +([\d.]+)x", capsys.readouterr().out, re.MULTILINE))
     assert list(shares) == ["ddp", "int8", "bytegrad"]
-    assert all(0.22 < float(shares[mode]) < 0.3 for mode in ("int8", "bytegrad"))
+    assert all(0.22 < float(shares[mode]) < 0.3 for mode in ("int8", "bytegrad")), shares
 
 
 def test_compare_sends_through_the_slow_link(benchmark):
