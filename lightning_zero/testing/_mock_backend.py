@@ -41,6 +41,12 @@ _OPERATORS: dict[str, tuple[str, str | None]] = {
     "monitored_barrier_": ("barrier", None),
 }
 
+# The operators whose output the fake backend of torch 2.8 does not write, with their output and input arguments.
+_UNWRITTEN_OUTPUTS = {
+    "_reduce_scatter_base_": ("output_tensor", "input_tensor"),
+    "alltoall_base_": ("output", "input"),
+}
+
 
 class Collective(NamedTuple):
     name: str
@@ -74,6 +80,7 @@ def mock_backend(world_size: int = 2, rank: int = 0) -> Iterator[Record]:
 
     def observe(operator: str, arguments: dict[str, Any]) -> None:
         record.collectives.append(_describe(operator, arguments))
+        _initialize_output(operator, arguments)
 
     with (
         _process_settings_restored(),
@@ -103,6 +110,16 @@ def _describe(operator: str, arguments: dict[str, Any]) -> Collective:
     name, buffer = _OPERATORS[operator]
     tensors = [] if buffer is None else _flatten(arguments[buffer])
     return Collective(name, sum(tensor.numel() for tensor in tensors), tensors[0].dtype if tensors else None)
+
+
+def _initialize_output(operator: str, arguments: dict[str, Any]) -> None:
+    """Fill the output from the input, since uninitialized memory may hold NaN and fail a test at random."""
+    if operator not in _UNWRITTEN_OUTPUTS:
+        return
+    output, source = (arguments[name].detach().view(-1) for name in _UNWRITTEN_OUTPUTS[operator])
+    count = min(output.numel(), source.numel())
+    output[:count] = source[:count].clone()  # the two may overlap
+    output[count:] = 0
 
 
 def _flatten(nested: torch.Tensor | list[Any]) -> list[torch.Tensor]:

@@ -53,6 +53,17 @@ def test_records_each_collective(collective, name, numel):
     assert record.collectives == [(name, numel, torch.float32 if numel else None)]
 
 
+@pytest.mark.parametrize(
+    ("collective", "inputs", "outputs"),
+    [(reduce_scatter_single, 6, 3), (dist.all_to_all_single, 6, 6), (all_gather_single, 3, 6)],
+)
+def test_no_output_stays_uninitialized(collective, inputs, outputs):
+    output = torch.full((outputs,), torch.nan)
+    with mock_backend(world_size=2, rank=1):
+        collective(output, torch.ones(inputs))
+    assert output.tolist() == [1.0] * outputs
+
+
 def test_records_from_hooks_threads_and_inference_mode():
     weight = torch.ones(2, dtype=torch.bfloat16, requires_grad=True)
     weight.register_post_accumulate_grad_hook(lambda parameter: dist.all_reduce(parameter.grad))
