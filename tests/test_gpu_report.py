@@ -42,6 +42,11 @@ def results_in(text):
     return {row[0]: row[-1] for row in rows[2:]}
 
 
+def without_gloos_lines(text):
+    """Some versions of torch print a line on each rank, word by word, so that the ranks' lines mix."""
+    return [line for line in text.splitlines() if not re.search(r"\[Gloo\]|connected|peer ranks|^\d*$", line)]
+
+
 def test_every_kind_of_part_passes(gpu_report, monkeypatch, capfd):
     monkeypatch.setitem(gpu_report.TESTS, "core", ["test_devices.py"])
     code, parts = report_of(gpu_report, "training", "one-rank", "all-gpus", "core")
@@ -53,8 +58,7 @@ def test_every_kind_of_part_passes(gpu_report, monkeypatch, capfd):
         assert list(results_in(parts[part][1])) == ["ddp", "fsdp2", "zero1", "zero2", "zero3"]
     assert "3 passed" in parts["core"][1]
     output = capfd.readouterr().out
-    output = re.sub(r"\[Gloo\] .*\n", "", output)  # what some versions of torch print on each rank
-    assert output == Path("gpu-report.md").read_text()
+    assert without_gloos_lines(output) == without_gloos_lines(Path("gpu-report.md").read_text())
     assert "says nothing about GPUs" in output
 
 
