@@ -527,7 +527,8 @@ def pruning(fit):
     torch.manual_seed(0)  # the callback goes back to the weights that each rank had before the broadcast
     # Only once: on the CPU the reset aliases the callback's own copy, which training under DDP then overwrites.
     once = {"use_lottery_ticket_hypothesis": lambda epoch: epoch == 0}
-    prune = callbacks.ModelPruning("l1_unstructured", parameter_names=["weight"], amount=0.2, **once)
+    # At an amount of 0.2 on three ranks, two weights tie at the threshold, and rounding decides which is pruned.
+    prune = callbacks.ModelPruning("l1_unstructured", parameter_names=["weight"], amount=0.25, **once)
     return fit(Module(), callbacks=[prune], max_epochs=3)
 
 
