@@ -41,11 +41,12 @@ _OPERATORS: dict[str, tuple[str, str | None]] = {
     "monitored_barrier_": ("barrier", None),
 }
 
-# The operators whose output the fake backend of torch 2.8 does not write, with their output and input arguments.
+# The operators whose output an older fake backend does not write, with their output and input arguments.
 _UNWRITTEN_OUTPUTS = {
     "_reduce_scatter_base_": ("output_tensor", "input_tensor"),
     "alltoall_base_": ("output", "input"),
 }
+_IS_OLDER_BACKEND = torch.__version__ < "2.13"
 
 
 class Collective(NamedTuple):
@@ -80,7 +81,8 @@ def mock_backend(world_size: int = 2, rank: int = 0) -> Iterator[Record]:
 
     def observe(operator: str, arguments: dict[str, Any]) -> None:
         record.collectives.append(_describe(operator, arguments))
-        _initialize_output(operator, arguments)
+        if _IS_OLDER_BACKEND and operator in _UNWRITTEN_OUTPUTS:
+            _initialize_output(*(arguments[name].detach() for name in _UNWRITTEN_OUTPUTS[operator]))
 
     with (
         _process_settings_restored(),
@@ -112,14 +114,11 @@ def _describe(operator: str, arguments: dict[str, Any]) -> Collective:
     return Collective(name, sum(tensor.numel() for tensor in tensors), tensors[0].dtype if tensors else None)
 
 
-def _initialize_output(operator: str, arguments: dict[str, Any]) -> None:
+def _initialize_output(output: torch.Tensor, source: torch.Tensor) -> None:
     """Fill the output from the input, since uninitialized memory may hold NaN and fail a test at random."""
-    if operator not in _UNWRITTEN_OUTPUTS:
-        return
-    output, source = (arguments[name].detach().view(-1) for name in _UNWRITTEN_OUTPUTS[operator])
-    count = min(output.numel(), source.numel())
-    output[:count] = source[:count].clone()  # the two may overlap
-    output[count:] = 0
+    values = source.new_zeros(output.numel())  # a tensor of its own, since the two may overlap
+    values[: source.numel()] = source.flatten()[: output.numel()]
+    output.copy_(values.view(output.shape))
 
 
 def _flatten(nested: torch.Tensor | list[Any]) -> list[torch.Tensor]:

@@ -64,6 +64,14 @@ def test_no_output_stays_uninitialized(collective, inputs, outputs):
     assert output.tolist() == [1.0] * outputs
 
 
+@pytest.mark.parametrize(("collective", "rows"), [(reduce_scatter_single, 2), (dist.all_to_all_single, 4)])
+def test_tensors_need_not_be_contiguous(collective, rows):
+    output = torch.full((3, rows), torch.nan).t()
+    with mock_backend(world_size=2, rank=1):
+        collective(output, torch.ones(3, 4).t())
+    assert output.tolist() == [[1.0] * 3] * rows
+
+
 def test_records_from_hooks_threads_and_inference_mode():
     weight = torch.ones(2, dtype=torch.bfloat16, requires_grad=True)
     weight.register_post_accumulate_grad_hook(lambda parameter: dist.all_reduce(parameter.grad))
