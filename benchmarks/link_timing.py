@@ -13,6 +13,7 @@ from modes import Recipe, fit
 from namespaces import Link
 
 from lightning_zero.cli.command import milliseconds
+from lightning_zero.core.params.overlap import wait_for_gathers
 from lightning_zero.launch import Report
 
 SETTLING_STEPS = 2  # between limiting the link and starting the clock
@@ -45,9 +46,7 @@ class Stopwatch(pl.Callback):
         if trainer.is_global_zero and left == self._timed_steps + SETTLING_STEPS:
             self._link.limit(self._megabits)
         if left in (self._timed_steps, 0):
-            # Reading the weights waits for their all-gather, whose bytes would otherwise count for either step.
-            for parameter in trainer.lightning_module.parameters():
-                parameter.detach().sum()
+            wait_for_gathers()  # their bytes would otherwise count for either step
             sent = sum(host.sent_bytes() for host in self._link.hosts) / 2
             self._readings.append((time.perf_counter(), sent))
         if trainer.is_global_zero and left == 0:
