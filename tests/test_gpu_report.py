@@ -44,7 +44,8 @@ def results_in(text):
 
 def without_gloos_lines(text):
     """Some versions of torch print a line on each rank, word by word, so that the ranks' lines mix."""
-    return [line for line in text.splitlines() if not re.search(r"\[Gloo\]|connected|peer ranks|^\d*$", line)]
+    words = r"\[Gloo\] Rank | is connected to | peer ranks\. |Expected number of connected peer ranks is : "
+    return re.sub(rf"\[Gloo\] Rank (?:{words}|[\d\n])*", "", text)
 
 
 def test_every_kind_of_part_passes(gpu_report, monkeypatch, capfd):
@@ -58,7 +59,7 @@ def test_every_kind_of_part_passes(gpu_report, monkeypatch, capfd):
         assert list(results_in(parts[part][1])) == ["ddp", "fsdp2", "zero1", "zero2", "zero3"]
     assert "3 passed" in parts["core"][1]
     output = capfd.readouterr().out
-    assert without_gloos_lines(output) == without_gloos_lines(Path("gpu-report.md").read_text())
+    assert without_gloos_lines(output) == Path("gpu-report.md").read_text()
     assert "says nothing about GPUs" in output
 
 
