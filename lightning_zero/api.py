@@ -29,7 +29,7 @@ from lightning_zero.core.params.init import check_weights
 from lightning_zero.core.params.meta_loading import remember_weights
 from lightning_zero.core.params.overlap import wait_for_gathers
 from lightning_zero.core.params.sharded import sharded_parameters_of
-from lightning_zero.core.settings import Compression, OptimizerKind, Settings
+from lightning_zero.core.settings import Compression, Offload, OptimizerKind, Settings
 from lightning_zero.errors import SetupError
 from lightning_zero.runtime import Runtime
 
@@ -85,6 +85,11 @@ def shard(
     overlap_param_gather: bool = True,
     reshard_after_forward: bool = True,
     gather_dtype: str | torch.dtype | None = None,
+    offload_optimizer: Offload = None,
+    offload_parameters: Offload = None,
+    activation_checkpointing: bool | Sequence[str | type[nn.Module]] | type[nn.Module] = False,
+    offload_activations: bool = False,
+    chunked_loss: bool = False,
 ) -> tuple[Model, Optimizers]:
     """Shard a model's training over all ranks, in place, and return the same two objects. Every rank calls it.
 
@@ -108,6 +113,11 @@ def shard(
         overlap_param_gather=overlap_param_gather,
         reshard_after_forward=reshard_after_forward,
         gather_dtype=gather_dtype,
+        offload_optimizer=offload_optimizer,
+        offload_parameters=offload_parameters,
+        activation_checkpointing=activation_checkpointing,
+        offload_activations=offload_activations,
+        chunked_loss=chunked_loss,
     )
     optimizers: list[Any] = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
     module = _checked(model, optimizers)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from datetime import timedelta
@@ -14,8 +15,11 @@ from lightning_zero.errors import SetupError
 
 OptimizerKind = Literal["elementwise", "tensorwise", "global"]
 Compression = Literal["int8"]
+Offload = bool | str | os.PathLike[str] | None
 
 STAGES = (1, 2, 3)
+HOST = "cpu"  # offload to the host's memory
+_NO_FOLDERS = ("", "nvme", "disk", "none", "true", "false", "cuda", "gpu")  # other tools' words, and typed booleans
 _REDUCE_DTYPES = {name: getattr(torch, name) for name in ("float16", "bfloat16", "float32", "float64")}
 
 
@@ -38,6 +42,11 @@ class Settings:
     overlap_param_gather: bool = True
     reshard_after_forward: bool = True
     gather_dtype: torch.dtype | str | None = None
+    offload_optimizer: Offload = None  # stored as None, `HOST` or an absolute path
+    offload_parameters: Offload = None  # likewise
+    activation_checkpointing: bool | Sequence[str | type[torch.nn.Module]] | type[torch.nn.Module] = False
+    offload_activations: bool = False
+    chunked_loss: bool = False
 
     def __post_init__(self) -> None:
         size = self.bucket_size_mb
@@ -82,6 +91,19 @@ class Settings:
             )
         if self.optimizer_kind is not None:
             check_optimizer_kind(self.optimizer_kind)
+        self._check_memory_options()
+
+    def _check_memory_options(self) -> None:
+        for name in ("offload_optimizer", "offload_parameters"):
+            object.__setattr__(self, name, _as_offload(name, getattr(self, name)))
+        self._require("offload_parameters", self.offload_parameters is None or self.stage == 3, "None below stage 3")
+        if not isinstance(self.activation_checkpointing, bool):
+            modules = _as_units(self.activation_checkpointing)
+            expected = "True, False, a module class or name, or a list of module classes or names"
+            self._require("activation_checkpointing", modules is not None, expected)
+            object.__setattr__(self, "activation_checkpointing", modules or False)
+        self._require("offload_activations", isinstance(self.offload_activations, bool), "True or False")
+        self._require("chunked_loss", isinstance(self.chunked_loss, bool), "True or False")
 
     @property
     def bucket_bytes(self) -> int | None:
@@ -98,6 +120,20 @@ class Settings:
 
 def _dtype_named(given: object) -> torch.dtype | None:
     return _REDUCE_DTYPES.get(str(given).removeprefix("torch."))
+
+
+def _as_offload(name: str, given: object) -> str | None:
+    if given is None or isinstance(given, bool):
+        return HOST if given else None
+    text = os.fspath(given) if isinstance(given, str | os.PathLike) else ""
+    if isinstance(given, str | torch.device) and str(given).lower() == HOST:
+        return HOST
+    if "://" in text or (text.lower() in _NO_FOLDERS and not isinstance(given, os.PathLike)):
+        raise SetupError(
+            f'`{name}` must be True or "cpu" for the host\'s memory, or a folder on a local disk, such as '
+            f'"./offload", not {given!r}.'
+        )
+    return os.path.abspath(os.path.expanduser(text))
 
 
 def _as_units(given: object) -> tuple[str | type[torch.nn.Module], ...] | None:

@@ -1,6 +1,7 @@
 """The arguments and set-up of `ZeroStrategy`, for both of Lightning's namespaces."""
 
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
@@ -70,6 +71,11 @@ class ZeroBase(StrategyBase):
         overlap_param_gather: bool = True,
         reshard_after_forward: bool = True,
         gather_dtype: str | torch.dtype | None = None,
+        offload_optimizer: bool | str | Path | None = None,
+        offload_parameters: bool | str | Path | None = None,
+        activation_checkpointing: bool | list[str | type[torch.nn.Module]] | str | type[torch.nn.Module] = False,
+        offload_activations: bool = False,
+        chunked_loss: bool = False,
         rank_timeout: timedelta | None = None,
         gather_after_run: bool | None = None,
         find_unused_parameters: bool = True,
@@ -107,6 +113,13 @@ class ZeroBase(StrategyBase):
             reshard_after_forward: At stage 3, False keeps the units gathered from the forward to the backward pass.
             gather_dtype: At stage 3, a 16-bit dtype in which the passes gather float32 weights. It changes the result.
                 By default only those that autocast would round anyway travel so, and with float32 none do.
+            offload_optimizer: Where the optimizer's state, the masters and the gradient shards live: True or "cpu" for
+                the host's memory, or a folder on a local disk. By default they stay on the device.
+            offload_parameters: At stage 3, likewise for the parameter shards.
+            activation_checkpointing: Recompute activations in the backward pass: True for every block, or modules
+                named as for `units`.
+            offload_activations: Whether the activations that are kept for the backward pass wait in the host's memory.
+            chunked_loss: Whether a Hugging Face language model computes its loss without ever holding all logits.
             rank_timeout: Raise once a forward pass or a gather has waited this long for ranks that may never come. By
                 default it waits for `timeout`, as under DDP.
             gather_after_run: Whether a sharded or split module is gathered to each rank's CPU after a run. By default
@@ -139,6 +152,11 @@ class ZeroBase(StrategyBase):
                 overlap_param_gather=overlap_param_gather,
                 reshard_after_forward=reshard_after_forward,
                 gather_dtype=gather_dtype,
+                offload_optimizer=offload_optimizer,
+                offload_parameters=offload_parameters,
+                activation_checkpointing=activation_checkpointing,
+                offload_activations=offload_activations,
+                chunked_loss=chunked_loss,
             )
             self._topology = Topology(tensor_parallel_size)
             tensor_parallel_plan = check_plan(tensor_parallel_plan)
@@ -174,6 +192,12 @@ class ZeroBase(StrategyBase):
         else:
             for stage in STAGES:
                 register_with_aliases(strategy_registry, f"zero{stage}", cls, f"ZeRO stage {stage}", stage=stage)
+            for stage in (2, 3):
+                offload = {"offload_optimizer": True, "offload_parameters": stage == 3}
+                description = f"ZeRO stage {stage}, offloaded to the host's memory"
+                register_with_aliases(
+                    strategy_registry, f"zero{stage}_offload", cls, description, stage=stage, **offload
+                )
 
     def _topology_for(self, module: torch.nn.Module) -> Topology:
         return self._topology
