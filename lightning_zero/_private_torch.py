@@ -48,6 +48,34 @@ def flatten(value: Any) -> list[Any]:
     return _tree_leaves(value)
 
 
+def is_composite(value: Any) -> bool:
+    """Whether it is a tensor subclass that consists of other tensors, as torchao's quantized ones do."""
+    return hasattr(type(value), "__tensor_flatten__")
+
+
+def map_plain_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """As `map_tensors`, but a composite tensor is rebuilt from the results for its parts."""
+
+    def of(tensor: Any) -> Tensor:
+        if not is_composite(tensor):
+            return function(tensor)
+        names, context = tensor.__tensor_flatten__()
+        parts = {name: of(getattr(tensor, name)) for name in names}
+        return type(tensor).__tensor_unflatten__(parts, context, tensor.size(), tensor.stride())
+
+    return of(value) if isinstance(value, Tensor) else map_tensors(of, value)
+
+
+def plain_tensors(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    for leaf in flatten(value):
+        if is_composite(leaf):
+            found += plain_tensors([getattr(leaf, name) for name in leaf.__tensor_flatten__()[0]])
+        elif isinstance(leaf, Tensor):
+            found.append(leaf)
+    return found
+
+
 _profiler_enabled = TRAINING.needs("torch.autograd:_profiler_enabled")
 
 

@@ -17,6 +17,7 @@ from torch import Tensor
 from lightning_zero.checkpoint.format import KeyPath, rebuilt
 from lightning_zero.checkpoint.writer import Coordinator, Writer
 from lightning_zero.comm.sync.store import Store, StoreLostError, backoff_loop
+from lightning_zero.core.offload.stores import disk_of, host_copy
 from lightning_zero.errors import SetupError
 
 MOST_SAVES = 2  # each holds a copy, and `ModelCheckpoint` saves a best one and a last one in a row
@@ -169,8 +170,12 @@ def snapshot(checkpoint: dict[str, Any]) -> dict[str, Any]:
     copies: dict[int, Any] = {}
 
     def note(node: Any, _: KeyPath) -> Any:
-        if isinstance(node, Tensor) and id(node) not in copies and not (node.is_cpu and node.is_leaf):
-            copies[id(node)] = node.detach().to("cpu", copy=True)
+        if (
+            isinstance(node, Tensor)
+            and id(node) not in copies
+            and (disk_of(node) or not (node.is_cpu and node.is_leaf))
+        ):
+            copies[id(node)] = host_copy(node)
         return node
 
     rebuilt(checkpoint, note)

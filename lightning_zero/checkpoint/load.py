@@ -20,6 +20,7 @@ from lightning_zero.checkpoint.storage import StoragePath
 from lightning_zero.comm.sync.consensus import fail_together
 from lightning_zero.core import slice_guard
 from lightning_zero.core.lazy_tensor import unmapped
+from lightning_zero.core.offload.stores import host_copy
 from lightning_zero.core.optim.optimizer import ShardedOptimizer, check_version, restored_on_error
 from lightning_zero.core.params.init import check_weights, has_meta_tensors
 from lightning_zero.core.params.sharded import sharded_parameters_of
@@ -89,7 +90,7 @@ class Loader:
     ) -> None:
         """Call `load`. A model on the meta device has no memory yet, so its weights wait for `take_weights`."""
         # Keep a backup: torch copies what fits before it reports what does not, and the optimizers may fail later.
-        self._backup = [(tensor, tensor.detach().to("cpu", copy=True)) for tensor in _local_tensors(module)]
+        self._backup = [(tensor, host_copy(tensor)) for tensor in _local_tensors(module)]
         way_out = "Build the model that saved it, or set `strict_loading = False` to allow missing keys."
         with self._together("The checkpoint does not fit the model", way_out, run):
             if self._shards_model and has_meta_tensors(module):

@@ -101,7 +101,7 @@ class Saver:
         optimizer._shards.comm.barrier("`trainer.save_checkpoint()`", _ON_EVERY_RANK, patient=run.is_running)
         if self._shards is not None:
             return self._shards.optimizer_state(optimizer)
-        return gather_optimizer_state(optimizer, keep=run.mesh.rank == 0)
+        return gather_optimizer_state(optimizer, run.mesh.rank == 0, optimizer._shards.offload.copy_for_saving)
 
     # The full format
 

@@ -16,13 +16,14 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import fsspec  # type: ignore[import-untyped]
 import torch
 from fsspec.implementations.local import LocalFileSystem  # type: ignore[import-untyped]
 
 from lightning_zero.core.heap import libc
+from lightning_zero.core.offload.stores import evict_after
 from lightning_zero.errors import SetupError
 
 METADATA = ".metadata"  # torch's name. A directory is a checkpoint once it has this file.
@@ -171,7 +172,20 @@ def save_file(checkpoint: Any, target: StoragePath, may_buffer: bool = True) -> 
     which across file systems is a copy that can fail midway.
     """
     with replacing(target, may_buffer) as file, os_errors_unmasked():
-        torch.save(checkpoint, file)
+        torch.save(checkpoint, cast(IO[bytes], _EvictingStream(file)))
+
+
+class _EvictingStream:
+    """Passes bytes on to a file. They may come from offloaded tensors, which must not pile up in memory."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self.flush = file.flush
+
+    def write(self, data: bytes) -> int:
+        count = self._file.write(data)
+        evict_after(len(data))
+        return count
 
 
 @contextlib.contextmanager

@@ -36,6 +36,7 @@ from lightning_zero.checkpoint.shards import LocalShards, ShardedPlaceholder, is
 from lightning_zero.checkpoint.storage import METADATA, StoragePath
 from lightning_zero.comm.sync.store import poll
 from lightning_zero.core.layout import TensorLayout, is_dense
+from lightning_zero.core.offload.stores import evict_after, host_copy
 from lightning_zero.errors import SetupError
 
 BLOCK_BYTES = 16 * 2**20  # the largest block, since a reader must load a block entirely to use any of it
@@ -189,7 +190,7 @@ class Writer:
         for number, identity in enumerate(plan.identities):
             for block in local_shards.blocks.get(identity, ()):
                 for offsets, values in block.no_larger_than(BLOCK_BYTES):
-                    kept = values.to("cpu", copy=True) if takes_snapshot else values
+                    kept = host_copy(values) if takes_snapshot else values
                     self._items.append(Item(number, offsets, kept))
 
     def write(self) -> None:
@@ -231,6 +232,7 @@ def _append(values: Tensor | bytes, file: IO[bytes], name: str) -> Span:
         stream.write(values)
     else:
         torch.save(_with_own_storage(values.detach().cpu()), cast(IO[bytes], stream))
+        evict_after(values.nbytes)
     return Span(name, start, file.tell() - start, stream.checksum)
 
 

@@ -71,8 +71,7 @@ class CommContext:
         if partition is None or partition.size == self.size:
             return self.collectives
         if partition not in self._subgroups:
-            make = SoloCollectives if partition.size == 1 else collectives_for
-            self._subgroups[partition] = make(partition.new_group(self.timeout), self.device)
+            self._subgroups[partition] = collectives_for(partition.new_group(self.timeout), self.device)
         return self._subgroups[partition]
 
     def weight_collectives(self, collectives: Collectives) -> Collectives:
@@ -115,6 +114,8 @@ class CommContext:
 
 
 def collectives_for(group: dist.ProcessGroup, device: torch.device) -> Collectives:
+    if group.size() == 1:
+        return SoloCollectives(group, device)
     # Gloo's sends take CPU tensors only.
-    sends = device.type == "cpu" and group.size() > 1 and _private_torch.backend_name(group, device) == "gloo"
+    sends = device.type == "cpu" and _private_torch.backend_name(group, device) == "gloo"
     return GlooCollectives(group, device) if sends else Collectives(group, device)

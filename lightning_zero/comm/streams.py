@@ -18,9 +18,30 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+_PINNED_FOR_ALL_DEVICES = 1  # cudaHostRegisterPortable
+
 
 def has_streams(device: torch.device) -> bool:
     return device.type == "cuda"
+
+
+def is_on_device(tensor: Tensor) -> bool:
+    """Whether it is in a GPU's memory, and not in the host's."""
+    return not tensor.is_cpu
+
+
+def pin(pages: Tensor, device: torch.device) -> Callable[[], None]:
+    """Pin host memory where it is, and return the function that unpins it."""
+    runtime = torch.cuda.cudart()
+    address = pages.data_ptr()
+    with torch.cuda.device(device):
+        torch.cuda.check_error(runtime.cudaHostRegister(address, pages.nbytes, _PINNED_FOR_ALL_DEVICES))
+
+    def unpin() -> None:
+        with torch.cuda.device(device):
+            runtime.cudaHostUnregister(address)
+
+    return unpin
 
 
 def to_device(values: Tensor, device: torch.device) -> Tensor:

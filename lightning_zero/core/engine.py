@@ -26,6 +26,8 @@ from lightning_zero.core.grads.hooks import BackwardPass, BackwardWatcher
 from lightning_zero.core.grads.plan import BucketPlan, GradBucketFactory, GradientAccess
 from lightning_zero.core.grads.reducer import Observation, Reducer
 from lightning_zero.core.grads.users_collectives import UsersCollectives
+from lightning_zero.core.offload import Offload
+from lightning_zero.core.optim.kinds import check_streamable
 from lightning_zero.core.optim.masters import check_masters
 from lightning_zero.core.optim.optimizer import shard_optimizer, unshard_optimizer
 from lightning_zero.core.optim.step import OptimizerShards
@@ -36,6 +38,7 @@ from lightning_zero.core.params.init import has_meta_tensors, initialize, leave_
 from lightning_zero.core.params.sharded import ShardedParameters
 from lightning_zero.core.placement import placement_of, split_of
 from lightning_zero.core.settings import OptimizerKind, Settings
+from lightning_zero.errors import SetupError
 
 # The engines that outlive a Trainer run, or that `shard()` made.
 engines: weakref.WeakKeyDictionary[nn.Module, Engine] = weakref.WeakKeyDictionary()
@@ -75,7 +78,8 @@ class Engine:
         replicas.check_replicas(module, mesh, device, settings.broadcast_buffers, anywhere=places)
         self.settings = settings
         self.comm = CommContext.lease(self, mesh, device, settings.rank_timeout)
-        self.plan = BucketPlan(settings, self.comm, make_grad_bucket, self.agree)
+        self.offload = Offload(settings, self.comm)
+        self.plan = BucketPlan(settings, self.comm, self.offload, make_grad_bucket, self.agree)
         self.optimizers: dict[Optimizer, OptimizerKind] = {}
         self.listening = self.syncing = True
         self.after_reduction: Callable[[], None] = lambda: None
@@ -108,7 +112,14 @@ class Engine:
             return Parameters(communicates)
         mark_shared_memory(self._infos)
         return ShardedParameters(
-            module, self._infos, self.settings, self.comm, self.plan.routes, communicates, self._watcher.enter
+            module,
+            self._infos,
+            self.settings,
+            self.comm,
+            self.plan.routes,
+            self.offload,
+            communicates,
+            self._watcher.enter,
         )
 
     def _place(self, module: nn.Module, weights: Mapping[str, Any] | None) -> None:
@@ -116,9 +127,14 @@ class Engine:
         unset = leave_meta_device(module, self._infos, self.comm.device)
         if self.parameters.is_sharded:
             self.parameters.apply_layout(self.plan.lay_out(self.plan.entries(self._infos, {})))
+            self.offload.check()
         module.to(self.comm.device)
         if unset:
-            initialize(module, unset, self.comm, self.parameters, weights)
+            try:
+                initialize(module, unset, self.comm, self.parameters, weights)
+            except SetupError:
+                self.offload.check()  # values that a disk has lost look as if nothing had set them
+                raise
 
     @contextmanager
     def updating(self) -> Iterator[None]:
@@ -128,6 +144,7 @@ class Engine:
         self._watcher.settle()
         with self.parameters.updating():
             self.refresh()
+            self.offload.check()
             with self.parameters.raw_access():
                 yield
         self.guard_slices()
@@ -160,9 +177,13 @@ class Engine:
     def set_optimizers(self, optimizers: Mapping[Optimizer, OptimizerKind], access: GradientAccess) -> None:
         """Shard these optimizers, and detach from any that were set earlier and are not among them."""
         overlap.wait_for_gathers()
+        if self.offload.optimizer.is_offloaded:
+            for optimizer, kind in optimizers.items():
+                check_streamable(optimizer, kind)
         for optimizer in [optimizer for optimizer in self._shards if optimizer not in optimizers]:
             self._shards.pop(optimizer).detach()
         needs_shards = self.comm.size > 1 or self.parameters.is_sharded or self.settings.master_weights
+        needs_shards |= self.offload.is_active
         for optimizer, kind in optimizers.items():
             if optimizer not in self.optimizers:
                 unshard_optimizer(optimizer)
@@ -171,8 +192,10 @@ class Engine:
                     shard_optimizer(self._shards[optimizer])
         self.optimizers = dict(optimizers)
         self._grouping = None
-        self._access = self._agree_on(access) if self.comm.size > 1 else access._replace(full=True)
+        shards_gradients = self.comm.size > 1 or self.offload.optimizer.is_offloaded
+        self._access = self._agree_on(access) if shards_gradients else access._replace(full=True)
         self.refresh()
+        self.offload.check()
         self.guard_slices()
 
     def _agree_on(self, access: GradientAccess) -> GradientAccess:
@@ -232,6 +255,7 @@ class Engine:
         self.plan.buckets = []
         self._shards = {}
         self.optimizers = {}
+        self.offload.transfers.release()
 
     def close(self) -> None:
         """Turn the model back into a plain module. At stage 3 every rank must call it."""

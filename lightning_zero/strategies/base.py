@@ -456,10 +456,16 @@ class StrategyBase(DDPStrategy):
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         with self._setup_errors():
-            self._loader.load_optimizers(
-                self.optimizers, checkpoint, self._run_state, super().load_optimizer_state_dict
-            )
+            self._loader.load_optimizers(self.optimizers, checkpoint, self._run_state, self._load_optimizers)
         self._loader.end()
+
+    def _load_optimizers(self, checkpoint: Mapping[str, Any]) -> None:
+        if self._runtime.settings.offload_optimizer is None:
+            super().load_optimizer_state_dict(checkpoint)
+            return
+        # Lightning's own method would go on to move all state to the device.
+        for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
+            optimizer.load_state_dict(state)
 
     def _release_checkpoint(self) -> None:
         """Lightning has no hook for the end of a load, but it drops the checkpoint's dict and then calls `barrier`."""

@@ -19,8 +19,9 @@ from lightning_zero.comm.streams import Handle
 from lightning_zero.comm.sync.consensus import AllReduceMax
 from lightning_zero.core.compression import ErrorFeedback
 from lightning_zero.core.flat_buffer import FlatBuffer, gather_full
-from lightning_zero.core.grads.sharded_grad import GradientShard, ShardedGrad, ShardStatus
+from lightning_zero.core.grads.sharded_grad import Deferred, GradientShard, ShardedGrad, ShardStatus
 from lightning_zero.core.layout import Bucket, ParamShard
+from lightning_zero.core.offload import Offload
 
 _OWN_REFERENCES = max(map(sys.getrefcount, [object()]))  # to an object that only a list holds
 
@@ -63,6 +64,9 @@ class GradBucket(ABC):
         """Mark the gradients that came after `reduce` as present."""
         self.present = [was or p.grad is not None for was, p in zip(self.present, self.parameters, strict=True)]
 
+    def read_ahead(self) -> None:  # noqa: B027
+        """Hint that this bucket is the next one to be reduced."""
+
     @abstractmethod
     def reduce(self) -> Handle:
         """Take the gradients off the parameters, and start to average them."""
@@ -81,6 +85,10 @@ class GradBucket(ABC):
         """Return this rank's shard of the current `p.grad`, even if the user has replaced it."""
         gradient = self.parameters[param_shard.position].grad
         return None if gradient is None else param_shard.of_full(gradient.detach().to_dense())
+
+    def home_of(self, param_shard: ParamShard) -> tuple[Tensor | None, Sequence[Deferred]]:
+        """As `gradient_of`, but an offloaded shard stays where it is, and comes with the operations that it lacks."""
+        return self.gradient_of(param_shard), ()
 
     def kept(self) -> list[bool]:
         """Per entry, whether this rank still has its shard of an earlier average. Empty for full gradients."""
@@ -211,12 +219,15 @@ class ShardedGradBucket(GradBucket):
         names: Sequence[str],
         status: ShardStatus,
         agree: Callable[[str], object],
+        offload: Offload,
     ) -> None:
         super().__init__(bucket, parameters, collectives, comm_dtype)
         self._buffer = FlatBuffer(bucket, collectives, self._comm_dtype)
-        self._bucket_shard = torch.empty(bucket.shard_numel, dtype=bucket.dtype, device=collectives.device)
+        self._bucket_shard = offload.optimizer.empty(bucket.shard_numel, bucket.dtype)
+        self._offload = offload
+        self._like = torch.empty(0, dtype=bucket.dtype, device=collectives.device)
         norm_dtype = torch.promote_types(bucket.dtype.to_real(), torch.float32)
-        self._norms = self._bucket_shard.new_zeros(len(parameters), dtype=norm_dtype)
+        self._norms = self._like.new_zeros(len(parameters), dtype=norm_dtype)
         self._status = status
         self._agree = agree
         status.bucket = weakref.ref(self)
@@ -227,7 +238,7 @@ class ShardedGradBucket(GradBucket):
             GradientShard(name, position, entry.layout, self._averages.get(position), norm, self._status)
             for position, (name, entry, norm) in enumerate(zip(names, bucket.entries, self._norms, strict=True))
         ]
-        self._sharded_grads = [ShardedGrad(shard, self._bucket_shard) for shard in self._shards]
+        self._sharded_grads = [ShardedGrad(shard, self._like) for shard in self._shards]
         self._had_sharded_grad = [False] * len(parameters)  # which entries have an average from an earlier pass
         self._adds_to_shard = False
 
@@ -243,16 +254,21 @@ class ShardedGradBucket(GradBucket):
         for position, references in enumerate(map(sys.getrefcount, self._sharded_grads)):
             if references > _OWN_REFERENCES and not self._had_sharded_grad[position]:
                 self._retire(position)
+        self._prepare_shard()
         if not self._adds_to_shard:
-            if self._buffer.dtype == self._bucket_shard.dtype:
-                self.collectives.expect(self._buffer.sizes, self.bucket.bounds, self._bucket_shard, self.bucket.key)
             return
         for parameter, shard, had in zip(self.parameters, self._shards, self._had_sharded_grad, strict=True):
             # A hook would take this pass's gradient for the accumulated one. It gets the `ShardedGrad`, which raises.
             if had and (shard.zeroed or not _private_torch.has_accumulation_hooks(parameter)):
                 parameter.grad = shard.local
                 shard.local = None
-        if stale := [average for position, average in self._averages.items() if not self._had_sharded_grad[position]]:
+
+    def _prepare_shard(self) -> None:
+        """Make the bucket shard ready for this pass's reduction, which either overwrites it or adds to it."""
+        if not self._adds_to_shard:
+            if self._buffer.dtype == self._bucket_shard.dtype:
+                self.collectives.expect(self._buffer.sizes, self.bucket.bounds, self._bucket_shard, self.bucket.key)
+        elif stale := [average for position, average in self._averages.items() if not self._had_sharded_grad[position]]:
             _private_torch.foreach_zero_(stale)
 
     def _take(self) -> list[Tensor | None]:
@@ -296,9 +312,16 @@ class ShardedGradBucket(GradBucket):
         sharded_grad = self._sharded_grads[param_shard.position]
         if self.parameters[param_shard.position].grad is not sharded_grad:
             return super().gradient_of(param_shard)
-        reduced = self._averages[param_shard.position]
+        reduced = self._read(param_shard.position)
         local = sharded_grad.shard.local
         return reduced if local is None else reduced + param_shard.of_full(local)
+
+    def _read(self, position: int) -> Tensor:
+        """Return this rank's shard of an entry's average, on the device."""
+        return self._averages[position]
+
+    def _write(self, position: int, full: Tensor) -> None:
+        self._averages[position].copy_(self._param_shard(position).of_full(full))
 
     def kept(self) -> list[bool]:
         return [
@@ -315,7 +338,9 @@ class ShardedGradBucket(GradBucket):
         is_sharded = self._has_sharded_grad()
         self.drop()
         if any(is_sharded):
-            full_tensors = gather_full(self.bucket, list(self._averages.values()), self.bucket.dtype, self.collectives)
+            full_tensors = gather_full(
+                self.bucket, list(map(self._read, self._averages)), self.bucket.dtype, self.collectives
+            )
             for entry, full, shard, held in zip(
                 self.bucket.entries, full_tensors, self._shards, is_sharded, strict=True
             ):
@@ -325,7 +350,7 @@ class ShardedGradBucket(GradBucket):
     def move_in(self, position: int, gradient: MovedGradient) -> None:
         shard = self._shards[position]
         if shard.average is not None:
-            shard.average.copy_(self._param_shard(position).of_full(gradient.reduced))
+            self._write(position, gradient.reduced)
         shard.local = gradient.local
         self._status.accumulating = self.accumulating
         self.parameters[position].grad = self._sharded_grads[position]
@@ -341,9 +366,9 @@ class ShardedGradBucket(GradBucket):
     def all_gather(self, position: int) -> Tensor:
         shard = self._shards[position]
         self._agree(f"a read of the gradient of `{shard.name}`")
-        flat = self._bucket_shard.new_zeros(shard.layout.numel)
+        flat = self._like.new_zeros(shard.layout.numel)
         if shard.average is not None:
-            self._param_shard(position).of_full(shard.layout.view(flat)).copy_(shard.average)
+            self._param_shard(position).of_full(shard.layout.view(flat)).copy_(self._read(position))
         # The shards are uneven, so each rank adds its own to zeros.
         dist.all_reduce(as_real(flat), group=self.collectives.group)
         full = shard.layout.view(flat)
@@ -353,7 +378,7 @@ class ShardedGradBucket(GradBucket):
     def write(self, position: int, full: Tensor) -> None:
         shard = self._shards[position]
         if shard.average is not None:
-            shard.average.copy_(self._param_shard(position).of_full(full))
+            self._write(position, full)
         shard.norm.copy_(torch.linalg.vector_norm(full, dtype=self._norm_input_dtype))
         shard.clamped = shard.zeroed = False
         shard.writes += 1
@@ -363,12 +388,16 @@ class ShardedGradBucket(GradBucket):
             self.parameters[position].grad = full
         self._retire(position).forward_to(full)
 
+    def check_offloaded(self, positions: Sequence[int], found_inf: Tensor) -> None:
+        raise NotImplementedError
+
     def _retire(self, position: int) -> GradientShard:
         """Detach an entry's `ShardedGrad` from the bucket, and make a new one for later passes."""
         old = self._shards[position]
         self._shards[position] = GradientShard(old.name, position, old.layout, old.average, old.norm, self._status)
-        self._sharded_grads[position] = ShardedGrad(self._shards[position], self._bucket_shard)
-        old.average = None
+        self._sharded_grads[position] = ShardedGrad(self._shards[position], self._like)
+        self._shards[position].deferred = old.deferred
+        old.average = old.deferred = None
         old.norm = old.norm.clone()
         old.status = ShardStatus(self._status.group)
         return old
@@ -380,11 +409,16 @@ class ShardedGradBucket(GradBucket):
     def _norm_input_dtype(self) -> torch.dtype:
         return torch.promote_types(self.bucket.dtype, torch.float32)
 
+    def _own_norms(self) -> Tensor:
+        return self._norms_of(list(self._averages.values()))
+
+    def _norms_of(self, averages: list[Tensor]) -> Tensor:
+        return torch.stack(_private_torch.foreach_norm(averages, 2, self._norm_input_dtype))
+
     def _write_shard_norms(self, norms: Tensor) -> None:
         if self._averages:
             first = self.bucket.param_shards[0].position  # a bucket shard's entries are consecutive
-            own = _private_torch.foreach_norm(list(self._averages.values()), 2, self._norm_input_dtype)
-            norms[first : first + len(own)] = torch.stack(own)
+            norms[first : first + len(self._averages)] = self._own_norms()
             if self.collectives.replicate_size > 1:
                 norms.div_(self.collectives.replicate_size**0.5)
 

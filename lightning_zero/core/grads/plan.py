@@ -18,9 +18,11 @@ from lightning_zero.core.grads.buckets import (
     SparseGradBucket,
     share_norms,
 )
+from lightning_zero.core.grads.offloaded import OffloadedGradBucket, OffloadedHybridGradBucket
 from lightning_zero.core.grads.reducer import Observation
 from lightning_zero.core.grads.sharded_grad import ShardStatus
 from lightning_zero.core.layout import Bucket, BucketEntry, Sharding, plan_buckets
+from lightning_zero.core.offload import Offload
 from lightning_zero.core.param_info import NEVER, ParamInfo
 from lightning_zero.core.placement import split_of
 from lightning_zero.core.routes import Routes
@@ -43,7 +45,12 @@ class BucketPlan:
     """Holds the current layout, and a `GradBucket` for each of its buckets that trains."""
 
     def __init__(
-        self, settings: Settings, comm: CommContext, make_grad_bucket: GradBucketFactory, agree: Callable[[str], object]
+        self,
+        settings: Settings,
+        comm: CommContext,
+        offload: Offload,
+        make_grad_bucket: GradBucketFactory,
+        agree: Callable[[str], object],
     ) -> None:
         """`agree` waits for all ranks, before they all-gather a gradient that the user's code reads."""
         collectives = comm.collectives
@@ -54,6 +61,7 @@ class BucketPlan:
         self.routes = Routes(settings, comm)
         self._mesh = comm.mesh
         self._settings = settings
+        self._offload = offload
         self._collectives = collectives
         self._make_grad_bucket = make_grad_bucket
         self._agree = agree
@@ -126,9 +134,11 @@ class BucketPlan:
         if not bucket.is_sharded or (self.access.full and not is_split):
             return self._make_grad_bucket(*arguments)
         status = ShardStatus(self._collectives.group, self.access.norms, is_split)
-        return (HybridGradBucket if arguments[2].replicate_size > 1 else ShardedGradBucket)(
-            *arguments, [info.name for info in own], status, self._agree
-        )
+        is_hybrid = arguments[2].replicate_size > 1
+        kind: type[ShardedGradBucket] = HybridGradBucket if is_hybrid else ShardedGradBucket
+        if self._offload.optimizer.is_offloaded:
+            kind = OffloadedHybridGradBucket if is_hybrid else OffloadedGradBucket
+        return kind(*arguments, [info.name for info in own], status, self._agree, self._offload)
 
 
 def _entry(info: ParamInfo, holders: Mapping[int, Sharding], optimizers: Sequence[Optimizer]) -> BucketEntry:

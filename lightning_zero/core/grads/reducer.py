@@ -101,6 +101,7 @@ class Reducer(BackwardPass):
         self._is_learning = not all(info.arrivals for info in self._expected)
         repeats = any(info.arrivals > 1 for info in self._expected)
         self._allows_late = schedule.is_fixed or self._is_learning or repeats
+        self._read_ahead()
         schedule.start(self)
 
     def _expect(self, position: int, grad_bucket: GradBucket) -> None:
@@ -157,6 +158,11 @@ class Reducer(BackwardPass):
         self._late[self.started] = False
         self.started += 1
         self._start_reduce(self.buckets[self.started - 1])
+        self._read_ahead()
+
+    def _read_ahead(self) -> None:
+        if self.has_unreduced_buckets():
+            self.buckets[self.started].read_ahead()
 
     @torch.no_grad()
     def _start_reduce(self, grad_bucket: GradBucket) -> None:

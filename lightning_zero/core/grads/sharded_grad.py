@@ -11,7 +11,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import torch
 import torch.distributed as dist
@@ -43,6 +43,19 @@ class FullGradients(Protocol):
     def replace(self, position: int, full: Tensor) -> None:
         """Make this plain tensor the parameter's gradient."""
 
+    def check_offloaded(self, positions: Sequence[int], found_inf: Tensor) -> None:
+        """Set the flag if this rank's offloaded shard of one of these entries has a NaN or an infinity."""
+
+
+class Deferred(NamedTuple):
+    """An operation in place that an offloaded gradient gets when it is next fetched, which spares a round trip."""
+
+    function: Callable[..., None]  # takes a list of tensors, and then the operands
+    operands: tuple[Any, ...] = ()
+
+
+ZERO = Deferred(_private_torch.foreach_zero_)
+
 
 class ShardStatus:
     """The state that the sharded gradients of one bucket have in common."""
@@ -73,6 +86,7 @@ class GradientShard:
         self.layout = layout
         self.status = status
         self.average = average
+        self.deferred: list[Deferred] | None = None  # a list if `average` is offloaded
         self.norm = norm  # of the full gradient
         self.local: Tensor | None = None  # a full-size gradient that has not been reduced yet
         self.successor: Tensor | None = None  # the plain tensor that has become `p.grad`
@@ -243,13 +257,26 @@ def _shards(gradients: Sequence[Tensor]) -> list[GradientShard]:
 
 
 def _held(gradients: Sequence[Tensor]) -> list[Tensor]:
-    """Return the real tensors behind `gradients`, which may mix `ShardedGrad`s with plain tensors."""
+    """Return the device's tensors behind `gradients`, which may mix `ShardedGrad`s with plain tensors."""
     shards = _shards(gradients)
     return [
         *(gradient for gradient in gradients if not isinstance(gradient, ShardedGrad)),
-        *(shard.average for shard in shards if shard.average is not None),
+        *(shard.average for shard in shards if shard.average is not None and shard.deferred is None),
         *(shard.local for shard in shards if shard.local is not None),
     ]
+
+
+def _apply(function: Callable[..., None], gradients: Sequence[Tensor], operand: Any) -> None:
+    if held := _held(gradients):
+        function(held, operand)
+    _defer(function, gradients, operand)
+
+
+def _defer(function: Callable[..., None], gradients: Sequence[Tensor], operand: Any) -> None:
+    if waiting := [shard.deferred for shard in _shards(gradients) if shard.deferred is not None]:
+        operation = Deferred(function, (operand.detach().clone() if isinstance(operand, Tensor) else operand,))
+        for deferred in waiting:
+            deferred.append(operation)
 
 
 def _is_scalar(value: Any) -> bool:
@@ -294,8 +321,7 @@ def _scale(scale_: Callable[..., None]) -> Callable[..., Any]:
         if isinstance(factor, Tensor):
             _refuse_while_accumulating(shards, "clipping it")
             factor = factor.reshape(())
-        if held := _held(gradients):
-            scale_(held, factor)
+        _apply(scale_, gradients, factor)
         scale_([shard.norm for shard in shards], abs(factor))
         return None
 
@@ -312,11 +338,10 @@ def _clamp(gradients: Sequence[Tensor], min: Any = None, max: Any = None) -> Any
     for shard in shards:
         shard.clamped = True
         shard.writes += 1
-    held = _held(gradients)
-    if held and min is not None:
-        _private_torch.foreach_clamp_min_(held, min)
-    if held and max is not None:
-        _private_torch.foreach_clamp_max_(held, max)
+    if min is not None:
+        _apply(_private_torch.foreach_clamp_min_, gradients, min)
+    if max is not None:
+        _apply(_private_torch.foreach_clamp_max_, gradients, max)
     return None
 
 
@@ -327,6 +352,8 @@ def _zero(gradients: Sequence[Tensor]) -> None:
         shard.clamped = False
         shard.zeroed = True
         shard.writes += 1
+        if shard.deferred is not None:
+            shard.deferred[:] = [ZERO]
     _private_torch.foreach_zero_([*_held(gradients), *(shard.norm for shard in shards)])
 
 
@@ -347,6 +374,13 @@ def _unscale(gradients: Sequence[Tensor], found_inf: Tensor, inverse_scale: Tens
     shards = _shards(gradients)
     if held := _held(gradients):
         _private_torch.check_and_unscale_(held, found_inf, inverse_scale)
+    offloaded: dict[FullGradients, list[int]] = {}
+    for shard in shards:
+        if shard.deferred is not None and (bucket := shard.status.bucket()) is not None:
+            offloaded.setdefault(bucket, []).append(shard.position)
+    for bucket, positions in offloaded.items():
+        bucket.check_offloaded(positions, found_inf)
+    _defer(_private_torch.foreach_mul_, gradients, inverse_scale.reshape(()))
     _private_torch.foreach_mul_([shard.norm for shard in shards], inverse_scale.reshape(()))
     for group in dict.fromkeys(shard.status.group for shard in shards):
         dist.all_reduce(found_inf, dist.ReduceOp.MAX, group)  # so that all ranks skip the step, or none

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property, partial
 from itertools import accumulate, pairwise
 
@@ -16,7 +16,6 @@ from lightning_zero.comm.context import CommContext
 from lightning_zero.comm.quantization import (
     BLOCK,
     ROW_BYTES,
-    QuantizedCollectives,
     blocks_in,
     decode,
     encode,
@@ -25,6 +24,7 @@ from lightning_zero.comm.streams import Handle
 from lightning_zero.core.flat_buffer import FlatBuffer
 from lightning_zero.core.grads.buckets import GradBucket
 from lightning_zero.core.layout import Sharding
+from lightning_zero.core.offload import Offload
 from lightning_zero.core.optim import masters
 from lightning_zero.core.optim.masters import MASTER, WEIGHT_ERROR, weight_error
 from lightning_zero.core.params.overlap import BucketGuard, Gather, Readers
@@ -43,8 +43,14 @@ class OptimBucket:
     """
 
     def __init__(
-        self, gradients: GradBucket, bucket_shard: Tensor | None, wants_masters: bool, comm: CommContext
+        self,
+        gradients: GradBucket,
+        bucket_shard: Tensor | None,
+        wants_masters: bool,
+        comm: CommContext,
+        offload: Offload,
     ) -> None:
+        self.offload = offload
         self.bucket = gradients.bucket
         self.parameters = gradients.parameters
         self.bucket_shard = bucket_shard
@@ -52,7 +58,7 @@ class OptimBucket:
         self.has_masters = wants_masters and self.bucket.dtype in masters.SIXTEEN_BITS
         self.seen_reductions = 0
         # By parameter shard: master minus weight, as loaded from a compressed run's checkpoint, until its next step.
-        self._weight_errors: dict[int, Tensor] = {}
+        self.weight_errors: dict[int, Tensor] = {}
         self.collectives = gradients.collectives
         self.feedback = gradients.feedback
         self._buffer = (
@@ -82,8 +88,8 @@ class OptimBucket:
 
     def _new_shard_tensors(self) -> list[Tensor]:
         if not self.has_masters:
-            return [weight.data for weight in self._weights]
-        self._flat_masters, self._masters = self._packed(self._weights, torch.float32)
+            return [weight.data for weight in self.weights]
+        self._flat_masters, self._masters = self._packed(self.weights, torch.float32)
         return [master.data for master in self._masters]
 
     def _packed(self, tensors: Sequence[Tensor | None], dtype: torch.dtype) -> tuple[Tensor, list[Tensor]]:
@@ -98,23 +104,23 @@ class OptimBucket:
         return flat, views
 
     def _flat_weights(self) -> Tensor:
-        return self._packed(self._weights, self.bucket.dtype)[0] if self.bucket_shard is None else self.bucket_shard
+        return self._packed(self.weights, self.bucket.dtype)[0] if self.bucket_shard is None else self.bucket_shard
 
     def _find_weights(self) -> None:
         if self.bucket_shard is None:
             self._data = [parameter.data for parameter in self.parameters]
-            self._weights = [
+            self.weights = [
                 param_shard.of_full(self._data[param_shard.position]) for param_shard in self.bucket.param_shards
             ]
         else:
-            self._weights = [param_shard.of_bucket_shard(self.bucket_shard) for param_shard in self.bucket.param_shards]
+            self.weights = [param_shard.of_bucket_shard(self.bucket_shard) for param_shard in self.bucket.param_shards]
 
     def bind(self) -> None:
         """Find the weights again, after the parameters' data may have moved."""
         self._guard = None
         self._find_weights()
         if not self.has_own_memory:
-            for tensor, weight in zip(self.shard_tensors, self._weights, strict=True):
+            for tensor, weight in zip(self.shard_tensors, self.weights, strict=True):
                 tensor.data = weight
 
     def unbind(self) -> None:
@@ -124,24 +130,24 @@ class OptimBucket:
         self.bucket_shard = None
         self._guard = None
         self._data = []
-        self._weights = []
+        self.weights = []
         self._masters = []
         self._flat_masters = torch.empty(0)
         for tensor in self.shard_tensors:
             tensor.grad = None
             tensor.data = tensor.data.cpu() if self.has_own_memory else tensor.new_empty(0)
-        self._weight_errors = {index: error.cpu() for index, error in self._weight_errors.items()}
+        self.weight_errors = {index: error.cpu() for index, error in self.weight_errors.items()}
         if self.feedback is not None:
             self.feedback.move_to_cpu()
 
     def reconcile(self) -> None:
         if not self.has_masters or self.gradients is None:
             return
-        if not self._weight_errors:
+        if not self.weight_errors:
             masters.reconcile(self._flat_masters, self._flat_weights(), None)
             return
-        for index, (master, weight) in enumerate(zip(self._masters, self._weights, strict=True)):
-            masters.reconcile(master, weight, self._weight_errors.get(index))
+        for index, (master, weight) in enumerate(zip(self._masters, self.weights, strict=True)):
+            masters.reconcile(master, weight, self.weight_errors.get(index))
 
     def extras(self, with_errors: bool) -> list[dict[str, Tensor]]:
         """Return the extras of each parameter shard. With `with_errors` it may communicate, for the gradient errors."""
@@ -149,7 +155,7 @@ class OptimBucket:
         extras = [
             {masters.MASTER: param_shard.detach()} if self.has_masters else {} for param_shard in self.shard_tensors
         ]
-        for index, error in self._weight_errors.items():
+        for index, error in self.weight_errors.items():
             extras[index][masters.WEIGHT_ERROR] = error
         if with_errors and self.feedback is not None:
             unsent = self.feedback.unsent()
@@ -160,12 +166,15 @@ class OptimBucket:
     def restore(self, index: int, extras: dict[str, Tensor]) -> None:
         """Load those extras of a parameter shard that this bucket uses, and ignore the others."""
         if self.has_masters and masters.MASTER in extras:
-            master = self.shard_tensors[index].data.copy_(extras[masters.MASTER])
-            self._weight_errors.pop(index, None)
+            self._set_master(index, extras[masters.MASTER])
+            self.weight_errors.pop(index, None)
             if masters.WEIGHT_ERROR in extras:
-                self._weight_errors[index] = extras[masters.WEIGHT_ERROR].to(master.device)
+                self.weight_errors[index] = extras[masters.WEIGHT_ERROR].to(self.shard_tensors[index].device)
         if self.feedback is not None and masters.GRADIENT_ERROR in extras:
             self.feedback.restore(self.bucket.param_shards[index], extras[masters.GRADIENT_ERROR])
+
+    def _set_master(self, index: int, values: Tensor) -> None:
+        self.shard_tensors[index].data.copy_(values)
 
     def is_active(self) -> bool:
         return any(parameter.requires_grad or parameter.grad is not None for parameter in self.parameters)
@@ -179,34 +188,31 @@ class OptimBucket:
         for tensor, gradient, own in zip(self.shard_tensors, gradients, given, strict=True):
             tensor.grad = None if gradient is None else own
         if self.bucket.sharding is Sharding.OWNED:
-            self._align()
+            for tensor in self.shard_tensors:
+                align(tensor)
 
-    def _align(self) -> None:
-        """Matrix products round differently at unaligned addresses, and a preconditioner can amplify that."""
-        for tensor in self.shard_tensors:
-            if tensor.grad is not None and tensor.grad.data_ptr() % _ALIGNED_BYTES:
-                tensor.grad = tensor.grad.clone()
-            if tensor.data_ptr() % _ALIGNED_BYTES:
-                tensor.data = tensor.data.clone()  # `after_step` copies it back
+    def note_stepped(self, indexes: Collection[int]) -> None:
+        """A weight that has not been stepped stays as it is, since a frozen bucket is not sent to the other ranks."""
+        self.weight_errors = {index: error for index, error in self.weight_errors.items() if index not in indexes}
+
+    def _stepped(self) -> set[int]:
+        return {index for index, tensor in enumerate(self.shard_tensors) if tensor.grad is not None}
 
     @torch.no_grad()
     def after_step(self) -> None:
         if not self.has_masters:
-            self._take_back_into(self._weights)
+            self._take_back_into(self.weights)
             return
-        # A weight that has not been stepped stays as it is, since a frozen bucket is not sent to the other ranks.
-        self._weight_errors = {
-            i: error for i, error in self._weight_errors.items() if self.shard_tensors[i].grad is None
-        }
+        self.note_stepped(self._stepped())
         self._take_back_into(self._masters)
-        current = [index for index in range(len(self.shard_tensors)) if index not in self._weight_errors]
+        current = [index for index in range(len(self.shard_tensors)) if index not in self.weight_errors]
         masters.copy_to_weights(
-            [self.shard_tensors[index] for index in current], [self._weights[index] for index in current]
+            [self.shard_tensors[index] for index in current], [self.weights[index] for index in current]
         )
 
     def after_switch(self) -> None:
         """As `after_step`, when every shard has changed, whether or not it has a gradient."""
-        self._weight_errors = {}
+        self.weight_errors = {}
         self.after_step()
 
     def _take_back_into(self, targets: list[Tensor]) -> None:
@@ -234,7 +240,7 @@ class OptimBucket:
         if self._guard is None:
             views = [0] * len(self.parameters)
             for param_shard in self.bucket.param_shards:
-                views[param_shard.position] = 1 if self.has_own_memory else 2  # in `_weights` and `shard_tensors`
+                views[param_shard.position] = 1 if self.has_own_memory else 2  # in `weights` and `shard_tensors`
             self._guard = BucketGuard(self.parameters, self._data, views, readers)
         return self._guard if self._guard.sees_every_read() else None
 
@@ -272,8 +278,8 @@ class QuantizedOptimBucket(OptimBucket):
         return [param_shard.data for param_shard in self._exact_shards]
 
     def _see_weights(self) -> None:
-        if self._weights:
-            _private_torch.foreach_copy_(self._seen_shards, self._weights)
+        if self.weights:
+            _private_torch.foreach_copy_(self._seen_shards, self.weights)
 
     def unbind(self) -> None:
         super().unbind()
@@ -304,16 +310,19 @@ class QuantizedOptimBucket(OptimBucket):
             return
         exact = self._exact_shards[index]
         seen = self._seen_shards[index]
-        weight = self._weights[index]
+        weight = self.weights[index]
         error = extras[WEIGHT_ERROR].to(exact.device)
         if not self.has_masters:
             exact.copy_(seen.copy_(weight) + error)
         elif MASTER in extras:
             seen.copy_(exact - error)
 
+    def note_stepped(self, indexes: Collection[int]) -> None:
+        self._idle = [index for index in range(len(self.shard_tensors)) if index not in indexes]
+
     @torch.no_grad()
     def after_step(self) -> None:
-        self._idle = [index for index, tensor in enumerate(self.shard_tensors) if tensor.grad is None]
+        self.note_stepped(self._stepped())
         self._take_back_into(self._exact_shards)
 
     def after_switch(self) -> None:
@@ -360,8 +369,9 @@ class QuantizedOptimBucket(OptimBucket):
         return tuple(accumulate((blocks_in(stop - start) * ROW_BYTES for start, stop in pairwise(bounds)), initial=0))
 
 
-def optim_bucket_for(
-    gradients: GradBucket, bucket_shard: Tensor | None, wants_masters: bool, comm: CommContext
-) -> OptimBucket:
-    is_quantized = isinstance(gradients.collectives, QuantizedCollectives)
-    return (QuantizedOptimBucket if is_quantized else OptimBucket)(gradients, bucket_shard, wants_masters, comm)
+def align(tensor: Tensor) -> None:
+    """Matrix products round differently at unaligned addresses, and a preconditioner can amplify that."""
+    if tensor.grad is not None and tensor.grad.data_ptr() % _ALIGNED_BYTES:
+        tensor.grad = tensor.grad.clone()
+    if tensor.data_ptr() % _ALIGNED_BYTES:
+        tensor.data = tensor.data.clone()  # it is copied back after the step

@@ -50,6 +50,29 @@ def check_shardable(optimizer: Optimizer, kind: OptimizerKind) -> None:
         raise SetupError(f'{cause}, so it cannot be sharded as "{kind}". Give it the kind "global".')
 
 
+def check_streamable(optimizer: Optimizer, kind: OptimizerKind) -> None:
+    """Refuse an optimizer that cannot step on one window of offloaded state at a time."""
+    name = type(optimizer).__name__
+    if getattr(optimizer, "is_paged", False):
+        raise SetupError(
+            f"{name} pages its state out by itself. Leave `offload_optimizer` out, or use the unpaged one."
+        )
+    if kind != "global":
+        return
+    way_out = "Use an optimizer such as AdamW"
+    if obstacle := _obstacle(optimizer):
+        cause = obstacle[0]
+    elif _key(optimizer) in _GLOBAL_BECAUSE:
+        cause = f"{name} {_GLOBAL_BECAUSE[_key(optimizer)]}"
+    else:
+        cause = f'The kind of {name} is unknown or "global"'
+        way_out = 'Pass `optimizer_kind="elementwise"` or "tensorwise" if it treats each element or each tensor alone'
+    raise SetupError(
+        f"{cause}, so it needs all its state at once, and `offload_optimizer` brings in a part at a time. {way_out}, "
+        'or train without `offload_optimizer`, as "zero2" and "zero3" do.'
+    )
+
+
 def warn_of_no_effect(
     kinds: Mapping[Optimizer, OptimizerKind], stated: OptimizerKind | None, layout: Sequence[Bucket], world_size: int
 ) -> None:

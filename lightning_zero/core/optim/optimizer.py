@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_zero import _private_torch
+from lightning_zero.core.offload import in_memory
 from lightning_zero.core.optim.guards import replayed_closure, stepping_alone
 from lightning_zero.core.optim.masters import EXTRA_KEY, EXTRA_VERSION, EXTRAS, MASTER
 from lightning_zero.core.optim.state import StateEntry, cast_like
@@ -79,7 +80,7 @@ class ShardedOptimizer(Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """Return the full state, on the CPU, in torch's layout. Every rank must call it."""
         self._shards.comm.barrier("`optimizer.state_dict()`", _ON_EVERY_RANK)
-        return gather_optimizer_state(self._shards.optimizer, keep=True)
+        return gather_optimizer_state(self._shards.optimizer, True, in_memory)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Keep this rank's shards of a full state. If that fails, nothing has changed."""
@@ -98,13 +99,14 @@ class ShardedOptimizer(Optimizer):
             # An override may read its argument again after torch's load, to undo torch's casts.
             entries.clear()
             entries.update(own["state"])
-            return own
+            return loading.without_offloaded(own)
 
         # Slice in the last pre-hook: after the user's hooks have seen full tensors, before torch moves them to the GPU.
         hook = shards.optimizer.register_load_state_dict_pre_hook(keep_own_shard)
         with hook, restored_on_error(shards.optimizer):
             self._plain_class.load_state_dict(shards.optimizer, state_dict)
             shards.adopt_state()
+            loading.add_offloaded()
         loading.restore_extras()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -186,10 +188,10 @@ def unshard_optimizer(optimizer: Optimizer) -> None:
         del vars(optimizer)["_shards"]
 
 
-def gather_optimizer_state(optimizer: Optimizer, keep: bool) -> dict[str, Any]:
+def gather_optimizer_state(optimizer: Optimizer, keep: bool, copy: Callable[[Tensor], Tensor]) -> dict[str, Any]:
     """DDP's `state_dict()`. Every rank calls it; those that don't `keep` it get the groups without the state."""
     assert isinstance(optimizer, ShardedOptimizer)
-    return state_dict_with(optimizer, optimizer._shards.full_state(keep, torch.device("cpu")))
+    return state_dict_with(optimizer, optimizer._shards.full_state(keep, copy))
 
 
 def state_dict_with(optimizer: ShardedOptimizer, state: Any) -> dict[str, Any]:
@@ -235,6 +237,7 @@ class StateLoader:
         self._shards = shards
         self._entries: list[tuple[Tensor, StateEntry]] = []
         self._extras: dict[Tensor, StateEntry] = {}
+        self._offloaded: dict[int, tuple[Tensor, StateEntry, StateEntry]] = {}  # by index: the entry, and its homes
 
     def own_shard(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         parameters = parameters_by_index(self._shards.optimizer, state_dict)
@@ -245,19 +248,46 @@ class StateLoader:
                 _check_shapes(index, {name: value}, parameters[index])
                 if self._shards.uses_extra(parameters[index], key):  # read here: setting them cannot be undone
                     own = self._shards.own_shard(parameters[index], {key: value}) or {}
+                    own = _private_torch.map_tensors(self._shards.offload.set_aside, own)
                     self._extras.setdefault(parameters[index], {}).update(own)
         for index in entries.keys() & parameters.keys():
             if self._shards.kind == "elementwise":
                 _check_shapes(index, entries[index], parameters[index])
             entries[index] = self._shards.own_shard(parameters[index], entries[index])
+            homes = self._offload(index, parameters[index], entries[index])
             if self._shards.has_master(parameters[index]):
-                self._entries.append((parameters[index], entries[index]))
+                self._entries.append((parameters[index], _without(entries[index], homes)))
         return {**state_dict, "state": {index: entry for index, entry in entries.items() if entry is not None}}
+
+    def _offload(self, index: int, parameter: Tensor, entry: StateEntry | None) -> StateEntry:
+        shards = self._shards
+        if not (entry and shards.offload.is_active and shards.has_shard_of(parameter)):
+            return {}
+        casts = plain_class(shards.optimizer).load_state_dict is Optimizer.load_state_dict
+        homes = shards.offloaded(parameter, entry, casts)
+        entry.update(homes)
+        self._offloaded[index] = parameter, entry, homes
+        return homes
+
+    def without_offloaded(self, own: dict[str, Any]) -> dict[str, Any]:
+        """Hide the offloaded tensors from torch, which would move them all to the device."""
+        hidden = {index: _without(entry, homes) for index, (_, entry, homes) in self._offloaded.items()}
+        return {**own, "state": own["state"] | hidden}
+
+    def add_offloaded(self) -> None:
+        if failure := self._shards.offload.failure:
+            raise SetupError(failure)
+        for parameter, entry, _ in self._offloaded.values():
+            self._shards.add_offloaded(parameter, entry)
 
     def restore_extras(self) -> None:
         for parameter, entry in self._entries:
             self._shards.restore_precision(parameter, entry)
         self._shards.restore_extras(self._extras)
+
+
+def _without(entry: StateEntry, keys: Container[str]) -> StateEntry:
+    return {key: value for key, value in entry.items() if key not in keys}
 
 
 def parameters_by_index(optimizer: Optimizer, state_dict: Mapping[str, Any]) -> dict[int, Tensor]:

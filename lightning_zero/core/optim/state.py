@@ -157,8 +157,14 @@ def cast_like(value: Any, like: Tensor) -> Any:
     )
 
 
+def cast_floats(value: Any, dtype: torch.dtype) -> Any:
+    return _private_torch.map_tensors(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, value)
+
+
 def _has_shape(value: Any, shape: Sequence[int]) -> bool:
-    return isinstance(value, Tensor) and value.layout == torch.strided and value.shape == shape
+    """A quantized tensor has its shape only by name, and cannot be cut."""
+    is_plain = isinstance(value, Tensor) and not _private_torch.is_composite(value)
+    return is_plain and value.layout == torch.strided and value.shape == shape
 
 
 def _matches(description: Any, kind: _PerElement) -> bool:

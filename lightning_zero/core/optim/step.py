@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -15,15 +15,20 @@ from torch.optim import Optimizer
 from lightning_zero import _private_torch
 from lightning_zero.comm.context import CommContext
 from lightning_zero.comm.mesh import Partition
+from lightning_zero.comm.quantization import QuantizedCollectives
 from lightning_zero.comm.sync.consensus import same_everywhere
 from lightning_zero.core.grads import claims
 from lightning_zero.core.grads.buckets import GradBucket
-from lightning_zero.core.layout import Bucket, ParamShard
+from lightning_zero.core.layout import SIXTEEN_BITS, Bucket, ParamShard
 from lightning_zero.core.lazy_tensor import unmapped
+from lightning_zero.core.offload import Offload
+from lightning_zero.core.offload.stores import evict
 from lightning_zero.core.optim import state
-from lightning_zero.core.optim.buckets import OptimBucket, optim_bucket_for
+from lightning_zero.core.optim.buckets import OptimBucket, QuantizedOptimBucket
 from lightning_zero.core.optim.masters import EXTRAS, MASTER
+from lightning_zero.core.optim.offloaded import OffloadedMastersBucket, StateHomes
 from lightning_zero.core.optim.state import ShardedState, StateEntry
+from lightning_zero.core.optim.windows import WindowedStep, listing, steps_on_host
 from lightning_zero.core.params import overlap
 from lightning_zero.core.params.base import Parameters
 from lightning_zero.core.placement import Split, split_of
@@ -41,6 +46,7 @@ class EngineView(Protocol):
 
     comm: CommContext
     settings: Settings
+    offload: Offload
     parameters: Parameters
     readers: overlap.Readers | None
 
@@ -61,6 +67,8 @@ class OptimizerShards:
         self.optimizer = optimizer
         self.kind = kind
         self.comm = engine.comm
+        self.offload = engine.offload
+        self._homes = StateHomes(engine.offload)
         self.engine: EngineView | None = engine  # None after `detach`
         self.is_half_stepped = False  # stays True if a step raises, when only some weights may be new
         self.buckets: list[OptimBucket] = []
@@ -108,7 +116,13 @@ class OptimizerShards:
         bucket_shard = self.engine.parameters.local_shard(gradients.parameters[0])
         if (key := (id(gradients), id(bucket_shard))) in existing:
             return existing.pop(key)
-        return optim_bucket_for(gradients, bucket_shard, self.engine.settings.master_weights, self.comm)
+        wants_masters = self.engine.settings.master_weights
+        kind = OptimBucket
+        if isinstance(gradients.collectives, QuantizedCollectives):
+            kind = QuantizedOptimBucket
+        elif self.offload.is_active and wants_masters and gradients.bucket.dtype in SIXTEEN_BITS:
+            kind = OffloadedMastersBucket
+        return kind(gradients, bucket_shard, wants_masters, self.comm, self.offload)
 
     def _param_shards_of(self, parameters: Sequence[Tensor]) -> list[Tensor]:
         return [
@@ -144,13 +158,18 @@ class OptimizerShards:
             overlap.wait_for_gathers()
             optim_bucket, index = self._locations[id(parameter)]
             optim_bucket.restore(index, {key: own.pop(key) for key in EXTRAS if key in own})
-            if own:
+            if own and self.offload.is_active:
+                self.optimizer.state[tensor] = self._homes.place(optim_bucket, index, own)
+            elif own:
                 self.optimizer.state[tensor] = state.moved_to(own, tensor.device, self._own[id(parameter)][0])
         elif id(parameter) not in self._names:
             self.optimizer.state[parameter] = entry
 
     def _slice(self, parameter: Tensor, entry: StateEntry) -> StateEntry:
         return state.slice_entry(entry, self._own[id(parameter)][0], self._splits.get(id(parameter)))
+
+    def has_shard_of(self, parameter: Tensor) -> bool:
+        return id(parameter) in self._own
 
     def has_master(self, parameter: Tensor) -> bool:
         return id(parameter) in self._own and self._own[id(parameter)][1].dtype != parameter.dtype
@@ -182,11 +201,28 @@ class OptimizerShards:
             return self._slice(parameter, entry)
         return None if id(parameter) in self._names else unmapped(entry)
 
+    def offloaded(self, parameter: Tensor, own: StateEntry, casts: bool) -> StateEntry:
+        """Move a loaded entry's tensors to their homes, and return those values. With `casts`, do torch's casts."""
+        tensor = self._own[id(parameter)][1]
+        optim_bucket, index = self._locations[id(parameter)]
+        large = {
+            key: state.cast_floats(value, tensor.dtype) if casts else value
+            for key, value in own.items()
+            if any(self._homes.needs_home(optim_bucket, index, each) for each in _private_torch.plain_tensors(value))
+        }
+        return self._homes.place(optim_bucket, index, large)
+
+    def add_offloaded(self, parameter: Tensor, entry: StateEntry) -> None:
+        """Complete what torch has loaded with the values that it has not seen."""
+        tensor = self._own[id(parameter)][1]
+        self.optimizer.state[tensor] = entry | self.optimizer.state[tensor]
+
     def own_entries(self) -> Iterator[tuple[Tensor, Bucket, ParamShard, Split | None, StateEntry]]:
         """Yield each parameter that this rank has a shard of, with where that shard lies, and its state and extras.
 
         It may communicate, so every rank must exhaust the iterator.
         """
+        self.offload.check()
         for optim_bucket in self.buckets:
             entries = self._entries(optim_bucket, self.optimizer.state.get, with_errors=True)
             for param_shard, entry in zip(optim_bucket.bucket.param_shards, entries, strict=True):
@@ -199,6 +235,7 @@ class OptimizerShards:
 
     def _entries(self, optim_bucket: OptimBucket, fetch: Callable[..., Any], with_errors: bool) -> list[StateEntry]:
         overlap.wait_for_gathers()
+        evict()  # what was read for the bucket before
         extras = optim_bucket.extras(with_errors)
         return [
             (fetch(tensor, None) or {}) | extra
@@ -214,15 +251,22 @@ class OptimizerShards:
 
     @torch.inference_mode(False)
     @torch.no_grad()
-    def full_state(self, keep: bool = True, device: torch.device | None = None) -> defaultdict[Any, Any]:
-        """`optimizer.state` as DDP has it, plus extras. Every rank calls it; only those that `keep` it get it."""
+    def full_state(self, keep: bool = True, copy: Callable[[Tensor], Tensor] | None = None) -> defaultdict[Any, Any]:
+        """`optimizer.state` as DDP has it, plus extras. Every rank calls it; only those that `keep` it get it.
+
+        `copy` makes each tensor of the result, by default on the parameter's device.
+        """
+        self.offload.check()
         found = self.unsharded_state() if keep else {}
         for optim_bucket in self.buckets:
             for parameter, entry in self._gather(optim_bucket, self.optimizer.state.get, with_errors=True):
                 entry = state.unsplit_entry(entry, self._splits.get(id(parameter)))
-                if keep:
+                if keep and copy is not None:
+                    found[parameter] = _private_torch.map_plain_tensors(copy, entry)
+                elif keep:
                     # Lightning's teardown takes the model to the CPU, and DDP's state with it.
-                    found[parameter] = state.copy_to(entry, parameter.device if parameter.is_cpu else device)
+                    found[parameter] = state.copy_to(entry, parameter.device if parameter.is_cpu else None)
+        self.offload.check()
         in_order = {p: found.pop(p) for group in self.optimizer.param_groups for p in group["params"] if p in found}
         return defaultdict(dict, in_order | found)
 
@@ -243,10 +287,14 @@ class OptimizerShards:
         batches = _growing_batches(in_forward_order) if divides else [in_forward_order]
         gathers = []
         for batch in batches:
-            result = self.step_buckets(batch, optimizer_step, with_replicated=batch is batches[-1])
+            if self.offload.is_active:
+                result = self._in_windows(batch, optimizer_step, batch is batches[-1], is_torchs=is_divisible)
+            else:
+                result = self.step_buckets(batch, optimizer_step, with_replicated=batch is batches[-1])
             gathers += self.gather_buckets(batch)
         overlap.leave_pending(gathers)
         self.comm.in_flight.forget(gather.handle for gather in gathers)
+        self.offload.check()
         self.is_half_stepped = False
         return result
 
@@ -266,17 +314,25 @@ class OptimizerShards:
                 for bucket in buckets:
                     bucket.after_step()
 
-    @contextmanager
-    def _listing(self, buckets: Sequence[OptimBucket], with_replicated: bool) -> Iterator[None]:
-        groups = list(self.optimizer.param_groups)
-        parameters = [group["params"] for group in groups]
-        for group, shards in zip(groups, self._shards_by_group(buckets, with_replicated), strict=True):
-            group["params"] = shards
-        try:
-            yield
-        finally:
-            for group, real in zip(groups, parameters, strict=True):
-                group["params"] = real
+    def _in_windows(
+        self,
+        buckets: Sequence[OptimBucket],
+        method: Callable[[], T],
+        with_replicated: bool,
+        is_torchs: bool,
+        steps: bool = True,
+    ) -> T:
+        """As `step_buckets`, under offload."""
+        assert self.engine is not None
+        on_host = is_torchs and self.offload.optimizer.is_offloaded and steps_on_host(self.optimizer, self.buckets)
+        size = self.engine.settings.bucket_bytes or self.comm.collectives.bucket_bytes
+        windowed = WindowedStep(self.optimizer, self._group_shards, self.offload, self._homes, size, on_host)
+        self.is_half_stepped = True
+        with _private_torch.profiler_range("lightning_zero::step"):
+            return windowed.run(buckets, method, self._shards_by_group([], with_replicated), steps)
+
+    def _listing(self, buckets: Sequence[OptimBucket], with_replicated: bool) -> AbstractContextManager[None]:
+        return listing(self.optimizer.param_groups, self._shards_by_group(buckets, with_replicated))
 
     def _shards_by_group(self, buckets: Sequence[OptimBucket], with_replicated: bool) -> list[list[Tensor]]:
         if with_replicated and len(buckets) == len(self.buckets):
@@ -380,16 +436,21 @@ class OptimizerShards:
     def _switch_shards(self, switch: Callable[[], object]) -> None:
         if not isinstance(self.optimizer.state, ShardedState):
             self.adopt_state()
+        if self.offload.is_active:
+            self._in_windows(self.buckets, switch, with_replicated=False, is_torchs=False, steps=False)
+        else:
+            for bucket in self.buckets:
+                bucket.reconcile()
+            self.is_half_stepped = True
+            with self._listing(self.buckets, with_replicated=False):
+                switch()
+            for bucket in self.buckets:
+                bucket.after_switch()
         for bucket in self.buckets:
-            bucket.reconcile()
-        self.is_half_stepped = True
-        with self._listing(self.buckets, with_replicated=False):
-            switch()
-        for bucket in self.buckets:
-            bucket.after_switch()
             self._gather_weights(bucket)
             increment_version(list(bucket.parameters))
         self.comm.in_flight.drain()
+        self.offload.check()
         self.switched = set(self._names)
 
 

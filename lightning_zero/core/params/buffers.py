@@ -13,8 +13,9 @@ from lightning_zero import _private_torch
 from lightning_zero.comm.collectives import Collectives
 from lightning_zero.comm.streams import Handle
 from lightning_zero.core.heap import HeapTrimmer
-from lightning_zero.core.layout import LARGE_BYTES, Bucket
+from lightning_zero.core.layout import LARGE_BYTES, Bucket, ParamShard
 from lightning_zero.core.lazy_tensor import shard_of
+from lightning_zero.core.offload import Offload
 from lightning_zero.core.params.rounding import RoundedGather
 
 _REUSED_BYTES = 16 * 2**20  # up to this size, making a full copy's views can take longer than its all-gather
@@ -25,13 +26,19 @@ class BucketShard:
     """This rank's shard of one bucket of parameters, which is the only lasting copy of those values."""
 
     def __init__(
-        self, bucket: Bucket, parameters: list[Tensor], collectives: Collectives, rounding: RoundedGather | None
+        self,
+        bucket: Bucket,
+        parameters: list[Tensor],
+        collectives: Collectives,
+        rounding: RoundedGather | None,
+        offload: Offload,
     ) -> None:
+        self.offload = offload
         self.rounding = rounding
         self.bucket = bucket
         self.parameters = parameters
         self.collectives = collectives
-        self.flat = torch.empty(bucket.shard_numel, dtype=bucket.dtype, device=collectives.device)
+        self.flat = offload.parameters.empty(bucket.shard_numel, bucket.dtype)
         self._param_shards = {param_shard.position: param_shard for param_shard in bucket.param_shards}
         large = [entry.layout.nbytes >= LARGE_BYTES for entry in bucket.entries]
         cuts = [i for i in range(1, len(large)) if large[i] or large[i - 1]] if collectives.takes_segments else []
@@ -55,12 +62,32 @@ class BucketShard:
         low, high = self.bucket.bounds[self.bucket.rank : self.bucket.rank + 2]
         return low <= start and stop <= high and not self.rounds_own_shard
 
+    def new_empty(self) -> Tensor:
+        return torch.empty(0, dtype=self.bucket.dtype, device=self.collectives.device)
+
+    def read_ahead(self) -> None:
+        """Hint that `on_device` will be called soon."""
+
+    def on_device(self) -> Tensor:
+        """Return the values for an all-gather."""
+        return self.flat
+
+    def update(self, own: Tensor, ranges: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+        """Keep new values for these ranges of `own`, which `on_device` has returned."""
+        copy_all(ranges, values)
+
     def write(self, position: int, full: Tensor | float) -> None:
-        if (param_shard := self._param_shards.get(position)) is not None:
-            if isinstance(full, Tensor):
-                param_shard.of_bucket_shard(self.flat).copy_(shard_of(full, param_shard))
-            else:
-                param_shard.of_bucket_shard(self.flat).fill_(full)
+        if (param_shard := self._param_shards.get(position)) is None:
+            return
+        if isinstance(full, Tensor):
+            self._write(param_shard, shard_of(full, param_shard))
+        else:
+            self._write(
+                param_shard, self.new_empty().new_full((), full).expand_as(param_shard.of_bucket_shard(self.flat))
+            )
+
+    def _write(self, param_shard: ParamShard, values: Tensor) -> None:
+        param_shard.of_bucket_shard(self.flat).copy_(values)
 
     def read(self, position: int) -> Tensor | None:
         return self._param_shards[position].of_bucket_shard(self.flat) if position in self._param_shards else None
@@ -94,6 +121,7 @@ class BufferPool:
         return torch.UntypedStorage(nbytes, device=self._device)
 
     def give_back(self, copy: UnshardedBucket) -> None:
+        copy.forget_own()
         is_large_on_cpu = self._device.type == "cpu" and copy.memory.nbytes() >= LARGE_BYTES
         if copy.bucket_shard.reuse_key is not None:
             self._spare_copies.append(copy)
@@ -117,10 +145,12 @@ class UnshardedBucket:
         self.storages: list[torch.UntypedStorage] = []
         self._segments: list[Tensor] = []
         self._copied: list[Tensor] = []  # where the copied segments overlap this rank's bucket shard
-        self._originals: list[Tensor] = []  # the same ranges, in the bucket shard itself
+        self._ranges: list[slice] = []  # the same ranges, in the bucket shard
+        self._own: Tensor | None = None  # the bucket shard on the device, from `gather` on
+        self._originals: list[Tensor] = []  # its `_ranges`
         sizes = [0 if bucket_shard.can_alias(*span) else span[1] - span[0] for span in bucket_shard.spans]
         self.memory = pool.take(sum(sizes) * bucket_shard.flat.itemsize)
-        buffers = bucket_shard.flat.new_empty(0).set_(self.memory, 0, (sum(sizes),), (1,)).split(sizes)
+        buffers = bucket_shard.new_empty().set_(self.memory, 0, (sum(sizes),), (1,)).split(sizes)
         for span, entries, buffer in zip(
             bucket_shard.spans, pairwise(bucket_shard.first_entries), buffers, strict=True
         ):
@@ -136,7 +166,7 @@ class UnshardedBucket:
             segment = flat[start - low : stop - low]
         elif (shared_start := max(start, low)) < (shared_stop := min(stop, high)):
             self._copied.append(segment[shared_start - start : shared_stop - start])
-            self._originals.append(flat[shared_start - low : shared_stop - low])
+            self._ranges.append(slice(shared_start - low, shared_stop - low))
         self._segments.append(segment)
         # Each parameter gets a storage object of its own, as under DDP: safetensors and `torch.save` go by storages.
         # Its use count also leaves out what the collectives hold.
@@ -148,24 +178,23 @@ class UnshardedBucket:
             storage = memory[
                 (origin + bucket.offsets[position]) * size : (origin + bucket.offsets[position + 1]) * size
             ]
-            self.views.append(flat.new_empty(0).set_(storage, 0, shape, stride))
+            self.views.append(segment.new_empty(0).set_(storage, 0, shape, stride))
             self.storages.append(storage)
 
     def reused_for(self, bucket_shard: BucketShard) -> UnshardedBucket:
         """Such a copy is one segment, which includes all of this rank's shard."""
         self.bucket_shard = bucket_shard
         self.rounded_to = None
-        self._originals = [bucket_shard.flat] * len(self._copied)
         return self
 
     def gather(self, dtype: torch.dtype | None) -> Handle:
         shard = self.bucket_shard
-        self.reload_own()
+        own = self.reload_own()
         if shard.rounding is None or dtype is None:
             return shard.collectives.all_gather(self._segments, shard.bucket.bounds)
         self.rounded_to = dtype
         starts = [start for start, _ in shard.spans]
-        return shard.rounding.start(shard.flat, self._segments, starts, dtype, shard.collectives)
+        return shard.rounding.start(own, self._segments, starts, dtype, shard.collectives)
 
     def is_rounded(self, position: int) -> bool:
         rounding = self.bucket_shard.rounding
@@ -174,15 +203,23 @@ class UnshardedBucket:
     def is_guarded(self, position: int) -> bool:
         return self.is_rounded(position) and not self.bucket_shard.rounds_own_shard
 
-    def reload_own(self) -> None:
+    def reload_own(self) -> Tensor:
+        own = self._own = self.bucket_shard.on_device()
+        self._originals = [own] if self.bucket_shard.reuse_key and self._ranges else [own[at] for at in self._ranges]
         copy_all(self._copied, self._originals)
+        return own
+
+    def forget_own(self) -> None:
+        self._own = None
+        self._originals = []
 
     def write_back(self) -> None:
-        if self.rounded_to is None or not self.bucket_shard.rounds_own_shard:
-            copy_all(self._originals, self._copied)
-            return
-        for original, copied in zip(self._originals, self._copied, strict=True):
-            torch.where(copied == original.to(self.rounded_to), original, copied, out=original)
+        assert self._own is not None
+        values = self._copied
+        if self.rounded_to is not None and self.bucket_shard.rounds_own_shard:
+            pairs = zip(self._originals, self._copied, strict=True)
+            values = [torch.where(new == old.to(self.rounded_to), old, new) for old, new in pairs]
+        self.bucket_shard.update(self._own, self._originals, values)
 
     def is_borrowed(self) -> bool:
         return _private_torch.users_of_storages(self.storages) != self._own_users

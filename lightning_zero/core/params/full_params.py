@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from lightning_zero.core import slice_guard
 from lightning_zero.core.model_parallel import require_all_ranks, state_dict_with_slices
+from lightning_zero.core.offload import Offload
 from lightning_zero.core.params.manager import ParamManager
 from lightning_zero.core.params.overlap import wait_for_gathers
 from lightning_zero.core.params.sharded import ShardedParameters, sharded_parameters_of
@@ -66,17 +67,23 @@ def gather_state_dict(
     full_tensors: dict[int, Tensor] = {}
     listed = {id(value) for value in state.values()}
 
-    def collect(parameter: Tensor, values: Tensor) -> None:
+    def collect(parameter: Tensor, values: Tensor, offload: Offload | None = None) -> None:
         if id(parameter) in listed:
             full = split.all_gather(values) if (split := split_of(parameter)) else values
-            full_tensors[id(parameter)] = full.to("cpu" if keep else "meta", copy=split is None)
+            if keep and not copy and offload is not None and offload.is_active:
+                full_tensors[id(parameter)] = offload.copy_for_saving(full)
+            else:
+                full_tensors[id(parameter)] = full.to("cpu" if keep else "meta", copy=split is None)
 
-    for manager in (owner.manager for owner in owners):
+    for owner in owners:
+        manager = owner.manager
         if units := manager.units_of(state.values()):
             _barrier_on(manager, call, [unit.name for unit in units], patient)
         for unsharded in (each for unit in units for each in unit.start_all_gather().wait()):
             for parameter, view in zip(unsharded.bucket_shard.parameters, unsharded.views, strict=True):
-                collect(parameter, view)
+                collect(parameter, view, owner.offload)
+        if units:
+            owner.offload.check()
     parts = {id(value): (value, split) for value in state.values() if (split := split_of(value))}
     for number, (part, split) in enumerate(parts[key] for key in list(parts) if key not in full_tensors):
         if number == 0:

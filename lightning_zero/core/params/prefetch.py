@@ -215,6 +215,10 @@ class Phase:
             copies = self.kept.pop(unit.number, None)
             handle = unit.start_all_gather(self.dtype) if copies is None else UnshardHandle(copies, [])
             self._in_flight[place] = handle, self._sync_point.calls
+            # An offloaded shard must be on the device when its all-gather starts, so it is fetched one place earlier.
+            for number in self._gathers[place + 1 : place + 2]:
+                if number not in self.kept:
+                    self._units[number].read_ahead()
 
     def _step(self) -> list[UnshardedBucket]:
         place = self._next

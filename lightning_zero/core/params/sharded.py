@@ -26,12 +26,14 @@ from lightning_zero.core import replicas
 from lightning_zero.core.grads.hooks import BackwardPass, notify_of_exchange
 from lightning_zero.core.grads.reducer import Schedule
 from lightning_zero.core.layout import SIXTEEN_BITS, Bucket, Sharding
+from lightning_zero.core.offload import Offload
 from lightning_zero.core.param_info import ParamInfo
 from lightning_zero.core.params.backward import LocalBackward, UnshardSchedule
 from lightning_zero.core.params.base import Parameters
 from lightning_zero.core.params.buffers import BucketShard
 from lightning_zero.core.params.hooks import ParamAccess, hook_modules
 from lightning_zero.core.params.manager import ParamManager
+from lightning_zero.core.params.offloaded import OffloadedBucketShard
 from lightning_zero.core.params.rounding import GatherPrecision
 from lightning_zero.core.params.unit import Unit
 from lightning_zero.core.params.wrap_policy import UnitMap, find_units, merge_units
@@ -109,6 +111,7 @@ class ShardedParameters(Parameters):
         settings: Settings,
         comm: CommContext,
         routes: Routes,
+        offload: Offload,
         has_backward_collectives: bool,
         enter_backward: Callable[[], object],
     ) -> None:
@@ -126,6 +129,7 @@ class ShardedParameters(Parameters):
         )
         self.access = ParamAccess(self.manager)
         self.built_sharded = any(info.parameter.is_meta for info in infos)
+        self.offload = offload
         self._infos = infos
         self._handles = hook_modules(model, self.units, self.access)
 
@@ -185,7 +189,8 @@ class ShardedParameters(Parameters):
     # For checkpoints
 
     def bucket_shards(self) -> list[BucketShard]:
-        """This rank's bucket shards, of all units."""
+        """This rank's bucket shards, of all units, ready for direct use."""
+        self.offload.transfers.drain()
         return [shard for unit in self.manager.units for shard in unit.bucket_shards]
 
     # For expert parallelism, where ranks must agree on a layer before they unshard it
@@ -249,11 +254,14 @@ def _move(
     for key in sorted(full_tensors.keys() - staying):
         _make_plain(manager, infos[key], torch.as_tensor(full_tensors[key]).to(plain_on, copy=True))
     full_tensors |= _take_in(manager, [infos[key] for key in sorted(staying - full_tensors.keys())])
+    kind = OffloadedBucketShard if owner.offload.parameters.is_offloaded else BucketShard
     bucket_shards = []
     for bucket in buckets:
         parameters = [infos[entry.key].parameter for entry in bucket.entries]
         rounding = manager.precision.for_bucket(bucket, parameters)
-        bucket_shards.append(BucketShard(bucket, parameters, manager.routes.within_shard_group(bucket), rounding))
+        bucket_shards.append(
+            kind(bucket, parameters, manager.routes.within_shard_group(bucket), rounding, owner.offload)
+        )
         for position, entry in enumerate(bucket.entries):
             bucket_shards[-1].write(position, full_tensors[entry.key])
     if unit.copies is not None:

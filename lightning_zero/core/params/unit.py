@@ -69,7 +69,7 @@ class Unit:
             module.pins = 0
             module.locations = []
         for index, bucket_shard in enumerate(bucket_shards):
-            nan = bucket_shard.flat.new_full((), torch.nan)
+            nan = bucket_shard.new_empty().new_full((), torch.nan)
             for position, parameter in enumerate(bucket_shard.parameters):
                 module = module_of(parameter)
                 data = placeholder(nan, bucket_shard.bucket.entries[position].layout.shape)
@@ -84,9 +84,14 @@ class Unit:
     def start_all_gather(self, dtype: torch.dtype | None = None) -> UnshardHandle:
         """Start the unit's all-gathers, in `dtype` where its buckets allow that. Every rank must call it."""
         self.write_back()
+        self.read_ahead()
         copies = [self._pool.copy_for(bucket_shard) for bucket_shard in self.bucket_shards]
         with _private_torch.profiler_range("lightning_zero::gather"):
             return UnshardHandle(copies, [copy.gather(None if self.needs_exact else dtype) for copy in copies])
+
+    def read_ahead(self) -> None:
+        for bucket_shard in self.bucket_shards:
+            bucket_shard.read_ahead()
 
     def refresh(self, exact: list[UnshardedBucket], only_rounded: bool) -> None:
         """Overwrite the full copies in place, so that views of them stay valid."""
