@@ -133,12 +133,15 @@ def shard(
     runtime = Runtime(settings)
     runtime.materialize(module, device)
     engine = runtime.shard(module, device, weights)
+    assert runtime.activations is not None
     access = GradientAccess(full=stage == 1 if full_gradients is None else full_gradients, norms=True)
     try:
         runtime.attach_optimizers(optimizers, runtime.classify, access)
     except SetupError:
+        runtime.activations.remove()
         engine.close()
         raise
+    runtime.activations.offload_in_calls_of(module)
     hint_at_masters(optimizers, settings)
     if engine.has_buffers:
         module.register_forward_pre_hook(BufferHook(engine))

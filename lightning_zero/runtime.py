@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from lightning_zero import _private_torch
+from lightning_zero.activations.options import ActivationOptions
 from lightning_zero.comm.mesh import Mesh, Topology
 from lightning_zero.core import slice_guard
 from lightning_zero.core.engine import Engine, engines
@@ -48,6 +49,7 @@ class Runtime:
     Attributes:
         engine: The model's `Engine`, from `shard` until `close`.
         experts: The `ExpertSchedule` during that same time, if the model's experts are spread over the ranks.
+        activations: The model's `ActivationOptions`, from `shard` or `begin_evaluation` until `close`.
     """
 
     def __init__(self, settings: Settings, gather_after_run: bool | None = None) -> None:
@@ -56,6 +58,7 @@ class Runtime:
         self.settings = settings
         self.engine: Engine | None = None
         self.experts: ExpertSchedule | None = None
+        self.activations: ActivationOptions | None = None
         self._gather_after_run = gather_after_run
         self._input_sync: InputSync | None = None
         self._loss_hook: RemovableHandle | None = None
@@ -97,13 +100,23 @@ class Runtime:
             raise SetupError("There is no process group yet. In a unit test, use `testing.mock_backend()`.")
         topology = topology_of(module)
         mesh = Mesh.of(topology, self.settings.shard_size)
+        self._remove_activation_options()
+        activations = ActivationOptions(module, self.settings, device)
         self.engine = engines.get(module) or self._build_engine(module, mesh, device, weights)
         self.engine.parameters.built_sharded |= self._was_meta and self.engine.parameters.is_sharded
         self._was_meta = False
         self.experts = schedule_of(module)
         self._is_parallel = topology != Topology()
         self._backward_passes = 0
+        self.activations = activations
+        activations.apply()
         return self.engine
+
+    def begin_evaluation(self, module: nn.Module, device: torch.device) -> None:
+        """Set up a run that needs no engine. The chunked loss saves memory in evaluation too."""
+        if self.settings.chunked_loss:
+            self.activations = ActivationOptions(module, self.settings, device)
+            self.activations.apply()
 
     def _build_engine(
         self, module: nn.Module, mesh: Mesh, device: torch.device, weights: Mapping[str, Any] | None
@@ -144,6 +157,8 @@ class Runtime:
             if self._input_sync is not None:
                 self._input_sync.begin_epoch(epoch)
                 contexts.enter_context(self._input_sync.around(f"`{name}`", batch, trains, (name, loader)))
+            if self.activations is not None:
+                contexts.enter_context(self.activations.in_step())
             if self.engine is not None:
                 contexts.enter_context(self.engine.parameters.in_step(name))
             if self.experts is not None:
@@ -199,6 +214,7 @@ class Runtime:
     def close(self, interrupted: bool) -> None:
         """End the run. If it was `interrupted`, this does not communicate, and a stage-3 model stays sharded."""
         self.end_backward()
+        self._remove_activation_options()
         engine = self.engine
         self.engine = self.experts = self._input_sync = None
         if engine is None:
@@ -209,6 +225,11 @@ class Runtime:
             engines[module] = engine  # for `gathered()`, checkpoints and later runs
         else:
             engine.close()
+
+    def _remove_activation_options(self) -> None:
+        if self.activations is not None:
+            self.activations.remove()
+            self.activations = None
 
     def unparallelize(self, module: nn.Module) -> None:
         """After `close`, gather the split layers and experts too, unless the model is to stay distributed."""

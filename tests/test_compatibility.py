@@ -15,6 +15,7 @@ from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 import lightning_zero
 from lightning_zero import Topology, ZeroStrategy, _private_torch, parallelize, shard
+from lightning_zero.activations._private_torch import ACTIVATIONS
 from lightning_zero.checkpoint._private_dcp import SHARDED_FORMAT
 from lightning_zero.compatibility import Feature
 from lightning_zero.errors import SetupError
@@ -41,6 +42,7 @@ SET_UPS = {
     _private_torch.SPLITTING: lambda: parallelize(Net(), Topology()),
     SHARDED_FORMAT: lambda: fit(checkpoint_format="sharded"),
     MOE_LAYER: lambda: MoE(4, 4, 2),
+    ACTIVATIONS: lambda: fit(activation_checkpointing=True),
     MOCK_BACKEND: None,
 }
 

@@ -21,6 +21,7 @@ LAYERS = [
     ["strategies"],
     ["api"],
     ["runtime"],
+    ["activations"],
     ["parallel"],
     ["moe", "algorithms", "checkpoint"],
     ["core.engine", "core.footprint"],

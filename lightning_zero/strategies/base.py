@@ -143,6 +143,8 @@ class StrategyBase(DDPStrategy):
             self._set_up_sharded_evaluation(trainer)
         else:
             super().setup(trainer)
+            with self._setup_errors():
+                self._runtime.begin_evaluation(self._module, self.root_device)
         if self._needs_callback(trainer):
             trainer.callbacks.insert(0, self._callback_class())
         with self._setup_errors():

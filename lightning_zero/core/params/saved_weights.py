@@ -6,7 +6,7 @@ backward pass is what unshards the unit again.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -25,7 +25,7 @@ def saving_weights(manager: ParamManager) -> Any:
     if not torch.is_grad_enabled():
         return nullcontext()
     if _private_torch.saved_tensor_hooks_allowed():
-        outer = _private_torch.innermost_saved_tensor_hooks() or (_pack_plain, _unpack_plain)
+        outer = _private_torch.innermost_saved_tensor_hooks() or (pack_plain, unpack_plain)
         is_nested = type(outer[0]) is not _ForCheckpoint and getattr(outer[0], "manager", None) is manager
         return nullcontext() if is_nested else SavedWeights(manager, *outer)
     if manager.is_full():
@@ -56,7 +56,7 @@ class SavedWeights(torch.autograd.graph.saved_tensors_hooks):
     def __init__(
         self, manager: ParamManager, outer_pack: Callable[[Tensor], Any], outer_unpack: Callable[[Any], Tensor]
     ) -> None:
-        if isinstance(outer_pack, _ForCheckpoint) or _private_torch.is_checkpoint_hook(outer_pack):
+        if _is_for_checkpoint(outer_pack):
             super().__init__(_ForCheckpoint(manager, outer_pack), outer_unpack)
         else:
             super().__init__(_packer(manager, outer_pack), _unpacker(outer_unpack))
@@ -77,6 +77,23 @@ class _ForCheckpoint:
             with _private_torch.hidden_from_transforms():
                 tensor = self.manager.full(tensor).detach()
         return self.pack(tensor)
+
+
+def checkpoint_hook(pack: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
+    """Mark a pack hook of our own activation checkpointing."""
+    vars(pack)["is_for_checkpoint"] = True
+    return pack
+
+
+def is_checkpointing() -> bool:
+    """Whether a non-reentrant activation checkpoint, torch's or ours, takes the tensors that are saved now."""
+    hooks = _private_torch.innermost_saved_tensor_hooks()
+    return hooks is not None and _is_for_checkpoint(hooks[0])
+
+
+def _is_for_checkpoint(pack: Callable[[Tensor], Any]) -> bool:
+    is_ours = isinstance(pack, _ForCheckpoint) or hasattr(pack, "is_for_checkpoint")
+    return is_ours or _private_torch.is_checkpoint_hook(pack)
 
 
 def _packer(manager: ParamManager, otherwise: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
@@ -104,7 +121,7 @@ def _unpacker(otherwise: Callable[[Any], Tensor]) -> Callable[[Any], Tensor]:
             return otherwise(saved)
         manager, module, parameter, version, dtype, shape, stride, offset, assignments = saved
         if _version_of(parameter) != version:
-            raise _changed_in_place(parameter, version)
+            raise changed_in_place(parameter.shape, _version_of(parameter), version)
         if assignments is not None and assignments != module.assignments.get(id(parameter), 0):
             raise RuntimeError(
                 "A sharded parameter's `.data` was assigned to between its use and the backward pass, which needs the "
@@ -131,14 +148,14 @@ def _locate_cast(manager: ParamManager, tensor: Tensor) -> tuple[ParamLocation, 
     return (location, int(tensor.storage_offset())) if cast.stride() == location.entry.layout.stride else None
 
 
-def _pack_plain(tensor: Tensor) -> tuple[Tensor, int]:
+def pack_plain(tensor: Tensor) -> tuple[Tensor, int]:
     return tensor.detach(), _private_torch.version(tensor)  # autograd skips its own version check under hooks
 
 
-def _unpack_plain(saved: tuple[Tensor, int]) -> Tensor:
+def unpack_plain(saved: tuple[Tensor, int]) -> Tensor:
     tensor, version = saved
     if _private_torch.version(tensor) != version:
-        raise _changed_in_place(tensor, version)
+        raise changed_in_place(tensor.shape, _version_of(tensor), version)
     return tensor
 
 
@@ -147,8 +164,8 @@ def _version_of(parameter: Tensor) -> int:
         return _private_torch.version(parameter)
 
 
-def _changed_in_place(tensor: Tensor, expected: int) -> RuntimeError:
+def changed_in_place(shape: Sequence[int], version: int, expected: int) -> RuntimeError:
     return RuntimeError(
         "one of the variables needed for gradient computation has been modified by an inplace operation: a tensor of "
-        f"shape {tuple(tensor.shape)} is at version {_version_of(tensor)}; expected version {expected} instead."
+        f"shape {tuple(shape)} is at version {version}; expected version {expected} instead."
     )

@@ -38,7 +38,7 @@ class UnitMap(NamedTuple):
 
 
 def find_units(model: nn.Module, choice: UnitChoice | None = None) -> UnitMap:
-    chosen = _named(model, choice) if choice is not None else _blocks(model, _numel(model), _no_split_names(model))
+    chosen = _default_units(model) if choice is None else find_named(model, choice, "units")
     modules = {id(module) for module in chosen} - {id(model)}
     named = [(name, module) for name, module in model.named_modules() if id(module) in modules]
     numbers = {id(module): number for number, (_, module) in enumerate(named, 1)}
@@ -101,6 +101,22 @@ def _sequences(model: nn.Module, names: Sequence[str]) -> list[str | None]:
     return [None if name in interleaved else name for name in containers]
 
 
+def find_blocks(model: nn.Module) -> list[nn.Module]:
+    """Return the outermost repeated blocks. A single layer is none, since all that it saves is its input."""
+    return [module for module in _default_units(model) if not _is_layer(module)]
+
+
+def _is_layer(module: nn.Module) -> bool:
+    if isinstance(module, nn.Embedding) or type(module).__name__.endswith("Embeddings"):
+        return True
+    is_leaf = next(module.children(), None) is None
+    return is_leaf and sum(parameter.ndim > 1 for parameter in module.parameters()) < 2
+
+
+def _default_units(model: nn.Module) -> Iterator[nn.Module]:
+    return _blocks(model, _numel(model), _no_split_names(model))
+
+
 def _blocks(module: nn.Module, total: int, no_split: set[str]) -> Iterator[nn.Module]:
     """The outermost repeated blocks, and large layers outside them, such as embeddings."""
     for child in module.children():
@@ -142,14 +158,15 @@ def _no_split_names(model: nn.Module) -> set[str]:
     return {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
 
 
-def _named(model: nn.Module, choice: UnitChoice) -> Iterator[nn.Module]:
+def find_named(model: nn.Module, choice: UnitChoice, argument: str) -> Iterator[nn.Module]:
+    """Yield the modules that the user has named. `argument` is the one that the error mentions."""
     for wanted in choice:
         found = [module for name, module in model.named_modules() if _matches(wanted, name, module)]
         if not found:
             classes = sorted({type(module).__name__ for module in model.modules() if _numel(module)})
             raise SetupError(
-                f"`units` names {wanted!r}, which matches no module. Give a class, a class name ({', '.join(classes)}) "
-                'or a path such as "blocks.*".'
+                f"`{argument}` names {wanted!r}, which matches no module. Give a class, a class name "
+                f'({", ".join(classes)}) or a path such as "blocks.*".'
             )
         yield from found
 

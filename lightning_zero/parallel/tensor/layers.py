@@ -209,7 +209,7 @@ class _Linear(SplitForward):
     def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
         return F.linear(x, self.layer.weight.t() if self.is_transposed else self.layer.weight, bias)
 
-    def _check_replicated(self, x: Tensor) -> None:
+    def check_replicated(self, x: Tensor) -> None:
         self.region.first_calls.check_replicated(self.name, self.layer.training, x)
 
     def _rows(self, part: Tensor) -> Tensor:
@@ -227,7 +227,7 @@ class Colwise(_Linear):
     """Takes a replicated input, and returns this rank's output features. It opens a region."""
 
     def _eager(self, input: Tensor) -> Tensor:
-        self._check_replicated(input)
+        self.check_replicated(input)
         part = self._multiply(self.region.copy(input), self.layer.bias)
         self.region.open(self.layer)
         return GatherFromTP.apply(part, self.split) if (found := probe.get()) and found.keeps_replicated else part
@@ -255,7 +255,7 @@ class ColwiseGatherOutput(_Linear):
     """A colwise layer that all-gathers its output, so that both input and output are replicated."""
 
     def _eager(self, input: Tensor) -> Tensor:
-        self._check_replicated(input)
+        self.check_replicated(input)
         part = self._multiply(CopyToTP.apply(input, self.region.axis, True), self.layer.bias)
         return GatherFromTP.apply(part, self.split)
 
@@ -267,7 +267,7 @@ class RowwiseSplitInput(_Linear):
     """A rowwise layer that slices its input itself, so that both input and output are replicated."""
 
     def _eager(self, input: Tensor) -> Tensor:
-        self._check_replicated(input)
+        self.check_replicated(input)
         return self._rows(ScatterToTP.apply(input, self.split))
 
     def _traced(self, input: Tensor, group_name: str) -> Tensor:
