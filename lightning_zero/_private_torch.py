@@ -66,6 +66,21 @@ def map_plain_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     return of(value) if isinstance(value, Tensor) else map_tensors(of, value)
 
 
+def composite_on_cpu(like: Tensor, attributes: dict[str, Any]) -> Tensor:
+    """Make a composite tensor as unpickling does, without its constructor. So its parts need not be tensors yet."""
+    composite = make_wrapper(type(like), like.shape, like.stride(), torch.empty(0, dtype=like.dtype, device="cpu"))
+    vars(composite).update(attributes)
+    return composite
+
+
+_serialization_state = TRAINING.needs("torch.serialization:_serialization_tls")
+
+
+def load_composites_on_cpu() -> None:
+    """Call it from a function that is `torch.load`'s `map_location`, which would otherwise refuse composite tensors."""
+    _serialization_state.map_location = "cpu"
+
+
 def plain_tensors(value: Any) -> list[Tensor]:
     found: list[Tensor] = []
     for leaf in flatten(value):

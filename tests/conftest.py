@@ -1,5 +1,7 @@
 import contextlib
 import os
+import sys
+import tempfile
 import time
 from unittest import mock
 
@@ -50,6 +52,15 @@ def pytest_sessionfinish():
 def device(request):
     """Pass it to `on_ranks`. The helpers in `tests.models` then follow the ranks' backend."""
     return request.param
+
+
+@pytest.fixture
+def disk():
+    """A folder to offload to. `tmp_path` is often in memory, which would be refused."""
+    if sys.platform != "linux":
+        pytest.skip("offload to a folder needs Linux")
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+        yield folder
 
 
 @pytest.fixture(autouse=True)

@@ -24,7 +24,6 @@ from lightning_zero.checkpoint.format import (
     NO_CHECKSUM,
     OUTLINE,
     START,
-    VERSION,
     Index,
     Rows,
     SavedTensor,
@@ -113,7 +112,7 @@ def pickled(index: Index) -> Iterator[bytes]:
     yield _opcodes({OUTLINE: md.BytesStorageMetadata()})
     for key, tensor in index.tensors.items():
         yield memo.get(key) + _tensor_metadata(tensor, memo) + pickle.SETITEM
-    yield _opcodes({_VERSION_KEY: VERSION}) + _opcodes(_CHECKSUMS_KEY) + _opcodes({(file, start): checksum})
+    yield _opcodes({_VERSION_KEY: index.version}) + _opcodes(_CHECKSUMS_KEY) + _opcodes({(file, start): checksum})
     for tensor in index.tensors.values():
         yield _checksum_items(tensor.blocks.rows(), memo)
     yield pickle.SETITEM

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from torch import UntypedStorage
 
+from lightning_zero import _private_torch
 from lightning_zero.core.heap import libc
 from lightning_zero.core.lazy_tensor import LazyTensors
 
@@ -44,6 +45,7 @@ class BorrowedTensors:
 
     def _note(self, storage: UntypedStorage, location: str) -> UntypedStorage:
         """torch calls this for every storage, also for one inside an object that no walk of the dict would enter."""
+        _private_torch.load_composites_on_cpu()
         if storage.nbytes() < _SMALL_BYTES:
             return storage.clone()
         self._mapped[storage.data_ptr()] = storage

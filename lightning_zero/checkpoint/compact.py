@@ -22,7 +22,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from lightning_zero.checkpoint.format import BOX, VERSION, Index, Rows, SavedBlocks, SavedTensor, Span, check_format
+from lightning_zero.checkpoint.format import BOX, Index, Rows, SavedBlocks, SavedTensor, Span, check_format
 from lightning_zero.errors import SetupError
 
 TAIL_BYTES = 2**20  # a reader begins with so much of the file's end, which for a small job is all of it
@@ -82,7 +82,7 @@ def _encode(index: Index) -> bytes:
         [key, tensor.shape, str(tensor.dtype).removeprefix("torch."), len(packed[key])]
         for key, tensor in index.tensors.items()
     ]
-    header = {"version": VERSION, "files": index.files, "outline": index.outline, "tensors": tensors}
+    header = {"version": index.version, "files": index.files, "outline": index.outline, "tensors": tensors}
     return b"".join([json.dumps(header).encode(), b"\n", *packed.values()])
 
 

@@ -3,6 +3,9 @@
 The directory's `.metadata` lists the tensors, and where each of their blocks lies in the data files. One more item is
 the outline, as `torch.save` writes it, with `{REFERENCE: key, "stride": ...}` in place of each listed tensor.
 
+Version 2 differs only in that the parts of a composite tensor, such as the codes and scales of torchao's state, may be
+such references too. A checkpoint without any is written as version 1, so that older releases open it.
+
 Checksums and the compact index (see `compact`) are optional parts of version 1: release 0.1.1 neither writes nor reads
 them. A large job saves millions of blocks, so they are kept as rows of integers, and never as an object each.
 """
@@ -18,11 +21,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from lightning_zero import _private_torch
 from lightning_zero.errors import SetupError
 
-VERSION = 1
+VERSION = 2  # the newest
 OUTLINE = "lightning_zero.outline"
 REFERENCE = "lightning_zero.tensor"
+PARTS = "<parts>"  # in a key path, the step into a composite tensor
 
 # A row describes one block. These are its first columns; the block's offsets follow, and then its sizes.
 FILE, START, LENGTH, CHECKSUM, BOX = range(5)
@@ -106,6 +111,7 @@ class Index(NamedTuple):
     tensors: dict[str, SavedTensor]
     outline: Span
     files: dict[str, int]  # where the last block of each data file ends, in the order of the files' numbers
+    version: int = 1  # to be written
 
     @classmethod
     def of(cls, tensors: dict[str, SavedTensor], outline: Span, files: Sequence[str]) -> Index:
@@ -143,6 +149,9 @@ def rebuilt(node: Any, replace: Callable[[Any, KeyPath], Any], path: KeyPath = (
     """
     if (replacement := replace(node, path)) is not node:
         return replacement
+    if _private_torch.is_composite(node):
+        parts = rebuilt(vars(node), replace, (*path, PARTS))
+        return node if parts is vars(node) else _private_torch.composite_on_cpu(node, parts)
     if not (isinstance(node, dict) or type(node) in (list, tuple)):
         return node
     changes = {}

@@ -192,7 +192,7 @@ class LocalShards:
 
     def _add_entry(self, owner: KeyPath, entry: StateEntry, param_shard: ParamShard, split: Split | None) -> StateEntry:
         def describe(value: Any, path: KeyPath) -> Any:
-            if not isinstance(value, Tensor):
+            if not isinstance(value, Tensor) or _private_torch.is_composite(value):
                 return value
             if len(path) == 1 and is_per_element(value, param_shard):
                 layout = param_shard.layout._replace(dtype=value.dtype)

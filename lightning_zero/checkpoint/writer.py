@@ -24,6 +24,7 @@ from lightning_zero.checkpoint.format import (
     BOX,
     FILE,
     OUTLINE,
+    PARTS,
     REFERENCE,
     Index,
     KeyPath,
@@ -83,6 +84,7 @@ class Coordinator:
         self._local_shards = local_shards
         self._layouts: dict[str, TensorLayout] = {}
         self._keys: dict[Hashable, str] = {}  # each tensor's key in the checkpoint, by its identity
+        self._version = 1
         torch.save(rebuilt(checkpoint, self._refer), outline := io.BytesIO())
         self.outline = outline.getvalue()
         storage.check_replaceable(target)
@@ -99,9 +101,11 @@ class Coordinator:
             raise
 
     def _refer(self, node: Any, path: KeyPath) -> Any:
-        is_listed = is_plain(node) and (path[0] == "state_dict" or node.nbytes >= _SMALL_BYTES)
+        is_listed = is_plain(node) and PARTS not in path and (path[0] == "state_dict" or node.nbytes >= _SMALL_BYTES)
         if not (is_listed or isinstance(node, ShardedPlaceholder)):
             return node
+        if PARTS in path:
+            self._version = 2
         description = self._local_shards.describe(node)
         if description.identity not in self._keys:
             key = ".".join(map(str, path))
@@ -152,7 +156,7 @@ class Coordinator:
         tensors = {}
         for (key, (shape, _, dtype)), rows in zip(self._layouts.items(), by_tensor, strict=True):
             tensors[key] = SavedTensor.of(shape, dtype, files, rows[:, : BOX + 2 * len(shape)])
-        return Index.of(tensors, Span.of_row(outline.tolist(), files), files)
+        return Index.of(tensors, Span.of_row(outline.tolist(), files), files)._replace(version=self._version)
 
     def abandon(self) -> None:
         """Delete the files of a failed save, as far as that is possible."""

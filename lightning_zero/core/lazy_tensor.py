@@ -250,7 +250,7 @@ def is_mapped(tensor: Tensor) -> bool:
 
 def unmapped(value: Any) -> Any:
     """Copy lazy and mapped tensors into memory. Whatever outlives the load needs this: the file may be overwritten."""
-    return _private_torch.map_tensors(_in_memory, value)
+    return _private_torch.map_plain_tensors(_in_memory, value)
 
 
 def _in_memory(tensor: Tensor) -> Tensor:

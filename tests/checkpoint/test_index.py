@@ -110,9 +110,8 @@ def test_damage_is_noticed_or_changes_nothing(tail):
 
 
 def test_a_newer_compact_index_is_refused():
-    with mock.patch.object(compact, "VERSION", 2):
-        data = compact.dumps(index_of(2))
-    with pytest.raises(SetupError, match="format 2 of a newer"):
+    data = compact.dumps(index_of(2)._replace(version=3))
+    with pytest.raises(SetupError, match="format 3 of a newer"):
         load(data)
 
 

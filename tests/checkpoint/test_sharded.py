@@ -391,8 +391,8 @@ def bad_checkpoints_change_nothing(stage, folder):
     refused(f"{named}unfinished save", (bad / ".metadata").unlink)
     refused(f"{named}`.metadata` is truncated", lambda: os.truncate(bad / ".metadata", 300))
     refused(f"{named}format 2 of a newer", newer_file)
-    newer = {"lightning_zero.version": 2}
-    refused(f"{named}format 2 of a newer", lambda: edit_metadata(lambda m: m.planner_data.update(newer)))
+    newer = {"lightning_zero.version": 3}
+    refused(f"{named}format 3 of a newer", lambda: edit_metadata(lambda m: m.planner_data.update(newer)))
     key = "optimizer_states.0.state.0.exp_avg"
     refused(f"{named}elements of `{key}`", lambda: edit_metadata(lambda m: m.state_dict_metadata[key].chunks.pop()))
     refused(f"{named}mkdir`, which is not allowed", lambda: edit_metadata(lambda m: m.planner_data.update(code=code)))

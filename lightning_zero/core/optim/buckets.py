@@ -29,6 +29,8 @@ from lightning_zero.core.optim import masters
 from lightning_zero.core.optim.masters import MASTER, WEIGHT_ERROR, weight_error
 from lightning_zero.core.params.overlap import BucketGuard, Gather, Readers
 
+PARAMETER_ID = "_lightning_zero_parameter_id"  # the attribute by which a shard names its parameter
+
 _ALIGNED_BYTES = 16
 
 
@@ -74,7 +76,8 @@ class OptimBucket:
         self.shard_tensors = self._new_shard_tensors()
         for tensor, param_shard in zip(self.shard_tensors, self.bucket.param_shards, strict=True):
             # Some optimizers read attributes that users have set on a parameter.
-            vars(tensor.requires_grad_()).update(vars(self.parameters[param_shard.position]))
+            parameter = self.parameters[param_shard.position]
+            vars(tensor.requires_grad_()).update(vars(parameter), **{PARAMETER_ID: id(parameter)})
 
     @property
     def has_own_memory(self) -> bool:

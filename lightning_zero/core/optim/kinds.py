@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from lightning_zero import _private_torch
 from lightning_zero.core.layout import Bucket
-from lightning_zero.core.optim.optimizer import plain_class
+from lightning_zero.core.optim.optimizer import BITSANDBYTES, plain_class
 from lightning_zero.core.settings import OptimizerKind
 from lightning_zero.errors import SetupError
 
@@ -35,6 +35,12 @@ def classify(optimizer: Optimizer, stated: OptimizerKind | None) -> OptimizerKin
         _warn(f"{cause}, {_UNSHARDED} {ignored}{way_out} {_SILENCE}")
         return "global"
     if kind := KNOWN_OPTIMIZERS.get(_key(optimizer), stated):
+        if getattr(optimizer, "bf16_stochastic_round", False):
+            _warn(
+                f"{type(optimizer).__name__} rounds bfloat16 weights at random, and each rank draws the numbers for "
+                "its own shards. So the loss is as good as DDP's, but the weights and later random numbers differ. "
+                '`master_weights=True` needs no such rounding, and `optimizer_kind="global"` gives DDP\'s, unsharded.'
+            )
         return kind
     _warn(
         f"lightning_zero does not know the optimizer {type(optimizer).__name__}, {_UNSHARDED} To shard it, pass "
@@ -170,7 +176,6 @@ _GLOBAL_BECAUSE: dict[tuple[str, str], str] = {
     ("torch", "SparseAdam"): "takes sparse gradients",
     ("torch", "PostLocalSGDOptimizer"): _WRAPS,
     ("torch", "ZeroRedundancyOptimizer"): _WRAPS,
-    ("bitsandbytes", "Optimizer8bit"): "looks up settings by the position and identity of a parameter",
     ("dadaptation", "DAdaptAdaGrad"): _ADAPTS,
     ("dadaptation", "DAdaptAdam"): _ADAPTS,
     ("dadaptation", "DAdaptAdan"): _ADAPTS,
@@ -193,7 +198,6 @@ _GLOBAL_BECAUSE: dict[tuple[str, str], str] = {
     ("timm", "Lamb"): _CLIPS,
     ("timm", "Lookahead"): _WRAPS,
     ("torch_optimizer", "Lookahead"): _WRAPS,
-    ("torchao", "_AdamBase"): "can round at random",
 }
 
 KNOWN_OPTIMIZERS: dict[tuple[str, str], OptimizerKind] = {
@@ -210,6 +214,7 @@ KNOWN_OPTIMIZERS: dict[tuple[str, str], OptimizerKind] = {
     ("torch", "SGD"): "elementwise",
     ("torch", "Adafactor"): "tensorwise",
     ("torch", "Muon"): "tensorwise",
+    BITSANDBYTES: "tensorwise",  # a block of 8-bit state shares one scale
     ("lightning_zero", "QAdamOptimizer"): "elementwise",
     ("pytorch_optimizer", "AdaBelief"): "tensorwise",  # this package's `adanorm` and `cautious` see full tensors
     ("pytorch_optimizer", "AdEMAMix"): "tensorwise",
@@ -234,6 +239,7 @@ KNOWN_OPTIMIZERS: dict[tuple[str, str], OptimizerKind] = {
     ("torch_optimizer", "NovoGrad"): "tensorwise",
     ("torch_optimizer", "QHAdam"): "elementwise",
     ("torch_optimizer", "Yogi"): "elementwise",
+    ("torchao", "_AdamBase"): "tensorwise",
     ("transformers", "Adafactor"): "tensorwise",
     **dict.fromkeys(_GLOBAL_BECAUSE, "global"),
 }

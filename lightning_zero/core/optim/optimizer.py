@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import types
 from collections.abc import Callable, Container, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 
 from lightning_zero import _private_torch
 from lightning_zero.core.offload import in_memory
+from lightning_zero.core.optim.buckets import PARAMETER_ID
 from lightning_zero.core.optim.guards import replayed_closure, stepping_alone
 from lightning_zero.core.optim.masters import EXTRA_KEY, EXTRA_VERSION, EXTRAS, MASTER
 from lightning_zero.core.optim.state import StateEntry, cast_like
@@ -24,7 +25,12 @@ from lightning_zero.core.optim.step import MODE, SWITCH_ON_EVERY_RANK, Optimizer
 from lightning_zero.core.placement import full_shape_of
 from lightning_zero.errors import SetupError
 
+BITSANDBYTES = "bitsandbytes", "Optimizer8bit"  # the package and the name of the base of its optimizers
+
 _ON_EVERY_RANK = "Call it on every rank, and then save the result on rank 0."
+
+
+_LoadHook = Callable[[Optimizer, dict[str, Any]], dict[str, Any]]
 
 
 class ShardedOptimizer(Optimizer):
@@ -67,8 +73,12 @@ class ShardedOptimizer(Optimizer):
             replay = None if closure is None else replayed_closure(shards, loss)
             return plain_step(shards.optimizer, replay, *args, **kwargs)
 
-        with shards.engine.updating(), stepping_alone(shards.optimizer):
+        with shards.engine.updating(), stepping_alone(shards.optimizer), self._around_step():
             return shards.step(step_shards, is_divisible=is_torchs)
+
+    def _around_step(self) -> AbstractContextManager[None]:
+        """A context that is entered while the groups still list the real parameters."""
+        return nullcontext()
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> Any:
         """On a sharded or pending parameter, even `.grad` would go through `__torch_function__`."""
@@ -101,13 +111,16 @@ class ShardedOptimizer(Optimizer):
             entries.update(own["state"])
             return loading.without_offloaded(own)
 
-        # Slice in the last pre-hook: after the user's hooks have seen full tensors, before torch moves them to the GPU.
-        hook = shards.optimizer.register_load_state_dict_pre_hook(keep_own_shard)
-        with hook, restored_on_error(shards.optimizer):
-            self._plain_class.load_state_dict(shards.optimizer, state_dict)
+        with restored_on_error(shards.optimizer):
+            self._load_own_shard(state_dict, keep_own_shard)
             shards.adopt_state()
             loading.add_offloaded()
         loading.restore_extras()
+
+    def _load_own_shard(self, state_dict: dict[str, Any], keep_own_shard: _LoadHook) -> None:
+        # Slice in the last pre-hook: after the user's hooks have seen full tensors, before torch moves them to the GPU.
+        with self._shards.optimizer.register_load_state_dict_pre_hook(keep_own_shard):
+            self._plain_class.load_state_dict(self._shards.optimizer, state_dict)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A copy is a plain optimizer with the full state, so every rank must make it."""
@@ -118,6 +131,44 @@ class ShardedOptimizer(Optimizer):
         )
         attributes.pop("_shards", None)
         return object.__new__, (self._plain_class,), attributes
+
+
+class _ShardedBitsandbytes(ShardedOptimizer):
+    """The mixin for bitsandbytes' optimizers, which find a parameter's settings by its identity and its position."""
+
+    @contextmanager
+    def _around_step(self) -> Iterator[None]:
+        optimizer: Any = self._shards.optimizer
+        if not optimizer.initialized:
+            optimizer.check_overrides()
+            optimizer.initialized = True
+        configs = {
+            id(parameter): optimizer.get_config(number, position, group)
+            for number, group in enumerate(optimizer.param_groups)
+            for position, parameter in enumerate(group["params"])
+        }
+
+        def get_config(number: int, position: int, group: dict[str, Any]) -> dict[str, Any]:
+            tensor = group["params"][position]
+            return configs[getattr(tensor, PARAMETER_ID, id(tensor))]
+
+        optimizer.get_config = get_config
+        try:
+            yield
+        finally:
+            del optimizer.get_config
+
+    def _load_own_shard(self, state_dict: dict[str, Any], keep_own_shard: _LoadHook) -> None:
+        """Their method runs no hooks, and begins with a deep copy. Their `state_dict` nests an entry's tensors."""
+        optimizer = self._shards.optimizer
+        entries = {index: _unnested(entry) for index, entry in state_dict["state"].items()}
+        own = keep_own_shard(optimizer, {**state_dict, "state": entries})
+        self._plain_class.load_state_dict(optimizer, {key: own[key] for key in ("state", "param_groups")})
+
+
+def _unnested(entry: StateEntry) -> StateEntry:
+    parts = (value if key.startswith("__bnb") else {key: value} for key, value in entry.items())
+    return {key: value for part in parts for key, value in part.items()}
 
 
 class _ShardedScheduleFree(ShardedOptimizer):
@@ -152,6 +203,8 @@ def _switch_mode(shards: OptimizerShards, name: str, /, *args: Any, **kwargs: An
 def _sharded_class(cls: type[Optimizer]) -> type[Optimizer]:
     has_modes = all(callable(getattr(cls, name, None)) for name in ("train", "eval"))
     bases: tuple[type, ...] = (_ShardedScheduleFree if has_modes else ShardedOptimizer, cls)
+    if any((base.__module__.partition(".")[0], base.__name__) == BITSANDBYTES for base in cls.__mro__):
+        bases = _ShardedBitsandbytes, cls
     if not _has_layout_of_optimizer(cls):
         # Python assigns `__class__` only within one memory layout, which a class takes from its first base.
         bases = (_subclass(f"_{cls.__name__}Layout", (cls,)), *bases)

@@ -138,7 +138,7 @@ def unsplit_entry(entry: StateEntry, split: Split | None) -> StateEntry:
 
 
 def copy_to(entry: StateEntry, device: torch.device | None) -> StateEntry:
-    return _private_torch.map_tensors(lambda tensor: tensor.to(device or tensor.device, copy=True), entry)
+    return _private_torch.map_plain_tensors(lambda tensor: tensor.to(device or tensor.device, copy=True), entry)
 
 
 def moved_to(entry: StateEntry, device: torch.device, param_shard: ParamShard) -> StateEntry:
@@ -179,11 +179,11 @@ def is_per_element(value: Any, param_shard: ParamShard) -> bool:
 def _describe(value: Any, param_shard: ParamShard) -> _PerElement | _Other:
     if is_per_element(value, param_shard):
         return _PerElement(value.dtype)
-    on_cpu = all(leaf.is_cpu for leaf in _private_torch.flatten(value) if isinstance(leaf, Tensor))
-    return _Other(_private_torch.map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), value), on_cpu)
+    on_cpu = all(leaf.is_cpu for leaf in _private_torch.plain_tensors(value))
+    return _Other(_private_torch.map_plain_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), value), on_cpu)
 
 
 def _restore(other: _Other, device: torch.device) -> Any:
-    return (
-        other.value if other.was_on_cpu else _private_torch.map_tensors(lambda tensor: tensor.to(device), other.value)
-    )
+    if other.was_on_cpu:
+        return other.value
+    return _private_torch.map_plain_tensors(lambda tensor: tensor.to(device), other.value)

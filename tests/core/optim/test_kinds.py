@@ -28,7 +28,8 @@ MODULES = {
 NUMERIC_OPTIONS = {"weight_decay": 0.1, "momentum": 0.9, "beta1": 0.9, "precondition_frequency": 2, "warmup_steps": 3}
 HIDDEN_SWITCHES = {"pytorch_optimizer": ["adanorm", "cautious", "use_gc", "stable_adamw", "adam_debias"]}
 NEED_A_GPU_OR_A_GRAPH = {"capturable", "differentiable", "use_triton"}
-SHARDED = [key for key, kind in KNOWN_OPTIMIZERS.items() if kind != "global"]
+QUANTIZED = "bitsandbytes", "torchao"  # their entries name base classes, and `test_quantized_state.py` covers them
+SHARDED = [key for key, kind in KNOWN_OPTIMIZERS.items() if kind != "global" and key[0] not in QUANTIZED]
 SHAPES = [(6, 4), (3, 5), (7,), (2, 2)]
 
 
