@@ -115,6 +115,16 @@ def make_wrapper(
     return _make_wrapper_subclass(cls, shape, strides=stride, dtype=like.dtype, device=like.device, **keys)
 
 
+def mark_as_parameter(tensor: Tensor) -> None:
+    """Make a tensor of a subclass count as an `nn.Parameter`, as that class's constructor does."""
+    vars(tensor)["_is_param"] = True
+
+
+def unmark_as_parameter(tensor: Tensor) -> bool:
+    """Take that mark away, and return whether the tensor had it."""
+    return vars(tensor).pop("_is_param", False)
+
+
 def allow_foreach(cls: type[Any]) -> None:
     """Let torch's clipping functions pass tensors of this class in one foreach call, not one at a time."""
     if not isinstance(_foreach_types, Missing):  # this runs on import

@@ -158,10 +158,15 @@ def no_sync(model: nn.Module) -> AbstractContextManager[None]:
     return engine.no_sync()
 
 
-def full_state_dict(model: nn.Module) -> dict[str, Any]:
-    """Return CPU copies of the model's full tensors, under their original names. Every rank calls it."""
+def full_state_dict(model: nn.Module, *, rank_zero_only: bool = False) -> dict[str, Any]:
+    """Return CPU copies of the model's full tensors, under their original names. Every rank calls it.
+
+    With `rank_zero_only`, the other ranks get an empty dict, and never hold the model.
+    """
     module = _private_torch.uncompiled(model)
-    return gather_state_dict(module, keep=True, patient=False, copy=True, call="`full_state_dict()`")
+    keep = not (rank_zero_only and dist.is_initialized() and dist.get_rank() > 0)
+    state = gather_state_dict(module, keep=keep, patient=False, copy=keep, call="`full_state_dict()`")
+    return state if keep else {}
 
 
 @contextmanager

@@ -121,6 +121,7 @@ UNCHECKED |= {
     "_first_file",
 }
 UNCHECKED |= {"_extra_dispatch_keys"}  # an argument of a function that is checked
+UNCHECKED |= {"_is_param"}  # only instances have it, and `tests/core/test_deferred.py` fails if it changes
 
 
 @pytest.mark.parametrize("path", PRIVATE_MODULES, ids=lambda path: f"{path.parent.name}/{path.name}")

@@ -5,10 +5,11 @@ from __future__ import annotations
 import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
@@ -19,6 +20,7 @@ from lightning_zero.checkpoint.save import RunState
 from lightning_zero.checkpoint.storage import StoragePath
 from lightning_zero.comm.sync.consensus import fail_together
 from lightning_zero.core import slice_guard
+from lightning_zero.core.deferred import deferred_backup, deferring_copies, stays_in_file
 from lightning_zero.core.lazy_tensor import unmapped
 from lightning_zero.core.offload.stores import host_copy
 from lightning_zero.core.optim.optimizer import ShardedOptimizer, check_version, restored_on_error
@@ -90,7 +92,10 @@ class Loader:
     ) -> None:
         """Call `load`. A model on the meta device has no memory yet, so its weights wait for `take_weights`."""
         # Keep a backup: torch copies what fits before it reports what does not, and the optimizers may fail later.
-        self._backup = [(tensor, host_copy(tensor)) for tensor in _local_tensors(module)]
+        self._backup = [
+            (tensor, deferred_backup(tensor) if self._may_defer and stays_in_file(tensor) else host_copy(tensor))
+            for tensor in _local_tensors(module)
+        ]
         way_out = "Build the model that saved it, or set `strict_loading = False` to allow missing keys."
         with self._together("The checkpoint does not fit the model", way_out, run):
             if self._shards_model and has_meta_tensors(module):
@@ -98,7 +103,8 @@ class Loader:
                 self._deferred_weights = checkpoint["state_dict"]
             else:
                 before = {id(parameter): parameter for parameter in module.parameters()}
-                load()
+                with self._copying():
+                    load()
                 if self._shards_model:
                     _detach_from_checkpoint([each for each in module.parameters() if id(each) not in before])
 
@@ -132,11 +138,20 @@ class Loader:
 
     def undo(self) -> None:
         """Put back the weights from before an unfinished load."""
-        for tensor, before in self._backup:
-            if tensor.shape == before.shape:
-                tensor.data.copy_(before)
+        with self._copying(), torch.no_grad():
+            for tensor, before in self._backup:
+                if tensor.shape == before.shape:
+                    tensor.data.copy_(before)
         self._borrowed = BorrowedTensors()  # the traceback holds the entire checkpoint, which must not be read for that
         self.end()
+
+    def _copying(self) -> AbstractContextManager[None]:
+        """Parameters that are still in their own file take other values in the same way: once they are sharded."""
+        return deferring_copies(sources_may_change=False) if self._may_defer else nullcontext()
+
+    @property
+    def _may_defer(self) -> bool:
+        return self._shards_model and self.is_restoring
 
     @contextmanager
     def _together(self, problem: str, way_out: str, run: RunState) -> Iterator[None]:

@@ -19,7 +19,7 @@ from lightning_zero import _private_torch
 from lightning_zero.comm.context import CommContext
 from lightning_zero.comm.mesh import Mesh
 from lightning_zero.comm.sync.consensus import AllReduceMax
-from lightning_zero.core import replicas, slice_guard
+from lightning_zero.core import deferred, replicas, slice_guard
 from lightning_zero.core.grads import claims
 from lightning_zero.core.grads.buckets import FullGradBucket, GradBucket, ShardedGradBucket
 from lightning_zero.core.grads.hooks import BackwardPass, BackwardWatcher
@@ -31,12 +31,18 @@ from lightning_zero.core.optim.kinds import check_streamable
 from lightning_zero.core.optim.masters import check_masters
 from lightning_zero.core.optim.optimizer import shard_optimizer, unshard_optimizer
 from lightning_zero.core.optim.step import OptimizerShards
-from lightning_zero.core.param_info import ParamInfo, find_new_params, mark_shared_memory, synchronized_parameters
+from lightning_zero.core.param_info import (
+    ParamInfo,
+    find_new_params,
+    mark_shared_memory,
+    synchronized_parameters,
+)
 from lightning_zero.core.params import overlap
 from lightning_zero.core.params.base import Parameters
 from lightning_zero.core.params.init import has_meta_tensors, initialize, leave_meta_device
 from lightning_zero.core.params.sharded import ShardedParameters
 from lightning_zero.core.placement import placement_of, split_of
+from lightning_zero.core.quantized import quantize_pending
 from lightning_zero.core.settings import OptimizerKind, Settings
 from lightning_zero.errors import SetupError
 
@@ -75,6 +81,9 @@ class Engine:
             _private_torch.STAGE_3.check()
         overlap.wait_for_gathers()
         places = places_model(module, settings)
+        deferred.make_plain(module, keep_parameters=settings.stage == 3)
+        if places:
+            quantize_pending(module, device)
         replicas.check_replicas(module, mesh, device, settings.broadcast_buffers, anywhere=places)
         self.settings = settings
         self.comm = CommContext.lease(self, mesh, device, settings.rank_timeout)
@@ -93,7 +102,7 @@ class Engine:
         self._grouping: list[list[int]] | None = None
         self._watcher = BackwardWatcher(self._begin_backward)
         self._users_collectives = UsersCollectives(module, self.comm, self._watcher.reached)
-        self._infos += find_new_params(module, [])
+        self._infos += find_new_params(module, [], with_quantized=settings.stage == 3)
         self._split_parameters = [info.parameter for info in self._infos if split_of(info.parameter)]
         self.parameters = self._make_parameters(module)
         overlaps = settings.overlap_param_gather and settings.stage < 3
@@ -128,6 +137,7 @@ class Engine:
         if self.parameters.is_sharded:
             self.parameters.apply_layout(self.plan.lay_out(self.plan.entries(self._infos, {})))
             self.offload.check()
+        deferred.make_plain(module)
         module.to(self.comm.device)
         if unset:
             try:
@@ -159,7 +169,7 @@ class Engine:
         """Start the masters from rank 0's float32 weights, by the id of the parameter that was cast from them."""
         for info in self._infos:
             if info.planned and id(info.parameter) in originals:
-                full = originals[id(info.parameter)].to(self.comm.device)
+                full = deferred.broadcast_buffer(originals[id(info.parameter)], self.comm.device, is_sender=True)
                 has_local_shape = full.shape == info.parameter.shape  # False if it was split after the cast
                 among = placement_of(info.parameter)._replicas if has_local_shape else None
                 replicas.broadcast_from_rank_0([full], self.comm, among)
@@ -313,7 +323,8 @@ class Engine:
 
     def _watch(self, infos: list[ParamInfo]) -> None:
         for info in infos:
-            self._watcher.watch(info.key, info.parameter)
+            if info.can_be_watched:
+                self._watcher.watch(info.key, info.parameter)
 
     def _replan(self) -> None:
         mark_shared_memory(self._infos)

@@ -42,6 +42,11 @@ def libc() -> Any:
     return ctypes.CDLL(None) if sys.platform == "linux" else None
 
 
+def trim_heap() -> None:
+    if hasattr(libc(), "malloc_trim"):
+        libc().malloc_trim(ctypes.c_size_t(0))
+
+
 class HeapTrimmer:
     """Calls `malloc_trim` when too much freed memory is still resident.
 
@@ -61,7 +66,7 @@ class HeapTrimmer:
             return
         allocated = _allocated_bytes()
         if resident - allocated - self._least_waste > _TOLERATED_BYTES:
-            libc().malloc_trim(ctypes.c_size_t(0))
+            trim_heap()
             resident = _resident_bytes()
             self._least_waste = sys.maxsize
         self._least_resident = resident

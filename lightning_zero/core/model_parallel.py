@@ -24,8 +24,10 @@ from lightning_zero import _private_torch
 from lightning_zero.comm.mesh import Mesh, MeshAxis, group_for_users
 from lightning_zero.comm.sync.consensus import same_everywhere
 from lightning_zero.core import slice_guard
+from lightning_zero.core.deferred import broadcast_buffer, is_deferred
 from lightning_zero.core.lazy_tensor import drop_pages, local_slice_of
 from lightning_zero.core.placement import PLACEMENT, Placement, Split, split_of
+from lightning_zero.core.quantized import is_quantized
 from lightning_zero.core.replicas import DIFFERENT_WRITES, check_replicas, checksum
 from lightning_zero.core.sharded_param import ShardedParameter, placeholder, providers
 from lightning_zero.errors import SetupError
@@ -90,7 +92,7 @@ class ModelParallel:
             has_backward_collectives: The ranks of the axis have different batches, and the layer calls
                 `before_exchange` (`params/sharded.py`) before each of its collectives.
         """
-        if type(parameter) is not nn.Parameter:
+        if type(parameter) is not nn.Parameter and not is_deferred(parameter):
             raise SetupError(
                 f"`{self._names[id(parameter)]}` is a {type(parameter).__name__}, and only plain parameters can be "
                 "split. Split the model before it is sharded, and leave quantized and lazy layers out."
@@ -136,7 +138,8 @@ class ModelParallel:
             if axis not in groups:
                 groups[axis] = None if device is None else self._connect(axis, device)
             if placement._split is not None:
-                _private_torch.reshape_parameter(parameter, _local_slice_of_rank_0(parameter, placement._split, device))
+                local = _local_slice_of_rank_0(parameter, placement._split, device, is_sender=self.mesh.rank == 0)
+                _private_torch.reshape_parameter(parameter, local)
             vars(parameter)[PLACEMENT] = replace(placement, replica_group=groups[axis], _model_parallel=self)
         for (module, name), value in self._wanted.items():
             self._patches.append(_Patch(weakref.ref(module), name, _swap_attribute(module, name, value)))
@@ -202,10 +205,10 @@ def split_parameters(module: nn.Module) -> list[tuple[nn.Parameter, Split]]:
     return [(parameter, split) for parameter in module.parameters() if (split := split_of(parameter))]
 
 
-def _local_slice_of_rank_0(parameter: Tensor, split: Split, device: torch.device | None) -> Tensor:
+def _local_slice_of_rank_0(parameter: Tensor, split: Split, device: torch.device | None, is_sender: bool) -> Tensor:
     if parameter.is_meta or device is None:
         return split.slice(parameter.data)
-    full = parameter.data.to(device).contiguous()
+    full = broadcast_buffer(parameter, device, is_sender).contiguous()
     dist.broadcast(full, 0)
     return split.slice(full).to(parameter.device)
 
@@ -342,15 +345,17 @@ def unsplit_copy(module: nn.Module) -> nn.Module:
     """Return a plain deep copy of a sharded or split module, with its parameters on the CPU. Every rank calls it."""
     if slices := split_parameters(module):
         require_all_ranks(slices[0][1], "Saving a module", patient=True)
-    full_tensors = {
-        id(p): nn.Parameter(
-            (split.all_gather(p) if (split := split_of(p)) else p.detach()).to("cpu", copy=True), p.requires_grad
-        )
-        for p in module.parameters()
-    }
+    full_tensors = {id(parameter): _full_copy(parameter) for parameter in module.parameters()}
     with _replaced(module, full_tensors):
         memo = {key: full for old, full in full_tensors.items() for key in (old, id(full))}
         return copy.deepcopy(module, memo)
+
+
+def _full_copy(parameter: nn.Parameter) -> nn.Parameter:
+    if is_quantized(parameter):  # its scales are attributes
+        return copy.deepcopy(parameter).cpu()  # type: ignore[return-value]
+    full = split.all_gather(parameter) if (split := split_of(parameter)) else parameter.detach()
+    return nn.Parameter(full.to("cpu", copy=True), parameter.requires_grad)
 
 
 @contextmanager

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from lightning_zero import _private_torch
+from lightning_zero.core.deferred import is_deferred
 from lightning_zero.core.layout import BucketEntry, Sharding, TensorLayout, is_dense
 from lightning_zero.core.placement import placement_of
+from lightning_zero.core.quantized import is_quantized
 
 NEVER = sys.maxsize
 
@@ -36,12 +38,19 @@ class ParamInfo:
         return self.sharded_layout or TensorLayout.of(self.parameter)
 
     @property
+    def can_be_watched(self) -> bool:
+        """Whether it has an autograd node to hook. A frozen subclass, such as torchao's, may be unable to make one."""
+        is_wrapper = hasattr(type(self.parameter), "__tensor_flatten__")
+        return self.parameter.requires_grad or (_can_have_gradient(self.parameter) and not is_wrapper)
+
+    @property
     def finest_sharding(self) -> Sharding:
         if self.is_sparse:
             return Sharding.SPARSE
         if self.sharded_layout is not None:
             return Sharding.SLICED
-        is_plain = not self.stays_replicated and type(self.parameter.data) is Tensor and is_dense(self.parameter)
+        has_plain_data = is_deferred(self.parameter) or type(self.parameter.data) is Tensor
+        is_plain = not self.stays_replicated and has_plain_data and is_dense(self.parameter)
         return Sharding.SLICED if is_plain else Sharding.REPLICATED
 
     def entry(self, sharding: Sharding, optimizer_ids: tuple[int, ...], trains: bool) -> BucketEntry:
@@ -57,8 +66,11 @@ def synchronized_parameters(module: nn.Module) -> dict[str, Tensor]:
     return {name: parameter for name, parameter in module.named_parameters() if name not in ignored}
 
 
-def find_new_params(module: nn.Module, known: list[ParamInfo]) -> list[ParamInfo]:
-    """Create a `ParamInfo` for each parameter that can have a gradient and is not in `known`."""
+def find_new_params(module: nn.Module, known: list[ParamInfo], with_quantized: bool = False) -> list[ParamInfo]:
+    """Create a `ParamInfo` for each parameter that can have a gradient and is not in `known`.
+
+    `with_quantized` adds the frozen quantized weights that stage 3 can shard.
+    """
     seen = {id(info.parameter) for info in known}
     tables = [part for part in module.modules() if isinstance(part, nn.Embedding | nn.EmbeddingBag)]
     sparse = {id(table.weight) for table in tables if table.sparse}
@@ -66,7 +78,9 @@ def find_new_params(module: nn.Module, known: list[ParamInfo]) -> list[ParamInfo
     found = [
         (name, parameter)
         for name, parameter in synchronized_parameters(module).items()
-        if id(parameter) not in seen and parameter.numel() and (parameter.is_floating_point() or parameter.is_complex())
+        if id(parameter) not in seen
+        and parameter.numel()
+        and (_can_have_gradient(parameter) or (with_quantized and is_quantized(parameter)))
     ]
     return [
         ParamInfo(key, name, parameter, id(parameter) in sparse, id(parameter) in renormalized)
@@ -74,11 +88,15 @@ def find_new_params(module: nn.Module, known: list[ParamInfo]) -> list[ParamInfo
     ]
 
 
+def _can_have_gradient(parameter: Tensor) -> bool:
+    return parameter.is_floating_point() or parameter.is_complex()
+
+
 def mark_shared_memory(infos: list[ParamInfo]) -> None:
     """Keep parameters replicated if their memory overlaps, since an update of one also changes the other."""
     reach = 0
     reacher = None
-    plain = (info for info in infos if info.sharded_layout is None)
+    plain = (info for info in infos if info.sharded_layout is None and not is_deferred(info.parameter))
     for info in sorted(plain, key=lambda info: info.parameter.data_ptr()):
         start = info.parameter.data_ptr()
         if start and start < reach and reacher is not None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import zip_longest
 
 import torch
@@ -13,10 +13,11 @@ from lightning_zero import _private_torch
 from lightning_zero.comm.context import CommContext
 from lightning_zero.comm.mesh import Mesh, Partition
 from lightning_zero.comm.sync.consensus import first_failure, gather_objects, same_everywhere
+from lightning_zero.core.deferred import broadcast_buffer
 from lightning_zero.core.layout import TensorLayout
 from lightning_zero.core.param_info import synchronized_parameters
 from lightning_zero.core.placement import placement_of
-from lightning_zero.core.sharded_param import ShardedParameter
+from lightning_zero.core.sharded_param import is_sharded
 from lightning_zero.errors import SetupError
 
 
@@ -59,11 +60,19 @@ def require_same(entries: list[tuple[str, str]], mesh: Mesh, device: torch.devic
 def broadcast_from_rank_0(tensors: Iterable[Tensor], comm: CommContext, among: Partition | None = None) -> None:
     collectives = comm.collectives_among(among)
     # Writing through `.data` keeps an autograd graph valid if it has saved one of these tensors.
-    if collectives.size > 1 and (data := [tensor.data for tensor in tensors]):
+    if collectives.size > 1 and (data := [each.data for tensor in tensors for each in _plain_tensors(tensor)]):
         data = [torch.view_as_real(each) if each.is_complex() else each for each in data]  # old gloo has no complex
         # torch's own flattening rejects a lone tensor with an unusual stride in a dimension of size 1.
         data = [each.view(-1) if each.is_contiguous() else each for each in data]
         _private_torch.broadcast_coalesced(collectives.group, data, collectives.bucket_bytes)
+
+
+def _plain_tensors(tensor: Tensor) -> list[Tensor]:
+    """The tensors inside a subclass such as torchao's, which may lack the operators that a broadcast needs."""
+    if not hasattr(type(tensor), "__tensor_flatten__") or type(tensor).__name__ == "DTensor":
+        return [tensor]
+    names, _ = tensor.__tensor_flatten__()  # type: ignore[attr-defined]
+    return [each for name in names for each in _plain_tensors(getattr(tensor, name))]
 
 
 def broadcast_parameters(values: Iterable[tuple[Tensor, Tensor]], comm: CommContext) -> None:
@@ -73,6 +82,16 @@ def broadcast_parameters(values: Iterable[tuple[Tensor, Tensor]], comm: CommCont
         by_replicas.setdefault(placement_of(parameter)._replicas, []).append(value)
     for among, tensors in by_replicas.items():
         broadcast_from_rank_0(tensors, comm, among)
+
+
+def rank_0s_values(parameters: Sequence[Tensor], comm: CommContext) -> list[Tensor]:
+    """Return each parameter's values on the first of its replicas, on the device. It writes to no mapped page."""
+    values = [
+        broadcast_buffer(each, comm.device, is_sender=comm.rank == 0 or placement_of(each)._replicas is not None)
+        for each in parameters
+    ]
+    broadcast_parameters(zip(parameters, values, strict=True), comm)
+    return values
 
 
 def _unready(tensors: Mapping[str, Tensor], parameters: Mapping[str, Tensor], device: torch.device) -> str | None:
@@ -90,11 +109,7 @@ def _describe(tensor: Tensor, is_parameter: bool) -> str:
     description = f"of shape {tuple(tensor.shape)}, {tensor.dtype}"
     if not is_parameter:
         return description
-    strides = (
-        ""
-        if type(tensor) is ShardedParameter or tensor.is_contiguous()
-        else f", strides {TensorLayout.of(tensor).stride}"
-    )
+    strides = "" if is_sharded(tensor) or tensor.is_contiguous() else f", strides {TensorLayout.of(tensor).stride}"
     return description + strides + ("" if tensor.requires_grad else ", frozen")
 
 

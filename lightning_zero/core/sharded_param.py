@@ -50,7 +50,7 @@ class ShardedParameter(nn.Parameter):
         if func in NEEDS_NO_VALUES:
             with _private_torch.without_torch_function():
                 return func(*args, **(kwargs or {}))
-        return _with_values(func, args, kwargs or {})
+        return with_values(func, args, kwargs or {})
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         if id(self) not in memo:
@@ -64,8 +64,13 @@ class ShardedParameter(nn.Parameter):
         return f"<sharded parameter, shape {tuple(self.shape)}, {self.dtype}; see lightning_zero.gathered()>"
 
 
+def is_sharded(value: object) -> bool:
+    """`isinstance` will not do: for a subclass of `nn.Parameter`, some versions of torch accept any parameter."""
+    return ShardedParameter in type(value).__mro__
+
+
 def sharded_among(value: Any) -> list[Tensor]:
-    if isinstance(value, ShardedParameter) and type(value) is ShardedParameter:
+    if is_sharded(value):
         return [value]
     if isinstance(value, dict):
         value = list(value.values())
@@ -73,7 +78,8 @@ def sharded_among(value: Any) -> list[Tensor]:
 
 
 @torch.compiler.disable
-def _with_values(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def with_values(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Call a function while the sharded parameters among its arguments are full."""
     found = sharded_among((args, kwargs))
     provider = providers.get(id(found[0])) if found else None
     if provider is None:
@@ -120,8 +126,12 @@ def intercept_operators() -> None:
 
 def _run_operator(operator: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if sharded_among((args, kwargs)):
-        return _with_values(operator, args, kwargs)
+        return with_values(operator, args, kwargs)
     tensors = [each for each in _private_torch.flatten((args, kwargs)) if isinstance(each, Tensor)]
+    if deferred := [each for each in tensors if getattr(each, "is_deferred_copy", False)]:  # a `DeferredTensor`
+        for each in {id(each): each for each in deferred}.values():
+            each.become_plain()  # type: ignore[attr-defined]
+        return operator(*args, **kwargs)
     is_lazy = any(getattr(each, "reads_itself", False) for each in tensors)  # a `LazyTensor`
     with _private_torch.without_torch_function():
         storages = [each.untyped_storage() for each in tensors if each.layout == torch.strided]

@@ -30,6 +30,7 @@ from lightning_zero.comm.support import check_backend, check_device, check_distr
 from lightning_zero.comm.sync import liveness
 from lightning_zero.comm.sync.consensus import AllReduceMax
 from lightning_zero.comm.sync.store import fresh_store, store_outlives_ranks
+from lightning_zero.core import deferred
 from lightning_zero.core.engine import Engine, engines, places_model
 from lightning_zero.core.model_parallel import model_parallels_of
 from lightning_zero.core.optim.optimizer import ShardedOptimizer
@@ -127,7 +128,10 @@ class StrategyBase(DDPStrategy):
     def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
         """A model that will be sharded or split is built on the CPU or the meta device, since it may not fit a GPU."""
         if self._shards_model:
-            with torch.device("meta") if empty_init else nullcontext(), self.precision_plugin.tensor_init_context():
+            with (
+                torch.device("meta") if empty_init else deferred.deferring_copies(),
+                self.precision_plugin.tensor_init_context(),
+            ):
                 yield
         else:
             with super().tensor_init_context(empty_init):
@@ -137,14 +141,16 @@ class StrategyBase(DDPStrategy):
     def setup(self, trainer: Any) -> None:
         self._end_run()
         self._materialize()
-        if trainer.state.fn == "fit":
-            self._set_up_fit(trainer)
-        elif self._shards_model:
-            self._set_up_sharded_evaluation(trainer)
-        else:
-            super().setup(trainer)
-            with self._setup_errors():
-                self._runtime.begin_evaluation(self._module, self.root_device)
+        converting = deferred.deferring_copies_in(self.precision_plugin, "convert_module")
+        with converting if self._shards_model else nullcontext():
+            if trainer.state.fn == "fit":
+                self._set_up_fit(trainer)
+            elif self._shards_model:
+                self._set_up_sharded_evaluation(trainer)
+            else:
+                super().setup(trainer)
+                with self._setup_errors():
+                    self._runtime.begin_evaluation(self._module, self.root_device)
         if self._needs_callback(trainer):
             trainer.callbacks.insert(0, self._callback_class())
         with self._setup_errors():
@@ -194,6 +200,7 @@ class StrategyBase(DDPStrategy):
         with self._setup_errors():
             if has_meta_tensors(self.model):
                 raise SetupError('The model is on the meta device. Give it real values first, or use "zero3".')
+            deferred.make_plain(self.model)
             super().model_to_device()
             if self._trainer is not None and self._trainer.state.fn != "fit":  # Lightning broadcasts without a check
                 check_replicas(self.model, Mesh.of(Topology()), self.root_device)

@@ -19,15 +19,18 @@ from torch.utils.hooks import RemovableHandle
 
 from lightning_zero import _private_torch
 from lightning_zero.core import slice_guard
+from lightning_zero.core.deferred import is_deferred
 from lightning_zero.core.lazy_tensor import LazyTensor, drop_pages
 from lightning_zero.core.params.manager import ParamManager
 from lightning_zero.core.params.prefetch import ExecutionOrder
 from lightning_zero.core.params.rounding import autocast_dtype
 from lightning_zero.core.params.saved_weights import CAST_OF, saving_weights
 from lightning_zero.core.params.unit import ParamLocation, UnitModule
+from lightning_zero.core.params.unsaved_weights import release_weights_on_ctx
 from lightning_zero.core.params.wrap_policy import ROOT_UNIT, UnitMap, inspected_parameters
 from lightning_zero.core.placement import split_of
-from lightning_zero.core.sharded_param import ShardedParameter, sharded_among
+from lightning_zero.core.quantized import quantized_layers
+from lightning_zero.core.sharded_param import ShardedParameter, is_sharded, sharded_among
 
 
 def hook_modules(model: nn.Module, units: UnitMap, access: ParamAccess) -> list[RemovableHandle]:
@@ -35,7 +38,10 @@ def hook_modules(model: nn.Module, units: UnitMap, access: ParamAccess) -> list[
     manager = access.manager
     indexes = {name: index for index, name in enumerate(units.names) if name}
     outer = {"", *(name.rsplit(".", up)[0] for name in indexes for up in range(1, name.count(".") + 1))}
-    handles = []
+    handles = [
+        layer.register_forward_hook(_OutputHook(partial(release_weights_on_ctx, manager)))
+        for layer, _ in quantized_layers(model)
+    ]
     for name, module in model.named_modules():
         if (name in indexes or name in outer) and not isinstance(module, torch.jit.ScriptModule):
             inside = sorted({units.of_parameter.get(id(p), ROOT_UNIT) for p in module.parameters()})
@@ -153,6 +159,14 @@ class _Hook:
         return _Inert, ()  # a copy of the model is not sharded
 
 
+class _OutputHook(_Hook):
+    """A forward hook whose action takes the module's output."""
+
+    @torch.compiler.disable
+    def __call__(self, module: nn.Module, args: Any, output: Any) -> None:
+        self._action(output)
+
+
 class _Inert:
     """The hook that does nothing, which replaces a `_Hook` in a copied or pickled model."""
 
@@ -185,6 +199,8 @@ class ParamAccess:
 
     def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         manager = self.manager
+        if function is Tensor.copy_ and is_deferred(args[1]):
+            args[1].become_plain()
         if args and manager.manages(args[0]) and (result := self._without_gather(function, args, kwargs)):
             return result[0]
         sharded = sharded_among((args, kwargs))
@@ -202,7 +218,7 @@ class ParamAccess:
         with manager.pinned(sharded), saving_weights(manager):
             if function in _AUTOCAST:
                 args = [self._cast(argument) for argument in args]
-            if any(type(each) is ShardedParameter and not manager.manages(each) for each in sharded):
+            if any(is_sharded(each) and not manager.manages(each) for each in sharded):
                 return function(*args, **kwargs)  # dispatches again, to unshard another model's parameters
             with _as_plain(sharded) if has_subclass else _private_torch.without_torch_function():
                 return self._run_and_watch(function, args, kwargs, outside)

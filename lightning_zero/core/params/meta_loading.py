@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from lightning_zero import _private_torch
 from lightning_zero.comm.mesh import Mesh
 from lightning_zero.comm.sync.consensus import gather_objects, is_fake_backend, on_any_rank
+from lightning_zero.core.deferred import defer_copy, forget_source, is_in_file
 from lightning_zero.core.lazy_tensor import is_mapped
 from lightning_zero.core.placement import split_of
 from lightning_zero.errors import SetupError
@@ -92,6 +93,10 @@ def take_rank_0s_values(model: nn.Module, mesh: Mesh, device: torch.device) -> b
         is_broadcast_later = isinstance(tensor, nn.Parameter) and name not in own_values and not split_of(tensor)
         if tensor.is_meta:
             values = loaded.pop(id(tensor), None)
+            if is_broadcast_later and values is not None and is_in_file(values) and tensor.is_contiguous():
+                replace_tensor(tensor, torch.empty((), dtype=tensor.dtype, device="cpu").expand(tensor.shape))
+                defer_copy(tensor, values)
+                continue
             replace_tensor(tensor, torch.empty_like(tensor, device="cpu"))
             if values is not None and not (is_broadcast_later and has_others and mesh.rank > 0):
                 tensor.detach().copy_(values)
@@ -111,6 +116,7 @@ def _fill_from_rank_0(name: str, tensor: Tensor, device: torch.device, is_unset:
 
 def replace_tensor(tensor: Tensor, data: Tensor) -> None:
     """Give a tensor data on another device, in place, so that tied weights stay tied and optimizers keep theirs."""
+    forget_source(tensor)
     if isinstance(tensor, nn.Parameter):
         data = nn.Parameter(data, tensor.requires_grad)
     vars(data).update(vars(tensor))

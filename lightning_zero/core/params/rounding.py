@@ -24,6 +24,7 @@ from lightning_zero.comm.streams import Handle
 from lightning_zero.core.layout import LARGE_BYTES, SIXTEEN_BITS, Bucket
 from lightning_zero.core.params.wrap_policy import ROOT_UNIT
 from lightning_zero.core.placement import split_of
+from lightning_zero.core.quantized import is_quantized
 
 _AUTOCAST_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _HF_LINEAR = "transformers.pytorch_utils", "Conv1D"
@@ -48,7 +49,8 @@ class GatherPrecision:
 
     def for_bucket(self, bucket: Bucket, parameters: Sequence[Tensor]) -> RoundedGather | None:
         group_size = len(bucket.bounds) - 1
-        if bucket.dtype != torch.float32 or group_size == 1:
+        # Quantized codes may be stored as float32, and rounding would destroy them.
+        if bucket.dtype != torch.float32 or group_size == 1 or any(map(is_quantized, parameters)):
             return None
         if self._forced is not None:
             return RoundedGather(bucket, [True] * len(parameters), guards=False)

@@ -23,8 +23,10 @@ from lightning_zero import _private_torch
 from lightning_zero.comm.context import CommContext
 from lightning_zero.comm.sync.consensus import AllReduceMax
 from lightning_zero.core import replicas
+from lightning_zero.core.deferred import forget_source, is_deferred
 from lightning_zero.core.grads.hooks import BackwardPass, notify_of_exchange
 from lightning_zero.core.grads.reducer import Schedule
+from lightning_zero.core.heap import trim_heap
 from lightning_zero.core.layout import SIXTEEN_BITS, Bucket, Sharding
 from lightning_zero.core.offload import Offload
 from lightning_zero.core.param_info import ParamInfo
@@ -38,14 +40,17 @@ from lightning_zero.core.params.rounding import GatherPrecision
 from lightning_zero.core.params.unit import Unit
 from lightning_zero.core.params.wrap_policy import UnitMap, find_units, merge_units
 from lightning_zero.core.placement import placement_of
+from lightning_zero.core.quantized import find_quantized, is_quantized, quantized_layers
 from lightning_zero.core.routes import Routes
 from lightning_zero.core.settings import Settings
 from lightning_zero.core.sharded_param import providers
 from lightning_zero.errors import SetupError
 
+_TRIMMED_BYTES = 2**20
+
 
 def assign_units(model: nn.Module, infos: Sequence[ParamInfo], settings: Settings, bucket_bytes: int) -> UnitMap:
-    """Give a unit to each parameter that can be sharded. Quantized and other special ones stay replicated."""
+    """Give a unit to each parameter that can be sharded. Special ones stay replicated."""
     units = find_units(model, settings.units)
     # Around a layer's own collective, ranks rely on each unit's all-gather to keep their places in the pass.
     has_collectives = any(isinstance(module, nn.SyncBatchNorm) for module in model.modules()) or any(
@@ -57,11 +62,28 @@ def assign_units(model: nn.Module, infos: Sequence[ParamInfo], settings: Setting
     scripted = {
         id(p) for part in model.modules() if isinstance(part, torch.jit.ScriptModule) for p in part.parameters()
     }
+    # A quantized layer casts its bias in place, to the dtype of its input.
+    excluded = scripted | {id(getattr(layer, "bias", None)) for layer, _ in quantized_layers(model)}
     for info in infos:
-        is_plain = type(info.parameter) is nn.Parameter and info.finest_sharding is Sharding.SLICED
-        if is_plain and id(info.parameter) not in scripted:
+        is_plain = _has_known_class(info.parameter) and info.finest_sharding is Sharding.SLICED
+        if is_plain and id(info.parameter) not in excluded:
             info.unit = units.unit_of(info.parameter)
     return units
+
+
+def _has_known_class(parameter: Tensor) -> bool:
+    return type(parameter) is nn.Parameter or is_deferred(parameter) or is_quantized(parameter)
+
+
+def _warn_of_subclasses(infos: Sequence[ParamInfo], comm: CommContext) -> None:
+    unknown = [info for info in infos if not _has_known_class(info.parameter)]
+    if unknown and comm.rank == 0 and comm.size > 1:
+        warnings.warn(
+            f"Stage 3 keeps {len(unknown)} parameters whole on every rank, such as `{unknown[0].name}`, since it "
+            f"cannot shard their class, {type(unknown[0].parameter).__name__}. Of quantized weights, it shards "
+            "bitsandbytes' frozen 4-bit and 8-bit ones.",
+            stacklevel=1,
+        )
 
 
 def _leave_viewed_unsharded(infos: Sequence[ParamInfo], comm: CommContext) -> None:
@@ -123,6 +145,8 @@ class ShardedParameters(Parameters):
             )
         self.units = assign_units(model, infos, settings, settings.bucket_bytes or comm.collectives.bucket_bytes)
         _leave_viewed_unsharded(infos, comm)
+        _warn_of_subclasses(infos, comm)
+        self.quantized = find_quantized(model)
         precision = GatherPrecision(model, settings.gather_dtype, comm.device)
         self.manager = ParamManager(
             self.units, precision, comm, routes, settings, has_backward_collectives, enter_backward
@@ -238,6 +262,8 @@ def _relayout(
             owner.reshard()
             _move(owner, unit, buckets, infos, plain_on)
             manager.prefetcher.orders.clear()
+            if sum(layout.nbytes for layout in unit.layouts) >= _TRIMMED_BYTES:
+                trim_heap()  # each new shard would keep the freed full values around it resident
 
 
 def _move(
@@ -252,8 +278,8 @@ def _move(
     }
     staying = {entry.key for bucket in buckets for entry in bucket.entries}
     for key in sorted(full_tensors.keys() - staying):
-        _make_plain(manager, infos[key], torch.as_tensor(full_tensors[key]).to(plain_on, copy=True))
-    full_tensors |= _take_in(manager, [infos[key] for key in sorted(staying - full_tensors.keys())])
+        _make_plain(owner, infos[key], torch.as_tensor(full_tensors[key]).to(plain_on, copy=True))
+    full_tensors |= _take_in(owner, [infos[key] for key in sorted(staying - full_tensors.keys())])
     kind = OffloadedBucketShard if owner.offload.parameters.is_offloaded else BucketShard
     bucket_shards = []
     for bucket in buckets:
@@ -266,7 +292,9 @@ def _move(
             bucket_shards[-1].write(position, full_tensors[entry.key])
     if unit.copies is not None:
         manager.forget(unit, unit.copies)
-    for location in unit.hold(bucket_shards, lambda p: manager.modules[owner.units.of_parameter[id(p)]]):
+    for location in unit.hold(
+        bucket_shards, lambda p: manager.modules[owner.units.of_parameter[id(p)]], owner.quantized
+    ):
         manager.locations[id(location.parameter)] = location
         providers[id(location.parameter)] = owner
     if pins:
@@ -275,20 +303,25 @@ def _move(
             module.pin()
 
 
-def _take_in(manager: ParamManager, infos: Sequence[ParamInfo]) -> dict[int, Tensor | float]:
+def _take_in(owner: ShardedParameters, infos: Sequence[ParamInfo]) -> dict[int, Tensor | float]:
     """Return rank 0's values of parameters that are about to be sharded, or NaN for those that have none yet."""
-    real = {info.key: info.parameter.data.to(manager.comm.device) for info in infos if not info.is_empty}
-    replicas.broadcast_parameters(
-        ((info.parameter, real[info.key]) for info in infos if info.key in real), manager.comm
-    )
+    comm = owner.manager.comm
+    filled = {info.key: info.parameter for info in infos if not info.is_empty}
+    real = dict(zip(filled, replicas.rank_0s_values(list(filled.values()), comm), strict=True))
     for info in infos:
         info.sharded_layout = info.layout
         info.is_empty = False
+        forget_source(info.parameter)
+        if (weight := owner.quantized.get(id(info.parameter))) is not None:
+            weight.take_over(comm.device)
     return {info.key: real.get(info.key, torch.nan) for info in infos}
 
 
-def _make_plain(manager: ParamManager, info: ParamInfo, full: Tensor) -> None:
-    info.parameter.__class__ = nn.Parameter
+def _make_plain(owner: ShardedParameters, info: ParamInfo, full: Tensor) -> None:
+    weight = owner.quantized.get(id(info.parameter))
+    info.parameter.__class__ = nn.Parameter if weight is None else weight.plain_class
     info.parameter.data = full
+    if weight is not None:
+        weight.hand_back()
     info.sharded_layout = None
-    del manager.locations[id(info.parameter)], providers[id(info.parameter)]
+    del owner.manager.locations[id(info.parameter)], providers[id(info.parameter)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,8 +13,11 @@ from lightning_zero import _private_torch
 from lightning_zero.comm.streams import Handle
 from lightning_zero.core.layout import BucketEntry, TensorLayout
 from lightning_zero.core.params.buffers import BucketShard, BufferPool, UnshardedBucket, copy_all
+from lightning_zero.core.quantized import QuantizedWeight
 from lightning_zero.core.sharded_param import ShardedParameter, placeholder
 from lightning_zero.errors import SetupError
+
+_CODES = (torch.uint8, torch.int8)  # the integer dtypes of quantized weights, which have no NaN for a placeholder
 
 
 class UnshardHandle(NamedTuple):
@@ -59,7 +62,12 @@ class Unit:
     def is_rounded(self) -> bool:
         return any(copy.rounded_to is not None for copy in self.copies or ())
 
-    def hold(self, bucket_shards: list[BucketShard], module_of: Callable[[Tensor], UnitModule]) -> list[ParamLocation]:
+    def hold(
+        self,
+        bucket_shards: list[BucketShard],
+        module_of: Callable[[Tensor], UnitModule],
+        quantized: Mapping[int, QuantizedWeight],
+    ) -> list[ParamLocation]:
         """Make these bucket shards the unit's storage, and turn their parameters into `ShardedParameter`s."""
         self.bucket_shards = bucket_shards
         self.copies = None
@@ -69,11 +77,12 @@ class Unit:
             module.pins = 0
             module.locations = []
         for index, bucket_shard in enumerate(bucket_shards):
-            nan = bucket_shard.new_empty().new_full((), torch.nan)
+            nan = bucket_shard.new_empty().new_full((), 0 if bucket_shard.bucket.dtype in _CODES else torch.nan)
             for position, parameter in enumerate(bucket_shard.parameters):
                 module = module_of(parameter)
                 data = placeholder(nan, bucket_shard.bucket.entries[position].layout.shape)
-                module.locations.append(ParamLocation(parameter, self, module, index, position, data))
+                weight = quantized.get(id(parameter))
+                module.locations.append(ParamLocation(parameter, self, module, index, position, data, weight))
         locations = [location for module in self.modules for location in module.locations]
         with _private_torch.without_torch_function():
             _release(locations)
@@ -130,6 +139,7 @@ class ParamLocation(NamedTuple):
     bucket_index: int  # the index in `unit.bucket_shards`
     position: int  # the index among that bucket's entries
     placeholder: Tensor
+    quantized: QuantizedWeight | None
 
     @property
     def entry(self) -> BucketEntry:
@@ -188,7 +198,10 @@ class UnitModule:
         for location in locations:
             parameter = location.parameter
             parameter.data = view = copies[location.bucket_index].views[location.position]
-            if not self._guards_frozen or parameter.requires_grad:
+            if location.quantized is not None:
+                parameter.__class__ = location.quantized.plain_class
+                location.quantized.follow(view)
+            elif not self._guards_frozen or parameter.requires_grad:
                 parameter.__class__ = nn.Parameter
             self._pointed.append((location, view))
 
@@ -233,7 +246,11 @@ class UnitModule:
 def _release(locations: Sequence[ParamLocation]) -> None:
     for location in locations:
         location.parameter.data = location.placeholder
-        location.parameter.__class__ = ShardedParameter
+        if location.quantized is None:
+            location.parameter.__class__ = ShardedParameter
+        else:
+            location.parameter.__class__ = location.quantized.sharded_class
+            location.quantized.follow(location.parameter)
 
 
 def _describe(name: str) -> str:
