@@ -8,16 +8,24 @@ what is *ordered* before it: by its own stream, by events, or by a wait of the h
 - A collective has arguments that NCCL refuses.
 - Ranks launch collectives in different orders, even on different groups, which NCCL does not promise to survive.
 
-It is stricter than torch, whose works keep their tensors alive. It cannot tell a host's tensor from a device's.
+It is stricter than torch, whose works keep their tensors alive.
+
+A tensor is the host's if it is offloaded, pinned, copied by `to_host`, or computed from such a one. Further faults are:
+
+- The host, or the disk's thread, uses such memory while a copy may be running. That thread runs as late as it can.
+- An operator other than a copy, or a collective, mixes the host's tensors with the device's.
 """
 
+import inspect
 import sys
+import textwrap
 import weakref
-from collections import defaultdict
+from collections import defaultdict, deque
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -28,6 +36,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from lightning_zero import _private_torch
 from lightning_zero.comm import mesh, streams
+from lightning_zero.core.offload import stores, transfers
 
 ROOT = str(Path(__file__).parents[2])
 PATIENCE = timedelta(seconds=60)
@@ -40,6 +49,7 @@ NCCL_COLLECTIVES = {"allreduce_", "reduce_", "broadcast_", "allgather_", "barrie
 NCCL_COLLECTIVES |= {"_allgather_base_", "_reduce_scatter_base_", "alltoall_base_"}
 NO_KERNEL = {"set_", "is_set_to", "empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 NO_KERNEL |= {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}  # none that reads
+COPIES = {"copy_", "_foreach_copy_"}
 HOST_READS = {"_local_scalar_dense", "nonzero", "equal", "masked_select"}
 
 
@@ -90,6 +100,28 @@ class Block:
                 yield from ((*span, what) for span, (tick, what) in uses.items() if tick > seen)
 
 
+class LateThread:
+    """An executor whose jobs run, in order, only once someone waits. Its waits order nothing for the main thread."""
+
+    def __init__(self, gpu):
+        self.gpu, self.clock, self.jobs = gpu, {}, deque()
+
+    def submit(self, function, *args):
+        outcome = []
+        self.jobs.append((dict(self.gpu.host_clock), lambda: function(*args), outcome))
+        return SimpleNamespace(result=lambda: self.wait_for(outcome))
+
+    def wait_for(self, outcome):
+        while not outcome:
+            submitted, job, done = self.jobs.popleft()
+            join(self.clock, submitted)
+            with mock.patch.multiple(self.gpu, host_clock=self.clock, stalls=[]):
+                done += job(), dict(self.clock)
+        self.gpu.note_host_wait(outcome[1])
+        join(self.gpu.host_clock, outcome[1])
+        return outcome[0]
+
+
 class FakeGpu(TorchDispatchMode):
     """Attributes:
     stalls: Where the host has waited for all that the compute stream had queued, after which a GPU would idle.
@@ -135,11 +167,12 @@ class FakeGpu(TorchDispatchMode):
     def block_of(self, storage):
         if (key := id(storage)) not in self._blocks:
             self._blocks[key] = Block(self.current)
+            self._blocks[key].is_on_host = hasattr(storage, stores._ALLOCATION)
             weakref.finalize(storage, lambda: self.free(self._blocks.pop(key)))
         return self._blocks[key]
 
     def free(self, block):
-        for *_, what in block.unordered_with(block.stream):
+        for *_, what in () if block.is_on_host else block.unordered_with(block.stream):
             self.fail(f"memory from {block.stream.name} is freed while in use by {what}")
 
     def resize(self, storage, nbytes):
@@ -158,6 +191,32 @@ class FakeGpu(TorchDispatchMode):
         copy = values.clone()
         self.block_of(copy.untyped_storage()).is_on_host = True
         return copy, self.current.record_event()
+
+    def is_on_device(self, tensor):
+        return has_memory(tensor) and not self.block_of(tensor.untyped_storage()).is_on_host
+
+    def pin(self, pages, device):
+        self.block_of(pages.untyped_storage()).is_on_host = True
+        return lambda: None
+
+    def use_on_host(self, name, reads, writes):
+        for is_write, tensors in (False, reads), (True, writes):
+            for tensor in filter(has_memory, tensors):
+                block, (start, stop) = self.block_of(tensor.untyped_storage()), span_of(tensor)
+                for low, high, was_write, earlier in block.unordered_with(Stream(self, "the host")):
+                    if block.is_on_host and low < stop and start < high and (is_write or was_write):
+                        self.fail(
+                            f"`{name}` on the host {'overwrites' if is_write else 'reads'} memory in use by {earlier}"
+                        )
+
+    def disk(self, name, fills_buffer):
+        real = getattr(stores.DiskStore, name)
+
+        def transfer(store, home, staged):
+            self.use_on_host(f"the disk's {name}", [staged], [staged] * fills_buffer)
+            real(store, home, staged)
+
+        return transfer
 
     def read_on_host(self, tensor):
         if not has_memory(tensor):
@@ -189,8 +248,24 @@ class FakeGpu(TorchDispatchMode):
                 given = dict(zip(names_of(func), args, strict=False), **kwargs)
                 reads = [] if name in NO_KERNEL else tensors_in(list(given.values()))
                 writes = tensors_in([result, *(given.get(each) for each in written_by(func))])
-                self.launch(self.current, name, reads, [] if name == "set_" else writes)
+                self._book(name, given, reads, [] if name == "set_" else writes)
             return result
+
+    def _book(self, name, arguments, reads, writes):
+        operands = list(filter(has_memory, tensors_in(list(arguments.values()))))
+        on_device = list(filter(self.is_on_device, operands))
+        if len(on_device) == len(operands) or name == "set_":
+            self.launch(self.current, name, reads, writes)
+        elif on_device and name in COPIES:
+            self.launch(self.current, name, reads, writes)
+            if not arguments.get("non_blocking"):
+                self.current.record_event().synchronize()
+        else:
+            if any(each.numel() > 1 for each in on_device):  # we cannot tell where a factory has put a scalar
+                self.fail(f"`{name}` mixes the host's tensors with the device's")
+            self.use_on_host(name, reads, writes)
+            for tensor in filter(has_memory, writes):
+                self.block_of(tensor.untyped_storage()).is_on_host = True
 
     def _communicate(self, func, arguments):
         name, group = func._opname, dist.ProcessGroup.unbox(arguments["process_group"])
@@ -198,6 +273,8 @@ class FakeGpu(TorchDispatchMode):
         tensors, writes = tensors_in(list(arguments.values())), tensors_in(first)
         assert name in NCCL_COLLECTIVES, f"NCCL is not known to have `{name}`"
         assert all(each.is_contiguous() and each.dtype in NCCL_DTYPES for each in tensors), f"NCCL refuses `{name}`"
+        if not all(map(self.is_on_device, filter(has_memory, tensors))):
+            self.fail(f"`{name}` is given the host's memory")
         if name == "broadcast_" and arguments["root_rank"] == group.rank():
             writes = []
         for target, values in zip(writes, run_on_gloo(func, arguments), strict=False):
@@ -304,6 +381,11 @@ def fake_cuda():
         (mesh, "_caches", weakref.WeakKeyDictionary()),  # their groups would bring the other path's collectives
         (streams, "has_streams", lambda device: True),
         (streams, "to_host", gpu.to_host),
+        (streams, "is_on_device", gpu.is_on_device),
+        (streams, "pin", gpu.pin),
+        (transfers, "ThreadPoolExecutor", lambda *_: LateThread(gpu)),
+        (stores.DiskStore, "read", gpu.disk("read", fills_buffer=True)),
+        (stores.DiskStore, "write", gpu.disk("write", fills_buffer=False)),
         (_private_torch, "backend_name", lambda group, device: "nccl"),
         (_private_torch, "_broadcast_coalesced", gpu.broadcast_coalesced),
         (dist, "_broadcast_coalesced", gpu.broadcast_coalesced),  # which Lightning calls
@@ -324,3 +406,12 @@ def fake_cuda():
         with gpu:
             yield gpu
     assert not gpu.faults, gpu.faults[0]
+
+
+def mutated(owner, name, old, new):
+    """A patch that changes one line of a method."""
+    source = textwrap.dedent(inspect.getsource(method := getattr(owner, name)))
+    assert source.count(old) == 1, f"{owner.__name__}.{name} has changed"
+    scope = dict(vars(inspect.getmodule(method)))
+    exec(source.replace(old, new).replace("super()", f"super({owner.__name__}, self)"), scope)
+    return mock.patch.object(owner, name, scope[name])

@@ -1,7 +1,5 @@
 """The code for CUDA and NCCL, on real ranks under `fake_cuda`, which fails on any race."""
 
-import inspect
-import textwrap
 import time
 from contextlib import nullcontext
 from functools import partial
@@ -25,7 +23,7 @@ from lightning_zero.core.grads.reducer import Schedule
 from lightning_zero.core.params.unit import UnshardHandle
 from lightning_zero.testing import spawn
 from tests.algorithms.helpers import module_for
-from tests.comm.fake_cuda import PATIENCE, fake_cuda
+from tests.comm.fake_cuda import PATIENCE, fake_cuda, mutated
 from tests.comm.host_streams import streams_played_by_host
 from tests.models import (
     TINY_BUCKET_MB,
@@ -201,15 +199,6 @@ def test_no_stream_waits_for_a_rank_that_waits_for_it():
 
 
 # What the fake catches
-
-
-def mutated(owner, name, old, new):
-    """A patch that changes one line of a method."""
-    source = textwrap.dedent(inspect.getsource(method := getattr(owner, name)))
-    assert source.count(old) == 1, f"{owner.__name__}.{name} has changed"
-    scope = dict(vars(inspect.getmodule(method)))
-    exec(source.replace(old, new).replace("super()", f"super({owner.__name__}, self)"), scope)
-    return mock.patch.object(owner, name, scope[name])
 
 
 LANE = {"stage": 1, "compression": "int8"}

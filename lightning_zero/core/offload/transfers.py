@@ -172,7 +172,7 @@ class Transfers:
     def buffer_for(self, home: Tensor) -> Tensor:
         """Return uninitialized memory on the device, for values that will replace those of this 1-D home."""
         if self._has_streams or not home.numel():
-            return torch.empty_like(home, device=self.device)
+            return torch.empty(len(home), dtype=home.dtype, device=self.device)
         return self._staging.beside([_bytes(home)])[0].view(home.dtype) if disk_of(home) else home
 
     # To the homes
