@@ -10,6 +10,7 @@ from datetime import timedelta
 from functools import partial
 from operator import attrgetter
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -104,6 +105,7 @@ def profiler_range(name: str) -> AbstractContextManager[object]:
 disabled_torch_function = TRAINING.needs("torch:_C._disabled_torch_function_impl")
 without_torch_function = TRAINING.needs("torch:_C.DisableTorchFunctionSubclass")
 _make_wrapper_subclass = TRAINING.needs("torch:Tensor._make_wrapper_subclass")
+_make_subclass = TRAINING.needs("torch:Tensor._make_subclass")
 _foreach_types = TRAINING.needs("torch.utils._foreach_utils:_foreach_supported_types")
 
 
@@ -123,6 +125,17 @@ def mark_as_parameter(tensor: Tensor) -> None:
 def unmark_as_parameter(tensor: Tensor) -> bool:
     """Take that mark away, and return whether the tensor had it."""
     return vars(tensor).pop("_is_param", False)
+
+
+def before_making_subclasses(prepare: Callable[[Any], object]) -> AbstractContextManager[object]:
+    """A context in which `prepare` sees each tensor that a subclass is made from. No torch function mode does."""
+
+    def make_subclass(*args: Any, **kwargs: Any) -> Any:
+        for argument in (*args, *kwargs.values()):
+            prepare(argument)
+        return _make_subclass(*args, **kwargs)
+
+    return mock.patch.object(Tensor, "_make_subclass", staticmethod(make_subclass))
 
 
 def allow_foreach(cls: type[Any]) -> None:

@@ -74,8 +74,8 @@ class DeferredTensor(Tensor):
         if args and type(tensor := args[0]) is cls:
             if func in _LAYOUT_QUERIES:
                 return func(torch.empty(tensor.shape, device="meta"), *args[1:], **kwargs)
-            if func in _ALIASES:
-                return _alias_of(tensor)
+            if func is Tensor.detach and sys._getframe(1).f_code is nn.Parameter.__new__.__code__:
+                return data_of(tensor)  # the constructor demands a result of the same type
             if func in _CASTS and _dtype_after(func, args, kwargs) == tensor.dtype:
                 return tensor
             if func == _SET_DATA and type(args[1]) is cls:
@@ -123,6 +123,16 @@ def is_in_file(tensor: Tensor) -> bool:
         if start <= address < stop:
             return permissions.endswith(b"p") and inode != b"0"
     return False
+
+
+@torch.inference_mode(False)
+def data_of(tensor: Tensor) -> Tensor:
+    """`tensor.data`, which leaves a deferred tensor deferred."""
+    if not is_deferred(tensor):
+        return tensor.data
+    alias = torch.empty(0, dtype=tensor.dtype, device="cpu")
+    _assign(alias, tensor)
+    return alias
 
 
 def defer_copy(parameter: Tensor, source: Tensor) -> None:
@@ -184,7 +194,7 @@ def deferring_copies(sources_may_change: bool = True) -> Iterator[None]:
     """
     mode = _DeferCopies()
     # transformers would otherwise cast in worker threads, where the mode does not apply.
-    with _environment("HF_DEACTIVATE_ASYNC_LOAD", "1"), mode:
+    with _environment("HF_DEACTIVATE_ASYNC_LOAD", "1"), _private_torch.before_making_subclasses(_plain), mode:
         yield
     if sources_may_change:
         mode.make_exposed_copies()
@@ -220,8 +230,12 @@ class _DeferCopies(TorchFunctionMode):
             return args[0]
         if func is Tensor.copy_ and len(args) == 2 and isinstance(args[1], LazyTensor) and not is_sharded(args[0]):
             return func(args[0], args[1].read(), **kwargs)  # the target's class may bypass that of the source
-        if func == _SET_DATA and is_deferred(args[1]) and type(args[0]) is nn.Parameter and args[0].is_cpu:
-            return _assign(*args)
+        if func in _ALIASES and is_deferred(args[0]):
+            return data_of(args[0])
+        if func == _SET_DATA and is_deferred(args[1]):
+            if type(args[0]) in (nn.Parameter, DeferredTensor) and args[0].is_cpu:
+                return _assign(*args)
+            _plain(args[1])
         for each in _private_torch.flatten((args, kwargs)) if self._copies else ():
             if type(each) in (Tensor, nn.Parameter) and each.layout == torch.strided and each.is_cpu:
                 for copy in list(self._copies.pop(_private_torch.storage_id_of(each), ())):
@@ -273,7 +287,7 @@ def _pending(tensor: object) -> _Copy | None:
 
 
 def _plain(tensor: Tensor) -> Tensor:
-    if isinstance(tensor, DeferredTensor):
+    if type(tensor) is DeferredTensor:
         tensor.become_plain()
     return tensor
 
@@ -305,13 +319,6 @@ def _deferred(copy: _Copy) -> Tensor:
     vars(tensor)["_copy"] = copy
     tensor.__class__ = DeferredTensor
     return tensor
-
-
-@torch.inference_mode(False)
-def _alias_of(tensor: Tensor) -> Tensor:
-    alias = torch.empty(0, dtype=tensor.dtype, device="cpu")
-    _assign(alias, tensor)
-    return alias
 
 
 def _assign(tensor: Tensor, data: Tensor) -> None:

@@ -10,7 +10,7 @@ from typing_extensions import override
 
 from lightning_zero.checkpoint.save import CheckpointFormat, Saver
 from lightning_zero.comm.mesh import Topology
-from lightning_zero.core.deferred import is_deferred
+from lightning_zero.core.deferred import data_of, is_deferred
 from lightning_zero.core.optim.masters import hint_at_masters
 from lightning_zero.core.replicas import digest
 from lightning_zero.core.settings import STAGES, Compression, OptimizerKind, Settings
@@ -254,7 +254,7 @@ class ZeroBase(StrategyBase):
         if self.precision_plugin.precision not in ("bf16-true", "16-true"):
             return {}
         plain = (p for p in self.lightning_module.parameters() if type(p) is torch.nn.Parameter or is_deferred(p))
-        return {id(p): p.data for p in plain if p.dtype == torch.float32 and not p.is_meta}
+        return {id(p): data_of(p) for p in plain if p.dtype == torch.float32 and not p.is_meta}
 
 
 def _refuse_averaging(trainer: Any) -> None:

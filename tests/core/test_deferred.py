@@ -37,7 +37,7 @@ def tied_layers(weight):
         lambda p: p.data.tolist(),
         lambda p: torch.cat([p, p])[64:],
         lambda p: torch.zeros_like(p).add_(p),
-        lambda p: torch.Tensor._make_subclass(torch.Tensor, p),
+        lambda p: torch.tensor(p),
         lambda p: p.to(torch.float64),
         lambda p: nn.Parameter(p),
         copy.deepcopy,
@@ -82,6 +82,18 @@ def test_a_write_to_the_source_does_not_reach_the_copy(mapped):
     assert torch.equal(copies[0], VALUES.float())
     assert torch.equal(copies[1], VALUES.float())
     assert copies[2].all()
+
+
+def test_a_subclass_can_be_made_from_it(mapped):
+    class Marked(nn.Parameter):
+        pass
+
+    with deferring_copies():
+        model = tied_layers(mapped()).float()
+        made = [torch.Tensor._make_subclass(Marked, mapped().float()), Marked(torch.empty(0))]
+        made[1].data = mapped().float()
+    made.append(torch.Tensor._make_subclass(Marked, model[0].weight.data))
+    assert all(torch.equal(each, VALUES.float()) for each in made)
 
 
 def test_a_cast_that_autograd_records_is_not_deferred(mapped):

@@ -35,13 +35,13 @@ FORMATS = {
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return save_llama(tmp_path_factory.mktemp("llama"), attention_bias=True)
+    return save_llama(tmp_path_factory.mktemp("llama"), torch.bfloat16, attention_bias=True)
 
 
 def qlora(folder, name, checkpointing=None, **lora):
     config = transformers.BitsAndBytesConfig(**FORMATS[name])
     model = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, quantization_config=config, device_map={"": rank_device()}
+        folder, dtype=torch.float32, quantization_config=config, device_map={"": rank_device()}
     )
     model = peft.prepare_model_for_kbit_training(model, use_gradient_checkpointing=False)
     if checkpointing is not None:
@@ -198,7 +198,9 @@ def test_torchao_weights_stay_whole_and_the_user_is_told(folder, tmp_path):
 
     def load():
         config = transformers.TorchAoConfig(quantization.Int8WeightOnlyConfig())
-        return with_lora(transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=config))
+        return with_lora(
+            transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, quantization_config=config)
+        )
 
     def plain(module):
         return {name: getattr(value, "qdata", value) for name, value in module.state_dict().items()}, module.seen
