@@ -52,6 +52,8 @@ EXACT = [
     "--strategy zero3",
     "--strategy zero2 --tensor-parallel-size 2",
     "--strategy zero3 --shard-size 1",
+    "--strategy zero2_offload",
+    "--strategy zero3_offload --activation-checkpointing --offload-activations",
     "--strategy moe_ep",
     "--strategy gradient_allreduce",
 ]
@@ -60,7 +62,7 @@ LOSSY = [
     *(f"--strategy {name}" for name in ALGORITHMS if name != "gradient_allreduce"),
 ]
 LOSSY_TOLERANCE = 0.1  # of DDP's last loss
-TIMED = ["ddp", "fsdp2", "zero1", "zero2", "zero3"]
+TIMED = ["ddp", "fsdp2", "zero1", "zero2", "zero3", "zero2_offload", "zero3_offload", "zero3_activations"]
 
 # The files whose tests take a device, by part.
 TESTS = {
@@ -73,6 +75,7 @@ TESTS = {
         "core",
         "strategies/test_slow_networks.py",
     ],
+    "activations": ["activations"],
     "checkpoints": ["checkpoint", "strategies/test_checkpoints.py"],
     "experts": [
         "moe/test_layer.py",
@@ -258,7 +261,7 @@ def measure_costs(world_size: int, setting: Setting) -> Section:
     runner, runs = Runner(setting, keeps_weights=False), {}
     for name in TIMED:
         with setting.ranks(world_size) as ranks:  # fresh ones, since communicators and workspaces would stay
-            runs[name] = runner.run(ranks, name, workload, contenders(world_size)[name])
+            runs[name] = runner.run(ranks, name, workload, (contenders(world_size) | memory_savers())[name])
     rows = [[name, *cost_cells(run, runs["ddp"])] for name, run in runs.items()]
     header = ["", "step time", "/ ddp", "peak memory", "/ ddp", "outside torch's allocator", "loss"]
     method = (
@@ -267,6 +270,14 @@ def measure_costs(world_size: int, setting: Setting) -> Section:
     )
     passed = all(row[-1] == "DDP's" for row in rows)
     return Section(passed, "\n\n".join([method, table(header, rows), *runner.errors]))
+
+
+def memory_savers() -> dict[str, Contender]:
+    """These have an effect only on a GPU."""
+    activations = lightning_zero.ZeroStrategy(3, activation_checkpointing=True, offload_activations=True)
+    return {name: Contender(name) for name in ("zero2_offload", "zero3_offload")} | {
+        "zero3_activations": Contender(activations)
+    }
 
 
 def cost_cells(run: Run | None, ddp: Run | None) -> list[str]:

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from pytorch_lightning.utilities import rank_zero_only
 
 from tests import ranks
+from tests.models import DISK
 
 pytest_plugins = ["lightning_zero.testing.plugin", "pytester"]
 
@@ -56,10 +57,9 @@ def device(request):
 
 @pytest.fixture
 def disk():
-    """A folder to offload to. `tmp_path` is often in memory, which would be refused."""
     if sys.platform != "linux":
         pytest.skip("offload to a folder needs Linux")
-    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+    with tempfile.TemporaryDirectory(dir=DISK) as folder:
         yield folder
 
 

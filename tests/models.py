@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 INPUTS, WIDTH, OUTPUTS = 6, 11, 3
 TINY_BUCKET_MB = 600 / 2**20  # several buckets, with cuts inside tensors
+DISK = "/var/tmp"  # to offload to. /tmp is often in memory, which would be refused.
 
 
 def momentum_sgd(parameters, lr=0.05):

@@ -4,26 +4,31 @@ import argparse
 import os
 import statistics
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, get_args
 
 import torch
 from pytorch_lightning.strategies import StrategyRegistry
+from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from lightning_zero.algorithms.catalog import ALGORITHMS
 from lightning_zero.cli.command import format_table, mebibytes, milliseconds, positive_int, ratio
-from lightning_zero.cli.gpt import MixtureShape, Shape, tensor_parallel_plan
+from lightning_zero.cli.gpt import MixtureShape, Shape, TransformersShape, tensor_parallel_plan
 from lightning_zero.cli.measure import Measurement, describe, measure
 from lightning_zero.cli.text import UnusableTextError, python_reference, read_text
-from lightning_zero.cli.training import Contender, LanguageModel, MixtureModel, QAdamModel, Workload
+from lightning_zero.cli.training import Contender, LanguageModel, MixtureModel, QAdamModel, TransformersModel, Workload
 from lightning_zero.comm.loopback import has_nccl
+from lightning_zero.core.offload import open_store
 from lightning_zero.core.settings import Compression
+from lightning_zero.errors import SetupError
 from lightning_zero.strategies.for_pytorch_lightning import BaguaStrategy
 
 SUMMARY = "train a small GPT under DDP and under a strategy, and compare loss, weights, time and memory"
 
 SHAPE = Shape(width=512, layers=8, tokens=64)
 MIXTURE_SHAPE = MixtureShape(width=256, layers=8, tokens=64)
+TRANSFORMERS_SHAPE = TransformersShape(width=128, layers=2, tokens=512)
 # The ranks divide these batches among them, so that more ranks on the same cores do not make the demo slower.
 TOTAL_BATCHES = 120
 FINAL_STEPS = 10
@@ -31,8 +36,17 @@ FINAL_STEPS = 10
 _MOST_DEVICES = 128
 _RANK_BYTES = 2**29  # the least that a rank takes: DDP's weights, gradients, buckets and Adam's state
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-_SHARDING = ("zero1", "zero2", "zero3", "moe_ep")
-_ZERO_OPTIONS = ("tensor_parallel_size", "shard_size", "compression")
+_SHARDING = ("zero1", "zero2", "zero3", "zero2_offload", "zero3_offload", "moe_ep")
+_ZERO_OPTIONS = (
+    "tensor_parallel_size",
+    "shard_size",
+    "compression",
+    "offload_optimizer",
+    "offload_parameters",
+    "activation_checkpointing",
+    "offload_activations",
+    "chunked_loss",
+)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -68,6 +82,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--shard-size", type=positive_int, metavar="N", help="shard within this many ranks, and replicate beyond them"
     )
     parser.add_argument("--compression", choices=get_args(Compression), help="quantize what travels between the ranks")
+    for name, what in ("optimizer", "optimizer state and gradient shards"), ("parameters", "stage 3's parameters"):
+        parser.add_argument(
+            f"--offload-{name}",
+            nargs="?",
+            const=True,
+            metavar="FOLDER",
+            help=f"keep {what} in the host's memory, or in this folder",
+        )
+    for flag, effect in ("activation-checkpointing", "recompute"), ("offload-activations", "offload"):
+        parser.add_argument(f"--{flag}", action="store_const", const=True, help=f"{effect} each block's activations")
+    parser.add_argument(
+        "--chunked-loss", action="store_const", const=True, help="never hold all logits; it trains transformers' GPT-2"
+    )
     parser.add_argument(
         "--text", type=_text_file, metavar="FILE", help="the text to learn (default: Python's language reference)"
     )
@@ -75,10 +102,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    shape = shape_for(arguments.strategy)
+    shape = TRANSFORMERS_SHAPE if arguments.chunked_loss else shape_for(arguments.strategy)
     both = contenders(arguments, shape)
     steps = max(FINAL_STEPS, TOTAL_BATCHES // max(2, arguments.devices))
     text = arguments.text or python_reference()
+    if len(text) <= shape.tokens:
+        arguments.error(f"the text is too short: with these options it needs more than {shape.tokens} bytes")
     workload = Workload(text, shape, steps, arguments.devices, _device_type(arguments))
     print(f"{describe(workload)}\nThe text has {len(text):,} bytes.\n", flush=True)
     ddp, ours = (
@@ -123,12 +152,17 @@ def shape_for(strategy: str) -> Shape:
 def contenders(arguments: argparse.Namespace, shape: Shape) -> tuple[Contender, Contender]:
     """Return the DDP baseline and the strategy that the arguments select."""
     name = arguments.strategy
-    module_class = MixtureModel if isinstance(shape, MixtureShape) else LanguageModel
+    module_class = {MixtureShape: MixtureModel, TransformersShape: TransformersModel}.get(type(shape), LanguageModel)
     ddp = Contender("ddp", module_class)
     options = _zero_options(arguments, shape)
     if name in ALGORITHMS:
         return ddp, Contender(BaguaStrategy(name), QAdamModel if name == "qadam" else module_class)
-    strategy = StrategyRegistry[name]["strategy"](**StrategyRegistry[name]["init_params"] | options)
+    try:
+        strategy = StrategyRegistry[name]["strategy"](**StrategyRegistry[name]["init_params"] | options)
+        for argument in options.keys() & {"offload_optimizer", "offload_parameters"}:  # fail before DDP has run
+            open_store(getattr(strategy._runtime.settings, argument), argument, torch.device("cpu"))
+    except (MisconfigurationException, SetupError) as error:
+        arguments.error(str(error))
     return ddp, Contender(strategy, module_class, options.get("tensor_parallel_size", 1))
 
 
@@ -138,12 +172,14 @@ def _zero_options(arguments: argparse.Namespace, shape: Shape) -> dict[str, Any]
         flag = f"--{name.replace('_', '-')}"
         if arguments.strategy not in _SHARDING:
             arguments.error(f"{flag} needs one of {', '.join(_SHARDING)}, not {arguments.strategy}")
-        if isinstance(value, int) and arguments.devices % value:
+        if type(value) is int and arguments.devices % value:
             arguments.error(f"{flag} must divide --devices, which is {arguments.devices}")
+    if "chunked_loss" in options and (arguments.strategy == "moe_ep" or not find_spec("transformers")):
+        arguments.error("--chunked-loss needs `pip install transformers`, and a strategy other than moe_ep")
     if (size := options.get("tensor_parallel_size", 1)) > 1:
         if shape.heads % size:
             arguments.error(f"--tensor-parallel-size must divide the model's {shape.heads} heads")
-        options["tensor_parallel_plan"] = tensor_parallel_plan(shape)
+        options["tensor_parallel_plan"] = None if "chunked_loss" in options else tensor_parallel_plan(shape)
     return options
 
 

@@ -33,6 +33,20 @@ class MixtureShape(Shape):
     """An expert's hidden size, as a multiple of `width`."""
 
 
+class TransformersShape(Shape):
+    """Hugging Face's GPT-2 with a real tokenizer's number of words, so that its logits fill most of the memory."""
+
+    vocabulary = 32768
+
+
+def transformers_gpt(shape: TransformersShape) -> nn.Module:
+    import transformers
+
+    sizes = {"n_embd": shape.width, "n_layer": shape.layers, "n_head": shape.heads, "n_positions": shape.tokens + 1}
+    config = transformers.GPT2Config(vocab_size=shape.vocabulary, bos_token_id=0, eos_token_id=0, **sizes)
+    return transformers.GPT2LMHeadModel(config)
+
+
 class Block(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
@@ -78,6 +92,10 @@ def tensor_parallel_plan(shape: Shape) -> dict[str, str]:
     return plan if isinstance(shape, MixtureShape) else plan | mlp
 
 
+def build_gpt(shape: Shape) -> nn.Module:
+    return transformers_gpt(shape) if isinstance(shape, TransformersShape) else ByteGPT(shape)
+
+
 def parameter_sizes(shape: Shape) -> list[int]:
     with torch.device("meta"):
-        return [parameter.numel() for parameter in ByteGPT(shape).parameters()]
+        return [parameter.numel() for parameter in build_gpt(shape).parameters()]

@@ -59,9 +59,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--memory", type=_size, metavar="SIZE", help="of one device: 80GB, 24GiB, ...")
     parser.add_argument("--master-weights", action="store_true", help="keep float32 masters of 16-bit weights")
+    _add_fine_tuning_options(parser)
     _add_layout_options(parser)
     parser.add_argument("--json", action="store_true", help="print JSON, with sizes in bytes")
     parser.set_defaults(run=partial(run, parser))
+
+
+def _add_fine_tuning_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("for a model that does not fit").add_argument
+    add("--offload", action="store_true", help="also list zero2_offload and zero3_offload")
+    add("--lora-rank", type=positive_int, metavar="N", help="train only adapters of this rank, on all linear layers")
+    add("--weight-bits", type=int, choices=[4, 8], help="with --lora-rank: quantize the frozen linear layers (QLoRA)")
+    add("--optimizer-bits", type=int, choices=[8], help="assume the 8-bit AdamW of bitsandbytes or torchao")
 
 
 def _add_layout_options(parser: argparse.ArgumentParser) -> None:
@@ -88,7 +97,21 @@ def run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:
         arguments.shard_size,
         arguments.compression,
         arguments.bagua,
+        arguments.offload,
+        arguments.lora_rank,
+        arguments.weight_bits,
+        arguments.optimizer_bits,
     )
+    if question.weight_bits and not question.lora_rank:
+        parser.error("--weight-bits needs --lora-rank, since quantized weights cannot train")
+    if question.lora_rank and (arguments.model is None or question.tensor_parallel_size > 1):
+        parser.error(
+            "--lora-rank needs a model's whole layers, so it takes neither --parameters nor --tensor-parallel-size"
+        )
+    if question.optimizer_bits and arguments.model is None:
+        parser.error("an 8-bit optimizer shards whole tensors: name a model in place of --parameters")
+    if question.optimizer_bits and (question.tensor_parallel_size > 1 or (question.expert_parallel_size or 1) > 1):
+        parser.error("an 8-bit optimizer needs whole tensors, which tensor and expert parallelism split")
     if arguments.model is None and (question.tensor_parallel_size > 1 or question.expert_parallel_size):
         parser.error("splitting needs a model's layers: name one in place of --parameters")
     try:

@@ -29,7 +29,7 @@ from lightning_zero.core.footprint import (
     sharded_footprint,
     unit_bytes,
 )
-from lightning_zero.core.layout import SIXTEEN_BITS, BucketEntry, plan_buckets
+from lightning_zero.core.layout import SIXTEEN_BITS, BucketEntry, Sharding, plan_buckets
 from lightning_zero.core.optim.masters import check_masters
 from lightning_zero.core.param_info import ParamInfo, find_new_params
 from lightning_zero.core.params.sharded import assign_units
@@ -104,6 +104,7 @@ def _from_hugging_face(name: str) -> nn.Module:
     return model.float()
 
 
+_4_BIT_BLOCK = 64  # weights that share a float32 scale
 USUAL_HOST = 8  # devices per host, assumed when `--shard-size` is not given
 
 # The dtype that each precision casts the weights to. None leaves them as they were built.
@@ -133,6 +134,10 @@ class Question:
     shard_size: int | None = None
     compression: Compression | None = None
     bagua: bool = False
+    offload: bool = False
+    lora_rank: int | None = None
+    weight_bits: int | None = None
+    optimizer_bits: int | None = None
 
 
 @dataclass(frozen=True)
@@ -146,24 +151,32 @@ class Answer:
     expert_parallel_size: int
 
     def fits(self, strategy: str) -> bool | None:
-        total = self.strategies[strategy].total
+        total = self.strategies[strategy].on_device
         memory = self.question.memory
         return None if total is None or memory is None else total <= memory
 
     @property
     def fastest_that_fits(self) -> str | None:
-        """The strategy with the least traffic between hosts, then in total. A tie goes to the one that shards least."""
+        """The strategy that offloads least, then that with the least traffic between hosts, then in total.
 
-        def cost(name: str) -> tuple[int, int]:
+        A tie goes to the one that shards least.
+        """
+
+        def cost(name: str) -> tuple[int, int, int]:
             each = self.strategies[name]
-            return each.traffic if each.link_traffic is None else each.link_traffic, each.traffic
+            return each.offloaded, each.traffic if each.link_traffic is None else each.link_traffic, each.traffic
 
         return min(filter(self.fits, self.strategies), key=cost, default=None)
 
 
 def estimate(model: nn.Module, question: Question) -> Answer:
+    numel = sum(parameter.numel() for parameter in model.parameters())
+    if question.lora_rank is not None:
+        numel += _add_adapters(model, question.lora_rank)
     if (dtype := WEIGHT_DTYPES[question.precision]) is not None:
         model.to(dtype)
+    if question.weight_bits is not None:
+        _quantize(model, question.weight_bits)
     require_divisor("shard_size", question.shard_size or 1, question.devices, "devices")
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     strategies = {"ddp": ddp_footprint(_lay_out(model, 1, question), question.devices)}
@@ -173,18 +186,54 @@ def estimate(model: nn.Module, question: Question) -> Answer:
         layouts["moe_ep, stage {}"] = _split(model, question, expert_size)
     for name, own in layouts.items():
         strategies |= {name.format(stage): _footprint(own, stage, question) for stage in _stages(question)}
+        if question.offload:
+            stages = (stage for stage in _stages(question) if stage > 1)
+            suffix = "_offload" if name.startswith("zero") else ", offload"
+            strategies |= {name.format(stage) + suffix: _footprint(own, stage, question, True) for stage in stages}
     if question.bagua:
         strategies |= _bagua_footprints(strategies["ddp"], trainable, question.devices)
     gathered = sum(unit_bytes(_lay_out(layouts["zero{}"], 3, question).layout)[:2])
     return Answer(
         question,
-        parameters=sum(parameter.numel() for parameter in model.parameters()),
+        parameters=numel,
         trainable_parameters=sum(parameter.numel() for parameter in trainable),
         has_masters=question.master_weights and any(parameter.dtype in SIXTEEN_BITS for parameter in trainable),
         strategies=strategies,
         gathered_bytes=None if question.model is None else gathered,
         expert_parallel_size=expert_size,
     )
+
+
+def _linear_layers(model: nn.Module) -> list[nn.Module]:
+    """Those that peft's `target_modules="all-linear"` and bitsandbytes take: all but a language model's head."""
+    head = getattr(model, "get_output_embeddings", lambda: None)()
+    layers = (each for each in model.modules() if isinstance(each, nn.Linear) or type(each).__name__ == "Conv1D")
+    return [layer for layer in layers if layer is not head]
+
+
+def _add_adapters(model: nn.Module, rank: int) -> int:
+    """Freeze the model, give each linear layer LoRA's two matrices, and return their number of elements."""
+    if not (layers := _linear_layers(model)):
+        raise UnusableModelError("the model has no linear layers for --lora-rank to adapt")
+    model.requires_grad_(False)
+    for layer in layers:
+        for name, size in zip(("lora_A", "lora_B"), layer.get_parameter("weight").shape, strict=True):
+            layer.register_parameter(name, nn.Parameter(torch.empty(rank, size, device="meta")))
+    return sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+
+
+def _quantize(model: nn.Module, bits: int) -> None:
+    """Put tensors of the size of bitsandbytes' in place of the weights.
+
+    Floats stand for the codes, since both are sharded, and integers for the scales, since neither is.
+    """
+    for layer in _linear_layers(model):
+        weight = layer.get_parameter("weight")
+        rows = getattr(layer, "nf", len(weight))  # `Conv1D` is transposed
+        scales = -(-weight.numel() // _4_BIT_BLOCK) if bits == 4 else rows
+        parts = {"weight": (-(-weight.numel() * bits // 16), torch.float16), "scales": (scales, torch.int32)}
+        for name, (numel, dtype) in parts.items():
+            setattr(layer, name, nn.Parameter(torch.empty(numel, dtype=dtype, device="meta"), requires_grad=False))
 
 
 def _stages(question: Question) -> Iterator[int]:
@@ -195,8 +244,8 @@ def _stages(question: Question) -> Iterator[int]:
 
 
 def _expert_parallel_size(model: nn.Module, question: Question) -> int:
-    if question.expert_parallel_size is not None:
-        return question.expert_parallel_size
+    if question.expert_parallel_size is not None or question.optimizer_bits:
+        return question.expert_parallel_size or 1
     try:
         find_experts(model)
     except SetupError:
@@ -216,10 +265,13 @@ def _split(model: nn.Module, question: Question, expert_size: int) -> nn.Module:
     return own
 
 
-def _footprint(model: nn.Module, stage: int, question: Question) -> Footprint:
+def _footprint(model: nn.Module, stage: int, question: Question, offloads: bool = False) -> Footprint:
     state = _lay_out(model, stage, question)
-    config = RunConfig(stage, question.devices, question.accumulate, full_gradients=question.devices == 1)
+    config = RunConfig(
+        stage, question.devices, question.accumulate, full_gradients=question.devices == 1 and not offloads
+    )
     config = replace(config, shard_size=question.shard_size, compression=question.compression)
+    config = replace(config, offloads_optimizer=offloads, offloads_parameters=offloads)
     footprint = sharded_footprint(state, config)
     if stage > 1:
         return footprint
@@ -243,7 +295,9 @@ def _lay_out(model: nn.Module, stage: int, question: Question) -> ModelState:
     infos = find_new_params(model, [])
     if stage == 3:
         assign_units(model, infos, settings, Collectives.bucket_bytes)
-    entries = [_entry(info) for info in reversed(infos) if info.parameter.requires_grad or info.unit is not None]
+    entries = [
+        _entry(info, question) for info in reversed(infos) if info.parameter.requires_grad or info.unit is not None
+    ]
     check_masters(entries, infos, settings)
     own, others = parameter_bytes(model)
     return ModelState(
@@ -252,9 +306,12 @@ def _lay_out(model: nn.Module, stage: int, question: Question) -> ModelState:
         {member.key: ADAM_MOMENTS for member in entries},
         question.master_weights,
         others,
+        question.optimizer_bits is not None,
     )
 
 
-def _entry(info: ParamInfo) -> BucketEntry:
-    """Describe the parameter for bucketing, assuming that a single elementwise optimizer such as Adam trains it."""
-    return info.entry(info.finest_sharding, (0,), info.parameter.requires_grad)
+def _entry(info: ParamInfo, question: Question) -> BucketEntry:
+    """Describe the parameter for bucketing, assuming that a single Adam trains it. An 8-bit one is tensorwise."""
+    trains = info.parameter.requires_grad
+    sharding = Sharding.OWNED if question.optimizer_bits and trains else Sharding.SLICED
+    return info.entry(max(info.finest_sharding, sharding), (0,), trains)

@@ -15,7 +15,12 @@ def as_text(answer: Answer) -> str:
 
 def as_json(answer: Answer) -> str:
     strategies = {
-        name: {**asdict(footprint), "total": footprint.total, "fits": answer.fits(name)}
+        name: {
+            **asdict(footprint),
+            "total": footprint.total,
+            "on_device": footprint.on_device,
+            "fits": answer.fits(name),
+        }
         for name, footprint in answer.strategies.items()
     }
     document = {
@@ -46,10 +51,12 @@ def _table(answer: Answer) -> str:
     has_limit = answer.question.memory is not None
     has_hosts = answer.question.shard_size is not None
     titles = ["parameters", "gradients", "optimizer", "total", "sent per step", *["to other hosts"] * has_hosts]
-    rows = [["per rank", *titles, "fits" if has_limit else ""]]
+    has_offload = answer.question.offload
+    rows = [["per rank", *titles, *["offloaded", "on the device"] * has_offload, "fits" if has_limit else ""]]
     for name, each in answer.strategies.items():
         sizes = each.parameters, each.gradients, each.optimizer_state, each.total, each.traffic, each.link_traffic
         cells = [format_bytes(size) if size is not None else "" for size in sizes[: len(titles)]]
+        cells += [format_bytes(each.offloaded), format_bytes(each.on_device)] * has_offload
         rows.append([name, *cells, {True: "yes", False: "no", None: ""}[answer.fits(name)]])
     return format_table(rows)
 
@@ -60,16 +67,17 @@ def _verdict(answer: Answer) -> str:
     if memory is None:
         return "Pass --memory, such as --memory 80GB, to see the fastest strategy that fits."
     if fastest is None:
-        return f"No strategy fits in {format_bytes(memory)}. Use more devices, or train fewer parameters."
-    spare = format_bytes(memory - (answer.strategies[fastest].total or 0))
+        return f"No strategy fits in {format_bytes(memory)}. Use more devices, or try --offload and --lora-rank."
+    spare = format_bytes(memory - (answer.strategies[fastest].on_device or 0))
     return f"The fastest (least traffic) that fits in {format_bytes(memory)} is {fastest}, with {spare} to spare."
 
 
 def _notes(answer: Answer) -> list[str]:
     size = "" if answer.gathered_bytes is None else f" (up to {format_bytes(answer.gathered_bytes)})"
     notes = [
-        "The optimizer is assumed to be Adam or AdamW.",
+        f"The optimizer is assumed to be {'8-bit ' if answer.question.optimizer_bits else ''}Adam or AdamW.",
         f"Activations are not counted, nor are the two units that zero3 holds gathered{size}.",
+        "`activation_checkpointing`, `offload_activations` and `chunked_loss` make the activations smaller.",
         "zero1 is shown with whole gradients, its upper figure. It sends half as much again if your code reads them.",
     ]
     notes += _layout_notes(answer)
@@ -88,6 +96,8 @@ def _layout_notes(answer: Answer) -> Iterator[str]:
         yield f"moe_ep spreads the experts over {answer.expert_parallel_size} ranks."
     if question.tensor_parallel_size > 1 or answer.expert_parallel_size > 1:
         yield "Split layers also send activations, which grow with the batch and are not counted."
+    if question.offload:
+        yield "What is offloaded needs that much of the host's memory, or of a disk, for each of the host's ranks."
     if "zero3" not in answer.strategies:
         yield "Stage 3 takes --compression only together with --shard-size."
     if question.compression or question.bagua:

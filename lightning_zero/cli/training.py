@@ -23,7 +23,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from lightning_zero.algorithms.qadam import QAdamOptimizer
-from lightning_zero.cli.gpt import ByteGPT, Shape
+from lightning_zero.cli.gpt import Shape, build_gpt
 from lightning_zero.comm.loopback import gpu_of
 from lightning_zero.launch import Report
 from lightning_zero.moe import update_biases
@@ -110,7 +110,7 @@ class Workload:
 class LanguageModel(pl.LightningModule):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
-        self.gpt = ByteGPT(shape)
+        self.gpt = build_gpt(shape)
 
     def training_step(self, batch: Tensor) -> Tensor:
         return F.cross_entropy(self.gpt(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
@@ -125,6 +125,13 @@ class MixtureModel(LanguageModel):
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         super().optimizer_step(*args, **kwargs)
         update_biases(self)
+
+
+class TransformersModel(LanguageModel):
+    """The module for a `TransformersShape`, whose model computes its own loss."""
+
+    def training_step(self, batch: Tensor) -> Tensor:
+        return self.gpt(batch, labels=batch).loss
 
 
 class QAdamModel(LanguageModel):

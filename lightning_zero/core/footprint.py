@@ -22,6 +22,9 @@ from lightning_zero.core.routes import can_be_quantized
 
 ADAM_MOMENTS = 2
 _QUANTIZED_WIDTH = ROW_BYTES / BLOCK
+# bitsandbytes and torchao keep a float32 scale for 256 codes, and do not quantize the state of small tensors.
+_8_BIT_STATE_WIDTH = 1 + 4 / 256
+_LEAST_8_BIT_NUMEL = 4096
 
 # How many tensors of a parameter's size torch's optimizers keep, given its group.
 _STATE_TENSORS: dict[str, Callable[[Mapping[str, Any]], int]] = {
@@ -50,6 +53,7 @@ class Footprint:
             optimizer keeps state of unknown size.
         traffic: What a rank sends per optimizer step.
         link_traffic: How much of that goes to other hosts. None unless `shard_size` tells what a host is.
+        offloaded: How much of the first three is not on the device, but in the host's memory or on a disk.
     """
 
     parameters: int
@@ -57,10 +61,15 @@ class Footprint:
     optimizer_state: int | None
     traffic: int
     link_traffic: int | None = None
+    offloaded: int = 0
 
     @property
     def total(self) -> int | None:
         return None if self.optimizer_state is None else self.parameters + self.gradients + self.optimizer_state
+
+    @property
+    def on_device(self) -> int | None:
+        return None if self.total is None else self.total - self.offloaded
 
 
 @dataclass(frozen=True)
@@ -77,17 +86,20 @@ class ModelState:
     state_tensors: Mapping[int, int] | None
     master_weights: bool = False
     other_slices_bytes: int = 0  # the slices of split parameters that other ranks hold
+    has_8_bit_state: bool = False
 
     @property
     def training(self) -> list[Bucket]:
         return [bucket for bucket in self.layout if bucket.entries[0].trains]
 
-    def state_per_element(self, entry: BucketEntry) -> int:
+    def state_per_element(self, entry: BucketEntry) -> float:
         tensors = (self.state_tensors or {}).get(entry.key, 0)
-        dtype = entry.layout.dtype
-        if self.master_weights and dtype in SIXTEEN_BITS:
-            return (tensors + len(entry.optimizer_ids)) * torch.float32.itemsize  # each optimizer has its own master
-        return tensors * dtype.itemsize
+        has_masters = self.master_weights and entry.layout.dtype in SIXTEEN_BITS
+        width: float = torch.float32.itemsize if has_masters else entry.layout.dtype.itemsize
+        if self.has_8_bit_state:
+            width = _8_BIT_STATE_WIDTH if entry.layout.numel >= _LEAST_8_BIT_NUMEL else torch.float32.itemsize
+        masters = len(entry.optimizer_ids) if has_masters else 0  # each optimizer has its own
+        return tensors * width + masters * torch.float32.itemsize
 
 
 @dataclass(frozen=True)
@@ -103,6 +115,8 @@ class RunConfig:
     compression: str | None = None
     reshard_after_forward: bool = True
     gathers_in_16_bits: bool = False
+    offloads_optimizer: bool = False
+    offloads_parameters: bool = False
 
     def shards_gradients(self, bucket: Bucket) -> bool:
         return bucket.is_sharded and (not self.full_gradients or bucket.entries[0].replicas is not None)
@@ -122,22 +136,30 @@ class RunConfig:
 
 def sharded_footprint(model: ModelState, config: RunConfig) -> Footprint:
     parameters, gradients, state = held = np.zeros((3, config.world_size), dtype=np.int64)
+    offloaded = np.zeros(config.world_size, dtype=np.int64)
     parameters += model.parameter_bytes
     for bucket in model.layout:
         if bucket.unit is not None:
             parameters += _per_rank(_shard_bytes(bucket) - _full_bytes(bucket), bucket, config)
+            offloaded += _per_rank(_shard_bytes(bucket) * config.offloads_parameters, bucket, config)
     for bucket in model.training:
         gradients += _per_rank(_gradient_bytes(bucket, config) + _error_bytes(bucket, config), bucket, config)
         state += _per_rank(_state_bytes(bucket, model) + _copy_bytes(bucket, model, config), bucket, config)
-    largest = held[:, held.sum(axis=0).argmax()].tolist()
-    return Footprint(largest[0], largest[1], _if_known(largest[2], model), *_traffic(model, config))
+        if config.offloads_optimizer and bucket.is_sharded:
+            gradient_shard = _shard_bytes(bucket) * config.shards_gradients(bucket)
+            offloaded += _per_rank(gradient_shard + _state_bytes(bucket, model), bucket, config)
+    rank = held.sum(axis=0).argmax()
+    largest = held[:, rank].tolist()
+    return Footprint(
+        largest[0], largest[1], _if_known(largest[2], model), *_traffic(model, config), int(offloaded[rank])
+    )
 
 
 def ddp_footprint(model: ModelState, world_size: int) -> Footprint:
     """The footprint under DDP: every tensor is full, the masters too, and there is one all-reduce per step."""
     entries = [(m, len(m.replicas.groups) if m.replicas else 1) for bucket in model.training for m in bucket.entries]
     gradients = sum(parts * entry.layout.nbytes for entry, parts in entries)
-    state = sum(parts * entry.layout.numel * model.state_per_element(entry) for entry, parts in entries)
+    state = round(sum(parts * entry.layout.numel * model.state_per_element(entry) for entry, parts in entries))
     parameters = model.parameter_bytes + model.other_slices_bytes
     return Footprint(parameters, gradients, _if_known(state, model), _sent(2 * gradients, world_size))
 

@@ -29,16 +29,11 @@ _HINTS = _by_name(
         "model_averaging_period": (
             'It has no equivalent. The nearest is `BaguaStrategy("decentralized", communication_interval=n)`.'
         ),
-        "offload_optimizer offload_parameters offload_optimizer_device offload_params_device remote_device nvme_path "
         "params_buffer_count params_buffer_size max_in_cpu optimizer_buffer_count block_size queue_depth single_submit "
-        "overlap_events thread_count pin_memory cpu_offload offload_policy": (
-            "It has no equivalent: nothing is offloaded."
+        "overlap_events thread_count pin_memory contiguous_memory_optimization synchronize_checkpoint_boundary": (
+            "It is not needed, so leave it out."
         ),
-        "partition_activations cpu_checkpointing contiguous_memory_optimization synchronize_checkpoint_boundary "
-        "activation_checkpointing activation_checkpointing_policy": (
-            "It has no equivalent. Use `torch.utils.checkpoint` in your module, or transformers' "
-            "`gradient_checkpointing_enable()`."
-        ),
+        "partition_activations": "It has no equivalent. The nearest is `ZeroStrategy`'s `offload_activations`.",
         "loss_scale initial_scale_power loss_scale_window hysteresis min_loss_scale": (
             "Give a `GradScaler` to Lightning's `MixedPrecision` plugin instead."
         ),
@@ -58,7 +53,16 @@ _HINTS = _by_name(
 # These answers name something that `BaguaStrategy` lacks.
 _SHARDING_HINTS = _by_name(
     {
-        "stage tensor_parallel_size reshard_after_forward": "It has the same name there.",
+        "stage tensor_parallel_size reshard_after_forward offload_optimizer offload_parameters "
+        "activation_checkpointing offload_activations chunked_loss": "It has the same name there.",
+        "offload_optimizer_device offload_params_device remote_device nvme_path": (
+            'Give `offload_optimizer` and `offload_parameters` the place itself: "cpu", or a folder on a disk.'
+        ),
+        "cpu_offload offload_policy": (
+            'Use `stage=3, offload_optimizer=True, offload_parameters=True`, which is "zero3_offload".'
+        ),
+        "cpu_checkpointing": "Use `activation_checkpointing=True, offload_activations=True`.",
+        "activation_checkpointing_policy": "Use `activation_checkpointing=True`, or name modules, as in `[Block]`.",
         "expert_parallel_size ep_size": "Use `MoEStrategy(expert_parallel_size=n)`.",
         "ddp_comm_hook ddp_comm_state ddp_comm_wrapper": (
             'DDP\'s hooks do not apply; `reduce_dtype` sends gradients in 16 bits, and `compression="int8"` in 8.'

@@ -17,6 +17,7 @@ from lightning_zero.core.footprint import (
     state_tensors_of,
 )
 from lightning_zero.core.layout import SIXTEEN_BITS
+from lightning_zero.core.settings import HOST
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ def memory_of(engine: Engine, accumulation: int) -> Memory:
         settings.compression,
         settings.reshard_after_forward,
         settings.gather_dtype in SIXTEEN_BITS,
+        settings.offload_optimizer is not None,
+        settings.offload_parameters is not None,
     )
     return Memory(sharded_footprint(model, config), ddp_footprint(model, size))
 
@@ -55,7 +58,8 @@ def describe(engine: Engine, reader: str | None, accumulation: int) -> list[str]
     stage = engine.settings.stage
     size = engine.comm.size
     if size == 1:
-        return [f"ZeRO stage {stage} on one rank: there is nothing to shard."]
+        lines = [f"ZeRO stage {stage} on one rank: there is nothing to shard."]
+        return lines + _memory_lines(engine, memory_of(engine, accumulation)) if engine.offload.is_active else lines
     optimizers = ", ".join(
         f"{type(optimizer).__name__} {'is not sharded' if kind == 'global' else f'is sharded ({kind})'}"
         for optimizer, kind in engine.optimizers.items()
@@ -113,8 +117,30 @@ def _memory_lines(engine: Engine, memory: Memory) -> list[str]:
         for name, own, full in rows
         if own is not None
     ]
+    if engine.offload.is_active:
+        lines += _offload_lines(engine, ours)
     if unknown := [type(each).__name__ for each in engine.optimizers if state_tensors_of(each) is None]:
         lines.append(f"  The size of the state of {' and '.join(unknown)} is unknown.")
+    return lines
+
+
+def _offload_lines(engine: Engine, ours: Footprint) -> list[str]:
+    settings = engine.settings
+    places = {
+        "Gradient shards and optimizer state": settings.offload_optimizer,
+        "Parameter shards": settings.offload_parameters,
+    }
+    lines = [
+        f"  {what} are offloaded to {'the host' if place == HOST else place}."
+        for what, place in places.items()
+        if place
+    ]
+    if ours.on_device is not None:
+        lines.append(
+            f"  That moves {format_bytes(ours.offloaded)}, and leaves {format_bytes(ours.on_device)} on the device."
+        )
+    if HOST in places.values() and engine.comm.device.type == "cpu":
+        lines.append("  On the CPU, offload to the host saves nothing. Name a folder on a disk instead.")
     return lines
 
 

@@ -73,7 +73,7 @@ class At(Callback):
 
     def __init__(self, **hooks):
         for name, function in hooks.items():
-            setattr(self, name, lambda trainer, *_, function=function: function(trainer))
+            setattr(self, name, lambda trainer, *_, function=function, **__: function(trainer))
 
 
 class _FileOnAFullDisk(io.BufferedWriter):

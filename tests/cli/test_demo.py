@@ -1,12 +1,13 @@
 import argparse
 import re
 from functools import partial
+from importlib.util import find_spec
 
 import pytest
 import torch
 
 from lightning_zero.cli import demo
-from lightning_zero.cli.gpt import MixtureShape, Shape
+from lightning_zero.cli.gpt import MixtureShape, Shape, TransformersShape
 from lightning_zero.cli.main import main
 from lightning_zero.cli.measure import Measurement, choose_device_type
 from lightning_zero.cli.training import Costs, Workload, train
@@ -45,7 +46,9 @@ def train_with_each(rank, options):
     demo.configure(parser := argparse.ArgumentParser())
     results = {}
     for line in options:
-        shape = (MixtureShape if "moe_ep" in line else Shape)(width=128, layers=1, tokens=8)
+        shape = (MixtureShape if "moe_ep" in line else TransformersShape if "chunked" in line else Shape)(
+            width=128, layers=1, tokens=8
+        )
         run = partial(train, Workload(bytes(range(64)), shape, 5, 2, "cpu"), keep_weights=True)
         contenders = demo.contenders(parser.parse_args(line.split()), shape)
         ddp, ours = (run(contender, float).weights for contender in contenders)
@@ -55,6 +58,8 @@ def train_with_each(rank, options):
 
 def test_every_option_reaches_its_strategy():
     exact = ["--strategy moe_ep", "--tensor-parallel-size 2", "--strategy bagua", "--strategy zero3 --shard-size 1"]
+    exact += ["--strategy zero2_offload", "--strategy zero3 --offload-parameters --activation-checkpointing"]
+    exact += ["--chunked-loss"] * bool(find_spec("transformers"))
     lossy = ["--compression int8", "--strategy qadam", "--strategy decentralized"]
     differences, _ = on_ranks(train_with_each, args=(exact + lossy,))
     assert [line for line, difference in differences.items() if difference < 3e-5] == exact
@@ -88,6 +93,8 @@ def test_benchmarks_use_gpus_when_every_rank_gets_one(monkeypatch, gpus, expecte
         (["demo", "--strategy", "zero9"], "zero9.*ddp.*zero1.*zero2"),
         (["demo", "--strategy", "zero2_spawn"], "invalid choice"),
         (["demo", "--strategy", "bytegrad", "--compression", "int8"], "--compression needs one of zero1.*not bytegrad"),
+        (["demo", "--offload-parameters"], "`offload_parameters` must be None below stage 3"),
+        (["demo", "--offload-optimizer", "empty.txt"], "cannot use the folder .*empty.txt"),
         (["demo", "--shard-size", "3"], "--shard-size must divide --devices"),
         (["demo", "--devices", "3", "--tensor-parallel-size", "3"], "8 heads"),
         (["demo", "--accelerator", "GPU"], "no CUDA GPU.*--accelerator cpu"),

@@ -241,6 +241,52 @@ def test_plan_gives_the_bytes_really_allocated(plan, build):
         assert all(reported == largest for _, reported in results), (stage, masters)
 
 
+def test_offload_is_the_last_resort(plan):
+    def answer(memory):
+        return plan(f"--parameters 7B --devices 1 --offload --memory {memory} --json")
+
+    assert [answer(memory)["fastest_that_fits"] for memory in (120, 30, 24)] == [
+        "ddp",
+        "zero2_offload",
+        "zero3_offload",
+    ]
+    rows = answer(24)["strategies"]
+    assert [(rows[name]["offloaded"], rows[name]["on_device"]) for name in ("zero2_offload", "zero3_offload")] == [
+        (12 * 7 * 10**9, 4 * 7 * 10**9),
+        (16 * 7 * 10**9, 0),
+    ]
+
+
+def two_layers():
+    return nn.Sequential(nn.Linear(512, 1024, bias=False), nn.Linear(1024, 512, bias=False))
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_quantized_sizes_are_those_of_bitsandbytes_and_peft(plan, bits):
+    bitsandbytes, peft = pytest.importorskip("bitsandbytes"), pytest.importorskip("peft")
+    model = peft.get_peft_model(two_layers(), peft.LoraConfig(r=8, target_modules=["0", "1"]))
+    adapters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    held = sum(parameter.nbytes for parameter in adapters)
+    for layer in two_layers():
+        if bits == 4:
+            codes, state = bitsandbytes.functional.quantize_4bit(layer.weight.data)
+            held += codes.nbytes + state.absmax.nbytes
+        else:
+            held += sum(
+                each.nbytes for each in bitsandbytes.functional.int8_vectorwise_quant(layer.weight.data.half())[:2]
+            )
+    optimizer = bitsandbytes.optim.AdamW8bit(adapters)
+    model(torch.ones(512)).sum().backward()
+    optimizer.step()
+    state = [
+        value for entry in optimizer.state.values() for key, value in entry.items() if key[:5] in ("state", "absma")
+    ]
+    answer = plan(f"{__name__}:two_layers --devices 1 --lora-rank 8 --weight-bits {bits} --optimizer-bits 8 --json")
+    assert answer["trainable_parameters"] == sum(map(torch.numel, adapters))
+    assert answer["strategies"]["ddp"]["parameters"] == held
+    assert answer["strategies"]["ddp"]["optimizer_state"] == sum(each.nbytes for each in state)
+
+
 def test_70b_on_1024_ranks(plan):
     answer = plan(f"{__name__}:llama_70b --devices 1024 --precision bf16-true --json")
     assert answer["parameters"] == 68_976_648_192

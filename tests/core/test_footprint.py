@@ -160,5 +160,13 @@ def test_the_report_disturbs_nothing():
     assert "optimizer state 32.8 kB DDP: 131.1 kB" in report
 
 
+def test_the_report_says_what_is_offloaded():
+    with mock_backend(RANKS):
+        model, _ = sharded(3, offload_optimizer=True)
+        report = " ".join(describe(engines[model], None, 1))
+    assert "Gradient shards and optimizer state are offloaded to the host." in report
+    assert "moves 49.2 kB, and leaves 16.4 kB on the device" in report
+
+
 def test_format_bytes():
     assert list(map(format_bytes, [0, 999, 1500, 31_406_250_000])) == ["0 B", "999 B", "1.5 kB", "31.4 GB"]

@@ -4,7 +4,10 @@ A combination is left out only where the manual says that it is refused, or wher
 """
 
 import random
+import sys
 from dataclasses import dataclass
+
+from tests.models import DISK
 
 SIXTEEN_BITS = ("bf16-true", "16-true")
 EXPERTS = 4
@@ -102,7 +105,19 @@ def draw(seed):
     habits = draw_habits(dice, reference)
     model = draw_model(dice, reference, habits)
     epochs = (1, 2) if dice.chance(0.3) else (2 if habits.batches == 2 else 1,)
-    return Case(seed, reference, model, habits, tuple(draw_layout(dice, model, habits, each) for each in epochs))
+    layouts = tuple(draw_layout(dice, model, habits, each) for each in epochs)
+    for layout in layouts:
+        layout.strategy.update(draw_offload(dice, layout.strategy))
+    return Case(seed, reference, model, habits, layouts)
+
+
+def draw_offload(dice, strategy):
+    places = [True, DISK] if sys.platform == "linux" else [True, True]
+    offload = {
+        "offload_optimizer": None if strategy.get("optimizer_kind") == "global" else dice.maybe(0.5, *places),
+        "offload_parameters": dice.maybe(0.5, *places) if strategy["stage"] == 3 else None,
+    }
+    return {name: place for name, place in offload.items() if place}
 
 
 def draw_habits(dice, reference):

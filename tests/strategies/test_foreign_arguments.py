@@ -38,10 +38,11 @@ def test_the_manual_has_each():
 @pytest.mark.parametrize(
     ("strategy", "arguments", "message"),
     [
-        (ZeroStrategy, {"cpu_offload": True}, "no equivalent: nothing is offloaded"),
-        (ZeroStrategy, {"activation_checkpointing": []}, r"no equivalent.*torch\.utils\.checkpoint"),
+        (ZeroStrategy, {"cpu_offload": True}, 'offload_parameters=True`, which is "zero3_offload"'),
+        (ZeroStrategy, {"activation_checkpointing_policy": set()}, "Use `activation_checkpointing=True`"),
         (ZeroStrategy, {"expert_parallel_size": 2}, "Use `MoEStrategy"),
         (MoEStrategy, {"auto_wrap_policy": set(), "state_dict_type": "full"}, r"`units=.*\n.*`checkpoint_format`"),
+        (BaguaStrategy, {"offload_optimizer": True}, "needs `ZeroStrategy`. It has the same name"),
         (BaguaStrategy, {"stage": 2}, "full replicas, so this needs `ZeroStrategy`"),
         (BaguaStrategy, {"algorithm": ALGORITHMS["bytegrad"](), "bucket_cap_mb": 5}, r"`\. It is called `bucket_size"),
     ],

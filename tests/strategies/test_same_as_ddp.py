@@ -1,3 +1,4 @@
+import sys
 from functools import partial
 
 import pytest
@@ -8,6 +9,7 @@ import torch.distributed as dist
 from lightning_zero import ZeroStrategy
 from lightning_zero.testing import RunIf
 from tests.models import (
+    DISK,
     TINY_BUCKET_MB,
     Module,
     assert_same,
@@ -25,6 +27,13 @@ CONTENDERS = {
     "zero2": partial(ZeroStrategy, stage=2, bucket_size_mb=TINY_BUCKET_MB),
     "zero3": partial(ZeroStrategy, stage=3),
 }
+FOLDER = DISK if sys.platform == "linux" else True
+OFFLOADS = [
+    {"stage": 2, "offload_optimizer": True},
+    {"stage": 3, "offload_optimizer": FOLDER, "offload_parameters": FOLDER},
+    {"stage": 3, "offload_optimizer": True, "offload_parameters": True},
+    {"stage": 2, "offload_optimizer": FOLDER, "bucket_size_mb": TINY_BUCKET_MB / 2},
+]
 
 
 def compare_with_ddp(name, folder):
@@ -35,7 +44,10 @@ def compare_with_ddp(name, folder):
         return program(Fit(strategy, folder / label, **options))
 
     expected = run("ddp", lambda: program.reference, is_reference=True)
-    for label, strategy in CONTENDERS.items():
+    contenders = dict(CONTENDERS)
+    if dist.get_world_size() < 3 and name != "lbfgs":  # the programs take turns with the kinds of offload
+        contenders["offload"] = partial(ZeroStrategy, **OFFLOADS[list(PROGRAMS).index(name) % len(OFFLOADS)])
+    for label, strategy in contenders.items():
         assert_same(run(label, strategy), expected, program.tolerance, label)
 
 

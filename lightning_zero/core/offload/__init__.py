@@ -29,6 +29,13 @@ def in_memory(tensor: Tensor) -> Tensor:
     return tensor.to("cpu", copy=True)
 
 
+def open_store(place: object, argument: str, device: torch.device) -> Store:
+    """Return the store for a value of the settings' `argument`, or raise if it is a folder that cannot serve."""
+    if place is None:
+        return Store(device)
+    return HostStore(device) if place == HOST else DiskStore(device, str(place), argument)
+
+
 class Offload:
     """The stores of one model, and the transfers between them and its device. Every rank builds one.
 
@@ -39,20 +46,12 @@ class Offload:
 
     def __init__(self, settings: Settings, comm: CommContext) -> None:
         self._comm = comm
-        self._disks: list[DiskStore] = []
-        self._uses_disk = not {settings.offload_optimizer, settings.offload_parameters} <= {None, HOST}
-        with fail_together(str, comm.device if self._uses_disk else None):
-            self.optimizer = self._open(settings.offload_optimizer, "offload_optimizer", comm.device)
-            self.parameters = self._open(settings.offload_parameters, "offload_parameters", comm.device)
+        uses_disk = not {settings.offload_optimizer, settings.offload_parameters} <= {None, HOST}
+        with fail_together(str, comm.device if uses_disk else None):
+            self.optimizer = open_store(settings.offload_optimizer, "offload_optimizer", comm.device)
+            self.parameters = open_store(settings.offload_parameters, "offload_parameters", comm.device)
         self.transfers = Transfers(comm.device)
-
-    def _open(self, place: object, argument: str, device: torch.device) -> Store:
-        if place is None:
-            return Store(device)
-        if place == HOST:
-            return HostStore(device)
-        self._disks.append(DiskStore(device, str(place), argument))
-        return self._disks[-1]
+        self._disks = [store for store in (self.optimizer, self.parameters) if isinstance(store, DiskStore)]
 
     @property
     def is_active(self) -> bool:
@@ -82,5 +81,5 @@ class Offload:
         """
         if self.is_active:
             self.transfers.drain()
-        if self._uses_disk and (failure := first_failure(self.failure, self._comm.device, self._comm.group)):
+        if self._disks and (failure := first_failure(self.failure, self._comm.device, self._comm.group)):
             raise SetupError(failure)

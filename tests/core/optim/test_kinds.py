@@ -169,15 +169,17 @@ def aligned_net():
 
 
 def train_and_resume_beside_ddp(optimizer_class, options, stages):
-    """Train at the first stage, and resume from the last state dict at each of the others."""
+    """Train at the first stage, and resume from the last state dict at the others, last under offload."""
     torch.manual_seed(0)
     reference = aligned_net()
     wrapped, theirs = DistributedDataParallel(reference), build(optimizer_class, options, reference)
     weights, saved = reference.state_dict(), None
-    for stage in stages:
+    for stage, offloads in zip(stages, (False, False, True), strict=True):
         model = aligned_net()
         model.load_state_dict(weights)
-        _, ours = shard(model, build(optimizer_class, options, model), stage, bucket_size_mb=TINY_BUCKET_MB)
+        size = TINY_BUCKET_MB / 2 if offloads else TINY_BUCKET_MB  # so that windows cut tensors too
+        ours = build(optimizer_class, options, model)
+        shard(model, ours, stage, bucket_size_mb=size, offload_optimizer=offloads)
         if saved is not None:
             ours.load_state_dict(saved)
         take_steps(wrapped, theirs, seed=stage)
