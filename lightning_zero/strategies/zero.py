@@ -247,6 +247,7 @@ class ZeroBase(StrategyBase):
         hint_at_masters(self.optimizers, settings)
         if self.is_global_zero:
             self._log(describe(engine, find_gradient_reader(self._module, trainer), trainer.accumulate_grad_batches))
+            self._log(self._runtime.activations.notes if self._runtime.activations else ())
 
     def _float32_weights(self) -> dict[int, Tensor]:
         """Capture the float32 weights before the precision plugin rounds them, as the initial master weights."""
