@@ -16,6 +16,7 @@ PYTEST := -m pytest --numprocesses $(WORKERS) --dist worksteal
 
 .PHONY: demo test test-slow test-oldest faults lint benchmark benchmark-large benchmark-experts benchmark-scaling benchmark-link convergence
 .PHONY: benchmark-tensor benchmark-overhead test-install benchmark-peers gpu-report docs differential
+.PHONY: benchmark-offload benchmark-activations benchmark-pretrained
 
 demo: $(VENV)/.package-installed
 	$(BIN)/python -m lightning_zero demo $(ARGS)
@@ -52,6 +53,15 @@ benchmark: $(VENV)/.package-installed
 
 benchmark-large: $(VENV)/.package-installed
 	$(BIN)/python benchmarks/large_model.py $(ARGS)
+
+benchmark-offload: $(VENV)/.package-installed
+	$(BIN)/python benchmarks/offload.py $(ARGS)
+
+benchmark-activations: $(VENV)/.dev-installed
+	$(BIN)/python benchmarks/activations.py $(ARGS)
+
+benchmark-pretrained: $(VENV)/.dev-installed
+	$(BIN)/python benchmarks/pretrained.py $(ARGS)
 
 benchmark-scaling: $(VENV)/.package-installed
 	$(BIN)/python benchmarks/scaling.py $(ARGS)

@@ -58,6 +58,9 @@ nav:
   - Guide:
       - Strategies: strategies.md
       - Stage 3: stage3.md
+      - Offload: offload.md
+      - Activations: activations.md
+      - Pretrained models: pretrained.md
       - Experts: experts.md
       - Tensor parallelism: tensor-parallelism.md
       - Slow networks: slow-networks.md
