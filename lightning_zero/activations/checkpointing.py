@@ -32,6 +32,7 @@ from lightning_zero.activations.observers import HookWatch, is_ours
 from lightning_zero.activations.patch import ForwardPatch, has_forward
 from lightning_zero.activations.saved import PLAIN, Hooks, enclosing_hooks, version_of
 from lightning_zero.activations.snapshot import ChangedInPlaceError, Snapshot, Writes
+from lightning_zero.core.heap import HeapTrimmer
 from lightning_zero.core.params.saved_weights import changed_in_place, checkpoint_hook, is_checkpointing
 from lightning_zero.core.params.wrap_policy import UnitChoice, find_blocks, find_named
 from lightning_zero.errors import SetupError
@@ -57,7 +58,8 @@ def plan_checkpointing(model: nn.Module, choice: UnitChoice | bool, device: torc
             stacklevel=2,
         )
     loggers = [module for module in names if hasattr(type(module), "log") and hasattr(type(module), "log_dict")]
-    return [CheckpointedForward(block, names[block], loggers, device) for block in blocks]
+    heap = HeapTrimmer() if device.type == "cpu" else None
+    return [CheckpointedForward(block, names[block], loggers, device, heap) for block in blocks]
 
 
 def _obstacle(block: nn.Module, model: nn.Module) -> str | None:
@@ -69,21 +71,30 @@ def _obstacle(block: nn.Module, model: nn.Module) -> str | None:
 
 
 class CheckpointedForward(ForwardPatch):
-    """The `forward` of a checkpointed block. `loggers` are the LightningModules, whose `log` must not run twice."""
+    """The `forward` of a checkpointed block.
 
-    def __init__(self, module: nn.Module, name: str, loggers: Sequence[nn.Module], device: torch.device) -> None:
+    Args:
+        loggers: The LightningModules, whose `log` must not run twice.
+        heap: On a CPU, it returns the memory of dropped activations, between which the graph's nodes stay behind.
+    """
+
+    def __init__(
+        self, module: nn.Module, name: str, loggers: Sequence[nn.Module], device: torch.device, heap: HeapTrimmer | None
+    ) -> None:
         super().__init__(module)
         self.name = name
         self.loggers = loggers
         self.device = device
         self.writes = Writes()
+        self._heap = heap
+        self._has_buffers = next(module.buffers(), None) is not None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module = self.module
         checkpoints_itself = module.training and getattr(module, "gradient_checkpointing", False) is True
         if checkpoints_itself or not (self.is_applied and torch.is_grad_enabled()):
             return self.__wrapped__(*args, **kwargs)
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() and not self._has_buffers:  # some backends would update those twice
             return checkpoint(self._in_graph, args, kwargs, use_reentrant=False)
         return self._outside_graph(args, kwargs)
 
@@ -100,6 +111,7 @@ class CheckpointedForward(ForwardPatch):
         if is_recomputed_anyway or self.writes.parameters or not _private_torch.saved_tensor_hooks_allowed():
             return self.__wrapped__(*args, **kwargs)
         result = _Call(self, args, kwargs).run(args, kwargs)
+        self.trim_heap()
         if self.writes.parameters:
             warnings.warn(
                 f"A {type(self.module).__name__} changes its own parameters in its forward pass, which therefore "
@@ -107,6 +119,10 @@ class CheckpointedForward(ForwardPatch):
                 stacklevel=1,
             )
         return result
+
+    def trim_heap(self) -> None:
+        if self._heap is not None:
+            self._heap.trim_if_wasteful()
 
 
 class _Slot:
@@ -214,6 +230,7 @@ class _Call:
     def recompute(self) -> None:
         """Run the block again, and fill the slots that are still in use."""
         block = self._block
+        block.trim_heap()
         pending = self._saved[::-1]
 
         @checkpoint_hook

@@ -145,7 +145,7 @@ class ActivationOffload:
             return None
         base = _private_torch.base_of(tensor)
         is_elsewhere = _private_torch.in_backward() or torch.cuda.current_stream(self._device) != self._compute
-        if type(base) is not Tensor or isinstance(base, nn.Parameter) or is_elsewhere:
+        if type(base) is not Tensor or is_elsewhere:  # such as a view of a parameter
             return None
         for each in (base, tensor) if is_dense(base) and base.dtype == tensor.dtype else (tensor,):
             start, count = int(each.storage_offset()), span(each)
@@ -200,7 +200,7 @@ class ActivationOffload:
             wanted.fetched = wanted.original()
         if wanted.fetched is None:
             with torch.cuda.stream(self._compute):
-                wanted.fetched = torch.empty_like(wanted.host, device=self._device)
+                wanted.fetched = torch.empty(len(wanted.host), dtype=torch.uint8, device=self._device)
             self._upload_stream.wait_event(wanted.stored)
             copy = self._start_copy(self._upload_stream, wanted.fetched, wanted.host, to_host=False)
             self._uploads[wanted.number] = copy

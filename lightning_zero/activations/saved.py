@@ -43,7 +43,7 @@ def span(tensor: Tensor) -> int:
 
 def copy_with_strides(tensor: Tensor) -> Tensor:
     """Copy a tensor. `clone` would change gapped strides, by which operators choose their kernels and what to save."""
-    if tensor.is_contiguous() or not is_dense(tensor):
+    if not is_dense(tensor) or tensor.is_contiguous():
         return tensor.clone()
     return tensor.as_strided((span(tensor),), (1,)).clone().as_strided(tensor.shape, tensor.stride())
 

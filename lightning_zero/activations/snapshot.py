@@ -3,8 +3,8 @@
 A recomputation runs on copies of them. It therefore computes what the call did, and its own changes, such as those to
 BatchNorm's statistics or to a key-value cache, are thrown away.
 
-Containers are always copied. The values of a tensor are copied only if they may be overwritten: on a block's first
-call, for a small buffer, and where an earlier call has shown that they are.
+Containers are always copied. The values of a tensor are copied only if they may be overwritten: until a block's first
+recomputation, for a small buffer, and where an earlier call has shown that they are.
 """
 
 from __future__ import annotations
@@ -32,7 +32,8 @@ Position = tuple[bool, int]  # whether a tensor is among the arguments, and its 
 class Writes:
     """What the calls of one block have shown to be overwritten in place, during a call or before its backward pass."""
 
-    is_known: bool = False
+    has_run: bool = False
+    has_recomputed: bool = False
     tensors: set[Position] = field(default_factory=set)
     parameters: bool = False
 
@@ -100,7 +101,7 @@ class Snapshot:
 
     def __init__(self, block: nn.Module, args: Any, kwargs: Any, writes: Writes) -> None:
         self._writes = writes
-        self._is_first = not writes.is_known
+        self._is_first = not writes.has_run
         self._before: dict[int, _Before] = {}
         self._tensors: list[Tensor] = []  # keeps the keys of `_before` unique
         self.attributes = {module: _attributes_of(module) for module in block.modules()}
@@ -117,8 +118,8 @@ class Snapshot:
         if not isinstance(tensor, nn.Parameter):
             is_argument = self._in_arguments
             position = is_argument, len(self._before) - (0 if is_argument else self._first_attribute)
-            is_small = not is_argument and tensor.numel() * tensor.element_size() <= _SMALL_BYTES
-            copies = self._is_first or is_small or position in self._writes.tensors
+            is_known = self._writes.has_recomputed and position not in self._writes.tensors
+            copies = not is_known or (not is_argument and _is_small(tensor))
             copy = copy_with_strides(tensor.detach()) if copies else None
             self._before[id(tensor)] = _Before(position, version_of(tensor), copy)
             self._tensors.append(tensor)
@@ -136,7 +137,7 @@ class Snapshot:
     def seal(self, hooks: Hooks) -> bool:
         """Hand the arguments to these hooks. Return False if the call has overwritten values that have no copy."""
         is_complete = self._find_writes()
-        self._writes.is_known = True
+        self._writes.has_run = True
         if is_complete:
             for original, copy in self._records:
                 if "Cache" in class_names(original) and isinstance(vars(original).get("layers"), list):
@@ -182,7 +183,8 @@ class Snapshot:
             return tensor
         is_argument, number = before.position
         # A mask that all blocks share would otherwise be kept once for each of them.
-        if is_argument and number and not (tensor.requires_grad or before.position in self._writes.tensors):
+        is_constant = not (tensor.requires_grad or _is_small(tensor) or before.position in self._writes.tensors)
+        if is_argument and number and is_constant:
             before = before._replace(copy=None)
         return _SavedTensor(tensor, before, hooks if is_argument else PLAIN, self._writes)
 
@@ -196,6 +198,7 @@ class Snapshot:
                 )
             toggled = [each for each in self._parameters if each.parameter.requires_grad != each.requires_grad]
         arguments, mutables = StructureCopy(_restore).of(self._state)
+        self._writes.has_recomputed = True
         current = [vars(module) for module in self.attributes]
         try:
             for each in toggled:
@@ -225,6 +228,10 @@ def _mutable_among(attributes: dict[str, Any]) -> dict[str, Any]:
 
 def _restore(leaf: Any) -> Tensor:
     return leaf if isinstance(leaf, Tensor) else leaf.restore()
+
+
+def _is_small(tensor: Tensor) -> bool:
+    return tensor.numel() * tensor.element_size() <= _SMALL_BYTES
 
 
 def _is_activation(value: object) -> bool:
