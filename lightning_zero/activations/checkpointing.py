@@ -93,7 +93,7 @@ class CheckpointedForward(ForwardPatch):
         module = self.module
         checkpoints_itself = module.training and getattr(module, "gradient_checkpointing", False) is True
         if checkpoints_itself or not (self.is_applied and torch.is_grad_enabled()):
-            return self.__wrapped__(*args, **kwargs)
+            return self.call_original(args, kwargs)
         if torch.compiler.is_compiling() and not self._has_buffers:  # some backends would update those twice
             return checkpoint(self._in_graph, args, kwargs, use_reentrant=False)
         return self._outside_graph(args, kwargs)
@@ -101,7 +101,7 @@ class CheckpointedForward(ForwardPatch):
     def _in_graph(self, args: Any, kwargs: Any) -> Any:
         """The compiler recomputes only what has no side effects. For any other block, it runs this uncompiled."""
         if torch.compiler.is_compiling():
-            return self.__wrapped__(*args, **kwargs)
+            return self.call_original(args, kwargs)
         with without_innermost_hooks():  # those of torch's checkpoint, which is left with nothing to recompute
             return self._outside_graph(args, kwargs)
 
@@ -109,7 +109,7 @@ class CheckpointedForward(ForwardPatch):
     def _outside_graph(self, args: Any, kwargs: Any) -> Any:
         is_recomputed_anyway = _private_torch.in_backward() or is_checkpointing()
         if is_recomputed_anyway or self.writes.parameters or not _private_torch.saved_tensor_hooks_allowed():
-            return self.__wrapped__(*args, **kwargs)
+            return self.call_original(args, kwargs)
         result = _Call(self, args, kwargs).run(args, kwargs)
         self.trim_heap()
         if self.writes.parameters:
@@ -201,7 +201,7 @@ class _Call:
         watch = HookWatch(list(self._snapshot.attributes), self._saved, self._block.device)
         try:
             with saved_tensors_hooks(_weakly(pack), _Slot.take), watch.watching():
-                result = self._block.__wrapped__(*args, **kwargs)
+                result = self._block.call_original(args, kwargs)
             if self._saved and self._snapshot.seal(hooks):
                 self._leave_out_observers(watch, hooks)
             else:
@@ -256,7 +256,7 @@ class _Call:
                 suppress(_RecomputationDone),
                 saved_tensors_hooks(pack, lambda tensor: tensor),
             ):
-                block.__wrapped__(*args, **kwargs)
+                block.call_original(args, kwargs)
         except ChangedInPlaceError as error:
             raise RuntimeError(
                 f"Activation checkpointing cannot recompute `{block.name}`: {error}. Make that change after the "

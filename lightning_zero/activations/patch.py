@@ -39,6 +39,12 @@ class ForwardPatch:
             if self._is_own_attribute:
                 attributes["forward"] = self.__wrapped__
 
+    def call_original(self, args: Any, kwargs: Any) -> Any:
+        """torch 2.8 would tie a graph to the identity of a bound method, and so compile every block anew."""
+        if self._is_own_attribute:
+            return self.__wrapped__(*args, **kwargs)
+        return type(self.module).forward(self.module, *args, **kwargs)
+
     def __reduce__(self) -> Any:
         """Give a copied or pickled model the original `forward`, so that it can be loaded without this package."""
         return operator.getitem, ((self.__wrapped__,), 0)

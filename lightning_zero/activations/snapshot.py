@@ -81,17 +81,6 @@ class _SavedTensor(Placeholder):
         return copy_with_strides(tensor) if self._is_copy else tensor
 
 
-class _Dropped(Placeholder):
-    """A tensor whose values the block has no use for. Reading them raises."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self._shape = tensor.shape
-        self._dtype = tensor.dtype
-
-    def restore(self) -> Tensor:
-        return torch.empty(self._shape, dtype=self._dtype, device="meta")
-
-
 class Snapshot:
     """Take it just before a call, and `seal` it just after.
 
@@ -106,6 +95,7 @@ class Snapshot:
         self._tensors: list[Tensor] = []  # keeps the keys of `_before` unique
         self.attributes = {module: _attributes_of(module) for module in block.modules()}
         self._parameters = self._note_parameters()
+        self._constant: list[Any] = []  # parts of the state that need no more copies
         self._in_arguments = True
         copier = StructureCopy(self._note_tensor)
         arguments = copier.of((args, kwargs))
@@ -142,7 +132,7 @@ class Snapshot:
             for original, copy in self._records:
                 if "Cache" in class_names(original) and isinstance(vars(original).get("layers"), list):
                     self._drop_other_layers(original.layers, copy.layers)
-            self._state = StructureCopy(lambda each: self._save(each, hooks)).of(self._state)
+            self._state = StructureCopy(lambda each: self._save(each, hooks), self._constant).of(self._state)
         self._parameters = (
             [each._replace(copy=None) for each in self._parameters] if self._is_first else self._parameters
         )
@@ -165,10 +155,19 @@ class Snapshot:
         return is_complete and not self._writes.parameters
 
     def _drop_other_layers(self, layers: list[Any], copies: list[Any]) -> None:
-        """A block that fills its layer of a Hugging Face cache need not keep the keys and values of the others."""
+        """A block that fills its layer of a Hugging Face cache need not keep the keys and values of the others.
+
+        They become meta tensors, so that a block that does read them raises.
+        """
         unchanged = [copy for layer, copy in zip(layers, copies, strict=False) if self._is_unchanged(layer, copy)]
         for copy in unchanged if len(unchanged) < len(layers) else ():
-            vars(copy).update({name: _Dropped(each) for name, each in vars(copy).items() if _is_activation(each)})
+            state = vars(copy)
+            dropped = {
+                name: torch.empty_like(each, device="meta") for name, each in state.items() if _is_activation(each)
+            }
+            state.update(dropped)
+            if all(name in dropped or type(each) in ATOMS for name, each in state.items()):
+                self._constant.append(copy)
 
     def _is_unchanged(self, layer: Any, copy: Any) -> bool:
         return copy is not layer and all(
@@ -197,7 +196,7 @@ class Snapshot:
                     "a parameter has been modified by an inplace operation since its forward pass"
                 )
             toggled = [each for each in self._parameters if each.parameter.requires_grad != each.requires_grad]
-        arguments, mutables = StructureCopy(_restore).of(self._state)
+        arguments, mutables = StructureCopy(_restore, self._constant).of(self._state)
         self._writes.has_recomputed = True
         current = [vars(module) for module in self.attributes]
         try:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from enum import Enum, auto
 from functools import cache
 from types import NoneType, SimpleNamespace
@@ -40,16 +40,16 @@ class StructureCopy:
     """One copy, in which `leaf` replaces each tensor and each placeholder. What was shared stays shared.
 
     Other objects than containers, dataclasses and caches are copied only if they hold a tensor or a list themselves,
-    and are not inside another such object. That leaves out the likes of a Trainer's loops.
+    and are not inside another such object. That leaves out the likes of a Trainer's loops. Nor are those in `shared`.
 
     Attributes:
         records: Each copied object, with its copy.
     """
 
-    def __init__(self, leaf: Callable[[Any], Any]) -> None:
+    def __init__(self, leaf: Callable[[Any], Any], shared: Iterable[Any] = ()) -> None:
         self.records: list[tuple[Any, Any]] = []
         self._leaf = leaf
-        self._copies: dict[int, Any] = {}
+        self._copies: dict[int, Any] = {id(each): each for each in shared}
         self._originals: list[Any] = []  # keeps the keys of `_copies` unique
         self._is_inside_object = False
 
