@@ -25,6 +25,7 @@ from transformers import AutoConfig, AutoModel
 from lightning_zero import ZeroStrategy
 from lightning_zero.cli.command import Parser, exit_on_failure, format_table, mebibytes, positive_int, ratio
 from lightning_zero.core.footprint import unit_bytes
+from lightning_zero.core.heap import trim_heap
 from lightning_zero.launch import Report, launch
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -58,6 +59,7 @@ class PeakSampler(threading.Thread):
 
     def __init__(self) -> None:
         super().__init__(daemon=True)
+        trim_heap()  # or memory that was freed earlier would hide some growth
         self._start_bytes = self._peak_bytes = private_bytes()
         self._is_done = threading.Event()
 

@@ -26,6 +26,7 @@ from lightning_zero.core.offload.stores import host_copy
 from lightning_zero.core.optim.optimizer import ShardedOptimizer, check_version, restored_on_error
 from lightning_zero.core.params.init import check_weights, has_meta_tensors
 from lightning_zero.core.params.sharded import sharded_parameters_of
+from lightning_zero.core.quantized import SkipEqualCodes, is_quantized
 from lightning_zero.errors import SetupError
 
 Checkpoint = Mapping[str, Any]
@@ -95,6 +96,7 @@ class Loader:
         self._backup = [
             (tensor, deferred_backup(tensor) if self._may_defer and stays_in_file(tensor) else host_copy(tensor))
             for tensor in _local_tensors(module)
+            if not (self._may_defer and is_quantized(tensor))  # `SkipEqualCodes` adds those that change
         ]
         way_out = "Build the model that saved it, or set `strict_loading = False` to allow missing keys."
         with self._together("The checkpoint does not fit the model", way_out, run):
@@ -103,7 +105,8 @@ class Loader:
                 self._deferred_weights = checkpoint["state_dict"]
             else:
                 before = {id(parameter): parameter for parameter in module.parameters()}
-                with self._copying():
+                codes = SkipEqualCodes(lambda weight: self._backup.append((weight, host_copy(weight))))
+                with self._copying(), codes if self._may_defer else nullcontext():
                     load()
                 if self._shards_model:
                     _detach_from_checkpoint([each for each in module.parameters() if id(each) not in before])

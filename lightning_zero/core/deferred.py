@@ -13,6 +13,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import reduce
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -24,9 +25,10 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_zero import _private_torch
 from lightning_zero.core.lazy_tensor import LazyTensor, drop_pages, is_mapped
-from lightning_zero.core.sharded_param import NEEDS_NO_VALUES, is_sharded, placeholder
+from lightning_zero.core.sharded_param import NEEDS_NO_VALUES, placeholder
 
 _LEAST_BYTES = 4096  # a smaller tensor takes less than the page that maps it
+_CHUNK = 2**20  # elements; a cast on the way may be wider than the result
 _CASTS = frozenset(getattr(Tensor, name) for name in ("to", "cpu", "float", "double", "half", "bfloat16"))
 _ALIASES = frozenset([Tensor.detach, Tensor.data.__get__])  # type: ignore[attr-defined]
 _LAYOUT_QUERIES = frozenset([Tensor.stride, Tensor.is_contiguous])
@@ -46,9 +48,10 @@ class _Copy:
     def read(self) -> Tensor:
         """Return the values in new memory, and keep nothing."""
         assert self.source is not None
-        values = self.source.read() if isinstance(self.source, LazyTensor) else self.source
-        for number, dtype in enumerate(self.dtypes):
-            values = values.to(dtype, memory_format=torch.contiguous_format, copy=number == 0)
+        source = self.source.read() if isinstance(self.source, LazyTensor) else self.source
+        values = torch.empty(source.shape, dtype=self.dtypes[-1], device="cpu")
+        for target, chunk in zip(values.view(-1).split(_CHUNK), source.reshape(-1).split(_CHUNK), strict=True):
+            target.copy_(reduce(Tensor.to, self.dtypes[:-1], chunk))
         drop_pages(self.source)
         return values
 
@@ -228,8 +231,6 @@ class _DeferCopies(TorchFunctionMode):
             return cast
         if func is Tensor.copy_ and len(args) == 2 and self._load(*args):
             return args[0]
-        if func is Tensor.copy_ and len(args) == 2 and isinstance(args[1], LazyTensor) and not is_sharded(args[0]):
-            return func(args[0], args[1].read(), **kwargs)  # the target's class may bypass that of the source
         if func in _ALIASES and is_deferred(args[0]):
             return data_of(args[0])
         if func == _SET_DATA and is_deferred(args[1]):

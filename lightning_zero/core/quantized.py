@@ -7,14 +7,16 @@ or its layer, and stay replicated. The classes are recognized by name, so the li
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from lightning_zero.core.sharded_param import ShardedParameter, with_values
+from lightning_zero.core.lazy_tensor import LazyTensor
+from lightning_zero.core.sharded_param import ShardedParameter, is_sharded, with_values
 
 _FOUR_BITS = "Params4bit"
 _EIGHT_BITS = "Int8Params"
@@ -48,6 +50,34 @@ def quantize_pending(model: nn.Module, device: torch.device) -> None:
             parameter.data = parameter.to(device).data.cpu()
             if has_floats:
                 vars(parameter)["CB"] = parameter.data
+
+
+class SkipEqualCodes(TorchFunctionMode):
+    """While a checkpoint loads, writes to a quantized weight only if its codes differ, which they seldom do.
+
+    The weight may be mapped from a file, and a write or a backup would give every rank a copy of the whole model.
+    `before_write` gets each weight that does change.
+    """
+
+    def __init__(self, before_write: Callable[[Tensor], object]) -> None:
+        super().__init__()
+        self._before_write = before_write
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.copy_ and len(args) == 2 and is_quantized(args[0]) and not is_sharded(args[0]):
+            weight, saved = args
+            args = weight, saved.read() if isinstance(saved, LazyTensor) else saved
+            if _have_same_bits(weight.data, args[1]):
+                return weight
+            self._before_write(weight)
+        return func(*args, **(kwargs or {}))
+
+
+def _have_same_bits(own: Tensor, other: Tensor) -> bool:
+    """Codes that are stored as floats may be NaNs, which equal nothing."""
+    if (own.shape, own.dtype) != (other.shape, other.dtype):
+        return False
+    return torch.equal(own.reshape(-1).view(torch.uint8), other.to(own.device).reshape(-1).view(torch.uint8))
 
 
 class _ShardedQuantized(ShardedParameter):

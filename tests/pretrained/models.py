@@ -1,4 +1,9 @@
-"""Tiny Hugging Face models in folders, and a module that fine-tunes one."""
+"""Tiny Hugging Face models in folders, a module that fine-tunes one, and a check that it is never copied whole."""
+
+import re
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
 
 import pytorch_lightning as pl
 import torch
@@ -6,6 +11,9 @@ import torch.distributed as dist
 import transformers
 from torch.utils.data import DataLoader
 
+from lightning_zero.core import replicas
+from lightning_zero.core.deferred import is_deferred, is_in_file
+from lightning_zero.core.sharded_param import is_sharded
 from tests.models import momentum_sgd
 
 VOCABULARY = 96
@@ -66,3 +74,33 @@ class FineTuner(pl.LightningModule):
 
     def val_dataloader(self):
         return DataLoader(token_batches(1, seed=1), batch_size=None)
+
+
+def written_kilobytes():
+    """How much of the mapped model files and checkpoints has become private."""
+    mappings = re.findall(r"\.(?:safetensors|ckpt)\n.*?Anonymous: +(\d+)", Path("/proc/self/smaps").read_text(), re.S)
+    return sum(map(int, mappings))
+
+
+@contextmanager
+def never_copied_whole(module, resumes=False, may_copy="nothing"):
+    """Each time that a unit has been broadcast, the pretrained matrices must be sharded or still in a file."""
+    broadcast, checks = replicas.rank_0s_values, []
+    before = written_kilobytes()
+
+    def checked(parameters, comm):
+        values = broadcast(parameters, comm)
+        large = {name: p for name, p in module.named_parameters() if p.nbytes >= 4096 and not is_sharded(p)}
+        large = {name: p for name, p in large.items() if not re.search(may_copy, name)}
+        waiting = {
+            name for name, p in large.items() if is_in_file(p) or (is_deferred(p) and p._copy.source is not None)
+        }
+        if parameters:
+            checks.append((large.keys() - waiting, written_kilobytes() - before))
+        return values
+
+    with mock.patch.object(replicas, "rank_0s_values", checked):
+        yield
+    assert checks
+    small = sum(each.nbytes < 4096 for each in module.parameters()) * resumes  # a load writes to each one's page
+    assert all(not copied and written <= 4 * small for copied, written in checks), checks

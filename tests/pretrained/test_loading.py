@@ -1,10 +1,8 @@
 """`from_pretrained` under stage 3 gives DDP's result, and its weights stay in their file until they are sharded."""
 
-import re
 import sys
-from contextlib import contextmanager
+from contextlib import nullcontext
 from functools import partial
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -16,11 +14,9 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from lightning_zero import ZeroStrategy, full_state_dict, shard
-from lightning_zero.core import replicas
-from lightning_zero.core.deferred import is_deferred, is_in_file
 from lightning_zero.core.sharded_param import is_sharded
 from tests.models import assert_same, momentum_sgd, quiet_trainer, rank_device
-from tests.pretrained.models import FineTuner, save_llama, token_batches, with_lora
+from tests.pretrained.models import FineTuner, never_copied_whole, save_llama, token_batches, with_lora
 from tests.ranks import on_ranks
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
@@ -33,35 +29,6 @@ def files(tmp_path_factory):
     save_llama(root / "bfloat16", torch.bfloat16)
     assert (root / "float32" / "model.safetensors.index.json").exists()
     return root
-
-
-def written_kilobytes():
-    """How much of the mapped model files and checkpoints has become private."""
-    mappings = re.findall(r"\.(?:safetensors|ckpt)\n.*?Anonymous: +(\d+)", Path("/proc/self/smaps").read_text(), re.S)
-    return sum(map(int, mappings))
-
-
-@contextmanager
-def never_copied_whole(module, resumes=False):
-    """Each time that a unit has been broadcast, the pretrained matrices must be sharded or still in a file."""
-    broadcast, checks = replicas.rank_0s_values, []
-    before = written_kilobytes()
-
-    def checked(parameters, comm):
-        values = broadcast(parameters, comm)
-        large = {name: p for name, p in module.named_parameters() if p.nbytes >= 4096 and not is_sharded(p)}
-        waiting = {
-            name for name, p in large.items() if is_in_file(p) or (is_deferred(p) and p._copy.source is not None)
-        }
-        if parameters:
-            checks.append((large.keys() - waiting, written_kilobytes() - before))
-        return values
-
-    with mock.patch.object(replicas, "rank_0s_values", checked):
-        yield
-    assert checks
-    small = sum(each.nbytes < 4096 for each in module.parameters()) * resumes  # a load writes to each one's page
-    assert all(not copied and written <= 4 * small for copied, written in checks), checks
 
 
 def causal(folder, **options):
@@ -131,12 +98,13 @@ def test_from_pretrained_trains_as_under_ddp(files, name, device):
     on_ranks(body, device=device)
 
 
-@pytest.mark.parametrize("stage", [2, 3])
-def test_split_layers_take_their_slices_from_the_file(files, stage):
+@pytest.mark.parametrize(("name", "stage"), [("other_dtype", 2), ("as_saved", 3)])
+def test_split_layers_take_their_slices_from_the_file(files, name, stage):
     def body():
-        load = partial(LOADERS["other_dtype"], files)
+        load = partial(LOADERS[name], files)
         module = FineTuner(load)
-        quiet_trainer(ZeroStrategy(stage, tensor_parallel_size=2), max_epochs=0).fit(module)
+        with never_copied_whole(module, may_copy="_proj|embed_tokens") if stage == 3 else nullcontext():
+            quiet_trainer(ZeroStrategy(stage, tensor_parallel_size=2), max_epochs=0).fit(module)
         assert {type(each) for each in module.parameters()} == {torch.nn.Parameter}
         assert_same(module.model.state_dict(), load().state_dict(), tolerance=0)
 

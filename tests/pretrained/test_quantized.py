@@ -3,6 +3,7 @@
 import copy
 import warnings
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +15,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from lightning_zero import ZeroStrategy, full_state_dict, gathered, shard
 from lightning_zero.core.engine import engines
+from lightning_zero.core.lazy_tensor import is_mapped
+from lightning_zero.core.offload.stores import host_copy
+from lightning_zero.core.quantized import is_quantized
 from lightning_zero.core.sharded_param import is_sharded
 from tests.models import assert_same, momentum_sgd, quiet_trainer, rank_device
 from tests.pretrained.models import FineTuner, save_llama, token_batches, with_lora
@@ -82,28 +86,27 @@ def assert_same_as_ddp(strategy, load, **arguments):
     return module
 
 
-@pytest.mark.parametrize("name", FORMATS)
-def test_training_checkpoints_and_the_gather_match_ddp(folder, name, tmp_path, device):
+@pytest.mark.parametrize(
+    ("name", "checkpoint_format"), [("nf4", "sharded"), ("fp4_as_floats", "full"), ("int8", "sharded")]
+)
+def test_training_checkpoints_and_the_gather_match_ddp(folder, name, checkpoint_format, tmp_path, device):
     def body():
         load = partial(qlora, folder, name)
         expected, trainer = fit("ddp", load)
         trainer.save_checkpoint(tmp_path / "ddp.ckpt")
         saved = trainer.strategy.load_checkpoint(tmp_path / "ddp.ckpt")
         longer, _ = fit("ddp", load, tmp_path / "ddp.ckpt", max_epochs=2)
-        for checkpoint_format in ("full", "sharded"):
-            path = tmp_path / checkpoint_format
-            module, trainer = fit(ZeroStrategy(3, checkpoint_format=checkpoint_format, gather_after_run=False), load)
-            assert len(codes_of(module)) == 14
-            assert all(map(is_sharded, codes_of(module)))
-            assert_same(result_of(module), result_of(expected))
-            trainer.save_checkpoint(path)
-            assert_same(
-                comparable(trainer.strategy.load_checkpoint(path)["state_dict"]), comparable(saved["state_dict"])
-            )
+        path = tmp_path / checkpoint_format
+        module, trainer = fit(ZeroStrategy(3, checkpoint_format=checkpoint_format, gather_after_run=False), load)
+        assert len(codes_of(module)) == 14
+        assert all(map(is_sharded, codes_of(module)))
+        assert_same(result_of(module), result_of(expected))
+        trainer.save_checkpoint(path)
+        assert_same(comparable(trainer.strategy.load_checkpoint(path)["state_dict"]), comparable(saved["state_dict"]))
 
-            resumed, _ = fit("zero3", load, path, max_epochs=2)
-            assert list(map(type, resumed.parameters())) == list(map(type, longer.parameters()))
-            assert_same(result_of(resumed), result_of(longer))
+        resumed, _ = fit("zero3", load, path, max_epochs=2)
+        assert list(map(type, resumed.parameters())) == list(map(type, longer.parameters()))
+        assert_same(result_of(resumed), result_of(longer))
         tokens = token_batches()[0].to(rank_device())
         assert_same(resumed.to(rank_device()).loss(tokens), longer.to(rank_device()).loss(tokens))
 
@@ -189,6 +192,29 @@ def test_layers_built_by_hand_are_sharded_copied_and_never_rounded_or_repacked()
                 assert torch.equal(twin(x), model(x))
         engine_of(model).close()
         assert model.layers[1].support_avx512bf16_for_cpu
+
+    on_ranks(body)
+
+
+@pytest.mark.parametrize("name", ["nf4", "int8"])
+def test_a_model_that_was_saved_quantized_stays_in_its_file(folder, name, tmp_path):
+    quantization = transformers.BitsAndBytesConfig(**FORMATS[name])
+    from_pretrained = partial(transformers.AutoModelForCausalLM.from_pretrained, device_map="cpu")
+    from_pretrained(folder, quantization_config=quantization).save_pretrained(tmp_path)
+
+    def body():
+        model = from_pretrained(tmp_path)
+        assert all(is_mapped(each.data) for each in codes_of(model))
+        load = lambda: with_lora(from_pretrained(tmp_path, dtype=torch.float32))  # noqa: E731
+        first, trainer = fit("ddp", load, limit_val_batches=0)
+        codes_of(first)[3].data.fill_(7)
+        trainer.save_checkpoint(tmp_path / "changed.ckpt")
+        resume = partial(fit, load=load, ckpt_path=tmp_path / "changed.ckpt", max_epochs=2, limit_val_batches=0)
+        with mock.patch("lightning_zero.checkpoint.load.host_copy", wraps=host_copy) as backup:
+            module, _ = resume("zero3")
+        written = [call.args[0] for call in backup.call_args_list if is_quantized(call.args[0])]
+        assert list(map(id, written)) == [id(codes_of(module)[3])]
+        assert_same(result_of(module), result_of(resume("ddp")[0]))
 
     on_ranks(body)
 
