@@ -154,6 +154,18 @@ def test_a_checkpoint_that_does_not_fit_leaves_the_pretrained_weights(files, tmp
     on_ranks(body)
 
 
+def test_init_module_defers_casts_too(files):
+    def body():
+        module, trainer = FineTuner(partial(LOADERS["other_dtype"], files)), quiet_trainer("zero3")
+        with trainer.init_module():
+            module.configure_model()
+        with never_copied_whole(module):
+            trainer.validate(module, verbose=False)
+        assert_same(module.model.state_dict(), module.load().state_dict(), tolerance=0)
+
+    on_ranks(body)
+
+
 def test_ranks_that_load_different_dtypes_get_an_error(files):
     def body():
         load = partial(causal, files / "bfloat16", dtype=torch.float32 if dist.get_rank() else torch.bfloat16)
