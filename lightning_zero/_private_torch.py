@@ -34,6 +34,7 @@ foreach_clamp_max_ = TRAINING.needs("torch:_foreach_clamp_max_")
 foreach_norm = TRAINING.needs("torch:_foreach_norm")
 check_and_unscale_ = TRAINING.needs("torch:_amp_foreach_non_finite_check_and_unscale_")
 _tree_map_only = TRAINING.needs("torch.utils._pytree:tree_map_only")
+map_leaves = TRAINING.needs("torch.utils._pytree:tree_map")
 _tree_leaves = TRAINING.needs("torch.utils._pytree:tree_leaves")
 
 
@@ -430,9 +431,15 @@ def reshape_parameter(parameter: Tensor, data: Tensor) -> None:
     parameter.data = data
 
 
-def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
-    tables = (SPLITTING.attribute(module, name, "torch") for name in ("_forward_pre_hooks", "_forward_hooks"))
-    return [hook for table in tables for hook in table.values()]
+def foreign_forward_hooks(module: nn.Module) -> list[tuple[dict[int, Any], int, bool]]:
+    """List the forward hooks that are not ours: the table of each, its key, and whether it runs before `forward`."""
+    tables = [SPLITTING.attribute(module, name, "torch") for name in ("_forward_pre_hooks", "_forward_hooks")]
+    return [
+        (table, key, table is tables[0])
+        for table in tables
+        for key, hook in table.items()
+        if not type(hook).__module__.startswith("lightning_zero.")
+    ]
 
 
 def hook_state_dict(module: nn.Module, hook: Callable[..., None]) -> Any:

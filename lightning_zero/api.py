@@ -138,7 +138,7 @@ def shard(
     try:
         runtime.attach_optimizers(optimizers, runtime.classify, access)
     except SetupError:
-        runtime.activations.remove()
+        runtime.remove_patches()
         engine.close()
         raise
     runtime.activations.offload_in_calls_of(module)

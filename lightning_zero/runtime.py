@@ -29,6 +29,7 @@ from lightning_zero.core.settings import OptimizerKind, Settings, check_optimize
 from lightning_zero.core.slice_checks import check_loss, check_same_loss
 from lightning_zero.errors import SetupError
 from lightning_zero.parallel import plan_model_parallel
+from lightning_zero.parallel.context.blocks import ContextParallel
 from lightning_zero.parallel.expert.dispatch import schedule_of
 from lightning_zero.parallel.expert.schedule import ExpertSchedule
 from lightning_zero.parallel.tensor.input_sync import InputSync, copy_first_ranks_randomness
@@ -60,6 +61,7 @@ class Runtime:
         self.experts: ExpertSchedule | None = None
         self.activations: ActivationOptions | None = None
         self._gather_after_run = gather_after_run
+        self._context_parallel: list[ContextParallel] = []
         self._input_sync: InputSync | None = None
         self._loss_hook: RemovableHandle | None = None
         self._backward_passes = 0
@@ -100,7 +102,7 @@ class Runtime:
             raise SetupError("There is no process group yet. In a unit test, use `testing.mock_backend()`.")
         topology = topology_of(module)
         mesh = Mesh.of(topology, self.settings.shard_size)
-        self._remove_activation_options()
+        self.remove_patches()
         activations = ActivationOptions(module, self.settings, device)
         self.engine = engines.get(module) or self._build_engine(module, mesh, device, weights)
         self.engine.parameters.built_sharded |= self._was_meta and self.engine.parameters.is_sharded
@@ -110,6 +112,8 @@ class Runtime:
         self._backward_passes = 0
         self.activations = activations
         activations.apply()
+        if topology.context_parallel_size > 1:
+            self._context_parallel = [ContextParallel(each) for each in model_parallels_of(module.parameters())]
         return self.engine
 
     def begin_evaluation(self, module: nn.Module, device: torch.device) -> None:
@@ -139,13 +143,13 @@ class Runtime:
         warn_of_no_effect(kinds, self.settings.optimizer_kind, self.engine.plan.layout, self.engine.comm.size)
 
     def share_batches(self, mesh: Mesh, device: torch.device, sampler_hint: str, example: Any) -> Any:
-        """Give each tensor-parallel group one random state, and begin to check that its ranks get the same batches.
+        """Give the ranks that share a batch one random state, and begin to check that they do get the same batches.
 
-        Return the `example` input of the group's first rank.
+        Return the `example` input of the first of them.
         """
         self._input_sync = InputSync(mesh, sampler_hint)
-        mesh.tensor.connect(device).connect_on_cpu()
-        return copy_first_ranks_randomness(mesh.tensor, example)
+        mesh.batch.connect(device).connect_on_cpu()
+        return copy_first_ranks_randomness(mesh.batch, example)
 
     # Steps
 
@@ -176,7 +180,7 @@ class Runtime:
         if self._is_parallel and self._backward_passes.bit_count() == 1 and (module := engine.module()) is not None:
             check_loss(loss, module)
             for model_parallel in model_parallels_of(module.parameters()):
-                check_same_loss(loss, module, model_parallel.mesh.tensor)
+                check_same_loss(loss, module, model_parallel.mesh.batch)
         self.end_backward()
         engine.listening = True
         if loss.requires_grad:
@@ -214,7 +218,7 @@ class Runtime:
     def close(self, interrupted: bool) -> None:
         """End the run. If it was `interrupted`, this does not communicate, and a stage-3 model stays sharded."""
         self.end_backward()
-        self._remove_activation_options()
+        self.remove_patches()
         engine = self.engine
         self.engine = self.experts = self._input_sync = None
         if engine is None:
@@ -226,7 +230,10 @@ class Runtime:
         else:
             engine.close()
 
-    def _remove_activation_options(self) -> None:
+    def remove_patches(self) -> None:
+        """Give the modules their own `forward` back, in place of those of context parallelism and `activations`."""
+        while self._context_parallel:
+            self._context_parallel.pop().remove()
         if self.activations is not None:
             self.activations.remove()
             self.activations = None

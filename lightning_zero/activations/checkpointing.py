@@ -29,12 +29,12 @@ from lightning_zero.activations._private_torch import (
 )
 from lightning_zero.activations.context import Modes, RandomState
 from lightning_zero.activations.observers import HookWatch, is_ours
-from lightning_zero.activations.patch import ForwardPatch, has_forward
 from lightning_zero.activations.saved import PLAIN, Hooks, enclosing_hooks, version_of
 from lightning_zero.activations.snapshot import ChangedInPlaceError, Snapshot, Writes
 from lightning_zero.core.heap import HeapTrimmer
 from lightning_zero.core.params.saved_weights import changed_in_place, checkpoint_hook, is_checkpointing
 from lightning_zero.core.params.wrap_policy import UnitChoice, find_blocks, find_named
+from lightning_zero.core.patch import ForwardPatch, has_forward
 from lightning_zero.errors import SetupError
 
 _WAY_OUT = "Or name other modules in `activation_checkpointing`."

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from lightning_zero.activations.formula import HeadCall, Projection
 from lightning_zero.activations.logits import LazyLogits, ModelCall
-from lightning_zero.activations.patch import ForwardPatch, class_names
 from lightning_zero.activations.saved import VersionWatch
+from lightning_zero.core.patch import ForwardPatch, class_names
 from lightning_zero.core.placement import full_shape_of, split_of
 from lightning_zero.errors import SetupError
 from lightning_zero.parallel.tensor.layers import ColwiseGatherOutput

@@ -21,9 +21,9 @@ from torch.utils.hooks import RemovableHandle
 
 from lightning_zero import _private_torch
 from lightning_zero.activations._private_torch import WeakStorage, backward_retains_graph
-from lightning_zero.activations.patch import has_forward
 from lightning_zero.activations.saved import PLAIN, VersionWatch, is_dense, span
 from lightning_zero.core.params.saved_weights import changed_in_place
+from lightning_zero.core.patch import has_forward
 
 LEAST_BYTES = 2**18  # a smaller copy costs more in launches than it saves
 IN_FLIGHT_BYTES = 2**28  # in each direction, unless one tensor is larger

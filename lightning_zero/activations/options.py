@@ -13,8 +13,8 @@ from lightning_zero.activations import _private_torch
 from lightning_zero.activations.checkpointing import CheckpointedForward, plan_checkpointing
 from lightning_zero.activations.chunked_loss import LanguageModelForward, plan_chunked_loss
 from lightning_zero.activations.offload import ActivationOffload, OffloadHooks
-from lightning_zero.activations.patch import ForwardPatch
 from lightning_zero.comm import streams
+from lightning_zero.core.patch import ForwardPatch
 from lightning_zero.core.settings import Settings
 
 

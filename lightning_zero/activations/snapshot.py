@@ -19,9 +19,9 @@ from torch import Tensor, nn
 
 from lightning_zero import _private_torch
 from lightning_zero.activations._private_torch import BUFFERS, FORWARD_TABLES, MODULE_INTERNALS, PARAMETERS
-from lightning_zero.activations.patch import class_names
 from lightning_zero.activations.saved import PLAIN, Hooks, VersionWatch, copy_with_strides, is_dense, version_of
 from lightning_zero.activations.structure import ATOMS, Placeholder, StructureCopy
+from lightning_zero.core.patch import class_names
 
 _SMALL_BYTES = 2**18  # torch does not count every write: BatchNorm's kernels and writes to `.data` go unnoticed
 

@@ -1,4 +1,4 @@
-"""The mesh: how the ranks are grouped for data, tensor and expert parallelism and for sharding.
+"""The mesh: how the ranks are grouped for data, tensor, context and expert parallelism and for sharding.
 
 A `Topology` gives the sizes, a `Mesh` lays them over the ranks, and a `MeshAxis` is this rank's group along one axis.
 The collectives that a model's layers run along an axis are here too.
@@ -142,11 +142,13 @@ class Topology:
 
     Args:
         tensor_parallel_size: This many consecutive ranks split each layer, and get the same batch.
-        expert_parallel_size: This many ranks, each with a batch of its own, divide the experts among them.
+        expert_parallel_size: This many ranks, each with tokens of its own, divide the experts among them.
+        context_parallel_size: This many ranks, or tensor-parallel groups, get the same batch and divide its tokens.
     """
 
     tensor_parallel_size: int = 1
     expert_parallel_size: int = 1
+    context_parallel_size: int = 1
 
     def __post_init__(self) -> None:
         for name, size in vars(self).items():
@@ -231,7 +233,7 @@ class MeshAxis:
 
 def _no_gloo(error: Exception) -> str:
     return (
-        f"Tensor parallelism compares batches over gloo, beside NCCL too, and gloo could not connect: {error}\n"
+        f"Ranks that share a batch compare it over gloo, beside NCCL too, and gloo could not connect: {error}\n"
         "Set `GLOO_SOCKET_IFNAME` to a network interface on which the hosts reach each other."
     )
 
@@ -254,6 +256,8 @@ class Mesh:
 
     def __post_init__(self) -> None:
         require_divisor("tensor_parallel_size", self.topology.tensor_parallel_size, self.world_size, "ranks")
+        groups = "ranks" if self.topology.tensor_parallel_size == 1 else "tensor-parallel groups"
+        require_divisor("context_parallel_size", self.topology.context_parallel_size, self.replica_size, groups)
         require_divisor("shard_size", self.shard_size or 1, self.world_size, "ranks")
 
     @property
@@ -266,12 +270,17 @@ class Mesh:
         return _group_cache()
 
     @property
-    def data_size(self) -> int:
+    def replica_size(self) -> int:
+        """How many ranks hold the same slice of a layer. Inside the blocks, each of them has other tokens."""
         return self.world_size // self.topology.tensor_parallel_size
 
     @property
+    def data_size(self) -> int:
+        return self.replica_size // self.topology.context_parallel_size
+
+    @property
     def data_rank(self) -> int:
-        return self.rank // self.topology.tensor_parallel_size
+        return self.rank // (self.world_size // self.data_size)
 
     @cached_property
     def tensor(self) -> MeshAxis:
@@ -279,16 +288,32 @@ class Mesh:
         return MeshAxis(Partition.by(self.world_size, lambda rank: rank // size), self.rank)
 
     @cached_property
+    def context(self) -> MeshAxis:
+        """The ranks that hold the same slice of each layer, and divide the tokens of one batch."""
+        return self._neighbouring_replicas(self.topology.context_parallel_size)
+
+    @cached_property
+    def batch(self) -> MeshAxis:
+        """The consecutive ranks that get the same batch: the tensor and context axes together."""
+        if self.context.size == 1 or self.tensor.size == 1:
+            return self.tensor if self.context.size == 1 else self.context
+        size = self.tensor.size * self.context.size
+        return MeshAxis(Partition.by(self.world_size, lambda rank: rank // size), self.rank)
+
+    @cached_property
     def data(self) -> MeshAxis:
-        """The ranks that hold the same slice of each layer, and get different batches."""
-        return MeshAxis(self.tensor.partition.across, self.rank)
+        """One rank for each different batch."""
+        return MeshAxis(self.batch.partition.across, self.rank)
 
     @cached_property
     def expert(self) -> MeshAxis:
-        """The ranks that divide the experts among them: neighbours along the data axis."""
-        tensor = self.topology.tensor_parallel_size
+        """The ranks that divide the experts among them."""
         size = self.topology.expert_parallel_size
-        require_divisor("expert_parallel_size", size, self.data_size, "data-parallel ranks")
+        require_divisor("expert_parallel_size", size, self.replica_size, "data-parallel ranks")
+        return self._neighbouring_replicas(size)
+
+    def _neighbouring_replicas(self, size: int) -> MeshAxis:
+        tensor = self.topology.tensor_parallel_size
         return MeshAxis(Partition.by(self.world_size, lambda rank: (rank % tensor, rank // (tensor * size))), self.rank)
 
     def shard_groups(self, replicas: Partition | None) -> Partition | None:

@@ -1,4 +1,4 @@
-"""Applies tensor and expert parallelism to a model in place, in a way that can be suspended and undone.
+"""Applies tensor, context and expert parallelism to a model in place, in a way that can be suspended and undone.
 
 A split model still shows full tensors where users expect DDP's: hooks convert them in `state_dict()` and
 `load_state_dict()`, and `unsplit` and `gathered_on_use` swap them in temporarily. `slice_checks.py` and
@@ -52,6 +52,8 @@ class ModelParallel:
         notes: Lines for the start-up report.
         rank_timeout: How long a layer may wait for ranks that may never come.
         built_sharded: The model was on the meta device, so its full weights have never been in memory.
+        is_suspended: The model runs as in one process for now, as it does inside `gathered()`.
+        peers_may_differ: Context-parallel ranks may get gradients for different parameters.
     """
 
     def __init__(self, model: nn.Module, mesh: Mesh, rank_timeout: timedelta | None = None) -> None:
@@ -61,6 +63,8 @@ class ModelParallel:
         self.notes: list[str] = []
         self.known_to_user: set[int] = set()  # the ids of the parameters that `placement` was called on
         self.built_sharded = any(parameter.is_meta for parameter in model.parameters())
+        self.is_suspended = False
+        self.peers_may_differ = False
         self._model = weakref.ref(model)
         self._names = {id(parameter): name for name, parameter in model.named_parameters()}
         self._placements: dict[int, tuple[Tensor, Placement]] = {}
@@ -132,6 +136,10 @@ class ModelParallel:
         """
         if device is not None:
             check_replicas(self.model, self.mesh, device, with_buffers=False, anywhere=True)
+            if self.mesh.context.size > 1:
+                for shared in (self.mesh.context, self.mesh.batch):
+                    shared.connect(device).barrier.rank_timeout = self.rank_timeout
+                self.mesh.batch.connect_on_cpu()
         groups: dict[MeshAxis | None, dist.ProcessGroup | None] = {}
         for parameter, placement in self._placements.values():
             axis = None if placement._split is None else placement._split.axis
@@ -151,7 +159,7 @@ class ModelParallel:
         if axis is None:
             return self.mesh.group
         axis.connect(device).barrier.rank_timeout = self.rank_timeout
-        if axis is self.mesh.tensor:
+        if axis is self.mesh.batch:
             axis.connect_on_cpu()  # for the check that its ranks have the same batch
         return group_for_users(axis.partition.across, device)
 
@@ -171,9 +179,11 @@ class ModelParallel:
         ]
         for owner, name, parameter in owned:
             setattr(owner, name, full_tensors[id(parameter)])
+        was_suspended, self.is_suspended = self.is_suspended, True
         try:
             yield
         finally:
+            self.is_suspended = was_suspended
             for owner, name, parameter in owned:
                 setattr(owner, name, parameter)
             for (target, patch), value in zip(patches, values, strict=True):
@@ -297,7 +307,8 @@ def unsplit(module: nn.Module) -> Iterator[None]:
     """
     slices = split_parameters(module)
     if not slices:
-        yield
+        with _replaced(module, {}):
+            yield
         return
     require_all_ranks(slices[0][1], "`gathered()`")
     with torch.inference_mode(False):

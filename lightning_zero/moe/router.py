@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from fractions import Fraction
 from typing import Any, Literal, NamedTuple
 
@@ -13,6 +14,7 @@ from lightning_zero.moe._private_torch import KeepsBufferDtypes
 from lightning_zero.moe.experts import TokenPermutation
 
 Scoring = Literal["softmax", "sigmoid"]
+Total = Callable[[Tensor], Tensor]
 
 _TINY = 1e-20  # sigmoid scores can all be zero
 
@@ -60,7 +62,8 @@ class Router(KeepsBufferDtypes):
         if self.selection_bias is not None:
             self.selection_bias.zero_()
 
-    def forward(self, tokens: Tensor, is_padding: Tensor | None) -> Choice:
+    def forward(self, tokens: Tensor, is_padding: Tensor | None, total: Total = lambda term: term) -> Choice:
+        """`total` completes a sum over the tokens, if other ranks have some of them."""
         dtype = torch.promote_types(tokens.dtype, torch.float32)
         with torch.autocast(tokens.device.type, enabled=False):
             logits = F.linear(tokens.to(dtype), self.weight.to(dtype))
@@ -70,12 +73,14 @@ class Router(KeepsBufferDtypes):
         weights = _shares(scores.gather(1, index)) if self.normalize else scores.gather(1, index)
         if is_padding is not None:
             index = index.masked_fill(is_padding, logits.shape[1])
-        load = count_by_expert(index, logits.shape[1])
+        load = total(count_by_expert(index, logits.shape[1]))
         probabilities = scores if self.scoring == "softmax" else _shares(scores)
         fractions = load.to(dtype) / load.sum().clamp(min=1)
-        aux_loss = len(load) * (fractions * _token_mean(probabilities, is_padding)).sum()
-        z_loss = _token_mean(logits.logsumexp(-1, keepdim=True).square(), is_padding).sum()
-        return Choice(index, weights, load, aux_loss, z_loss)
+        values = torch.cat([probabilities, logits.logsumexp(-1, keepdim=True).square()], 1)
+        if is_padding is not None:
+            values = values.masked_fill(is_padding, 0)
+        means = total(values.sum(0)) / (load.sum() // self.top_k).clamp(min=1)
+        return Choice(index, weights, load, len(load) * (fractions * means[:-1]).sum(), means[-1])
 
     def extra_repr(self) -> str:
         return f"top_k={self.top_k}, scoring={self.scoring!r}, normalize={self.normalize}"
@@ -102,10 +107,3 @@ def within_capacity(index: Tensor, num_experts: int, capacity: Tensor) -> Tensor
 
 def _shares(scores: Tensor) -> Tensor:
     return scores / (scores.sum(-1, keepdim=True) + _TINY)
-
-
-def _token_mean(values: Tensor, is_padding: Tensor | None) -> Tensor:
-    """Return the mean over the tokens that are not padding, or zero if there are none."""
-    if is_padding is None:
-        return values.sum(0) / max(len(values), 1)
-    return values.masked_fill(is_padding, 0).sum(0) / (~is_padding).sum().clamp(min=1)

@@ -53,8 +53,8 @@ _HINTS = _by_name(
 # These answers name something that `BaguaStrategy` lacks.
 _SHARDING_HINTS = _by_name(
     {
-        "stage tensor_parallel_size reshard_after_forward offload_optimizer offload_parameters "
-        "activation_checkpointing offload_activations chunked_loss": "It has the same name there.",
+        "stage tensor_parallel_size context_parallel_size reshard_after_forward offload_optimizer "
+        "offload_parameters activation_checkpointing offload_activations chunked_loss": "It has the same name there.",
         "offload_optimizer_device offload_params_device remote_device nvme_path": (
             'Give `offload_optimizer` and `offload_parameters` the place itself: "cpu", or a folder on a disk.'
         ),
@@ -63,6 +63,7 @@ _SHARDING_HINTS = _by_name(
         ),
         "cpu_checkpointing": "Use `activation_checkpointing=True, offload_activations=True`.",
         "activation_checkpointing_policy": "Use `activation_checkpointing=True`, or name modules, as in `[Block]`.",
+        "sequence_parallel_size ulysses_sequence_parallel_size cp_size": "Use `context_parallel_size`.",
         "expert_parallel_size ep_size": "Use `MoEStrategy(expert_parallel_size=n)`.",
         "ddp_comm_hook ddp_comm_state ddp_comm_wrapper": (
             'DDP\'s hooks do not apply; `reduce_dtype` sends gradients in 16 bits, and `compression="int8"` in 8.'

@@ -16,6 +16,7 @@ from lightning_zero.algorithms.base import Algorithm, check_flag
 from lightning_zero.algorithms.catalog import build_algorithm, name_of
 from lightning_zero.algorithms.replica import Replica
 from lightning_zero.checkpoint.save import Saver
+from lightning_zero.comm.mesh import Topology
 from lightning_zero.core.settings import Settings
 from lightning_zero.strategies import _private_lightning
 from lightning_zero.strategies.arguments import (
@@ -116,7 +117,7 @@ class BaguaBase(StrategyBase):
         super().__init__(
             BaguaRuntime(settings, self.algorithm),
             Saver(),
-            tensor_parallel_size=1,
+            topology=Topology(),
             may_split=False,
             accelerator=accelerator,
             parallel_devices=parallel_devices,

@@ -56,7 +56,7 @@ class StrategyBase(DDPStrategy):
     """What `ZeroStrategy`, `MoEStrategy` and `BaguaStrategy` share.
 
     Args:
-        tensor_parallel_size: How many consecutive ranks get the same batch.
+        topology: It says which ranks get the same batch.
         may_split: Whether the model's layers or experts may be split over ranks. It is known before the model is.
     """
 
@@ -66,13 +66,13 @@ class StrategyBase(DDPStrategy):
     _callback_class: ClassVar[type[Any]]
 
     def __init__(
-        self, runtime: Runtime, saver: Saver, tensor_parallel_size: int, may_split: bool, **ddp_arguments: Any
+        self, runtime: Runtime, saver: Saver, topology: Topology, may_split: bool, **ddp_arguments: Any
     ) -> None:
         self._runtime = runtime
         self._saver = saver
         self._shards_model = may_split or runtime.settings.stage == 3
         self._loader = Loader(self._shards_model)
-        self._shared_batches = SharedBatches(tensor_parallel_size, self._trainer_package)
+        self._shared_batches = SharedBatches(topology, self._trainer_package)
         self._guard: RunGuard | None = None
         self._patches: ExitStack | None = None
         super().__init__(**ddp_arguments)

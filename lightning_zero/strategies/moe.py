@@ -45,7 +45,7 @@ class MoEBase(ZeroBase):
 
     @override
     def _topology_for(self, module: nn.Module) -> Topology:
-        data_size = Mesh.of(self._topology).data_size
+        data_size = Mesh.of(self._topology).replica_size
         size = self._expert_parallel_size
         if size is None:
             per_host = self.num_processes // self._topology.tensor_parallel_size

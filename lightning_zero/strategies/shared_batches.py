@@ -1,4 +1,4 @@
-"""What a Trainer must do differently when the ranks of a tensor-parallel group share each batch.
+"""What a Trainer must do differently when the ranks of a tensor- or context-parallel group share each batch.
 
 They need the same samples and random numbers, and logs and metrics must count each sample once.
 """
@@ -24,9 +24,9 @@ _SAMPLER_HINT = "Leave the sampler to Lightning, or build yours with `**trainer.
 class SharedBatches:
     """Adapts sampling, seeding and reductions to groups of `size` consecutive ranks. A size of 1 changes nothing."""
 
-    def __init__(self, size: int, trainer_package: str) -> None:
-        self.size = size
-        self._topology = Topology(size)
+    def __init__(self, topology: Topology, trainer_package: str) -> None:
+        self.size = topology.tensor_parallel_size * topology.context_parallel_size
+        self._topology = topology
         self._fabric = "lightning_fabric" if trainer_package == "pytorch_lightning" else "lightning.fabric"
 
     def start(self, trainer: Any, runtime: Runtime, device: torch.device) -> None:

@@ -59,6 +59,7 @@ class ZeroBase(StrategyBase):
         *,
         tensor_parallel_size: int = 1,
         tensor_parallel_plan: dict[str, str] | None = None,
+        context_parallel_size: int = 1,
         shard_size: int | None = None,
         compression: Compression | None = None,
         checkpoint_format: CheckpointFormat = "full",
@@ -98,6 +99,7 @@ class ZeroBase(StrategyBase):
                 3 also shards the parameters, and all-gathers them one unit at a time.
             tensor_parallel_size: How many consecutive ranks split each layer, and share a batch.
             tensor_parallel_plan: How to split them, such as {"blocks.*.up": "colwise"}, if the model doesn't say.
+            context_parallel_size: How many ranks, or tensor-parallel groups, share a batch and divide its tokens.
             shard_size: Shard within this many consecutive ranks, such as one host's, and replicate beyond them.
             compression: "int8" quantizes gradients and weight updates for sending. It changes the result.
             checkpoint_format: "full" is DDP's file. "sharded" is a directory, in which each rank writes its own shards.
@@ -159,7 +161,7 @@ class ZeroBase(StrategyBase):
                 offload_activations=offload_activations,
                 chunked_loss=chunked_loss,
             )
-            self._topology = Topology(tensor_parallel_size)
+            self._topology = Topology(tensor_parallel_size, context_parallel_size=context_parallel_size)
             tensor_parallel_plan = check_plan(tensor_parallel_plan)
             runtime = Runtime(settings, gather_after_run)
             check_launch_arguments(timeout, start_method)
@@ -168,8 +170,8 @@ class ZeroBase(StrategyBase):
         super().__init__(
             runtime,
             saver,
-            tensor_parallel_size,
-            may_split=tensor_parallel_size > 1 or self._spreads_experts,
+            self._topology,
+            may_split=self._topology != Topology() or self._spreads_experts,
             accelerator=accelerator,
             parallel_devices=parallel_devices,
             cluster_environment=cluster_environment,
@@ -209,7 +211,7 @@ class ZeroBase(StrategyBase):
             topology = self._topology_for(self._module)
             if topology == topology_of(self._module):
                 return
-            if topology != Topology():
+            if topology.tensor_parallel_size > 1 or topology.expert_parallel_size > 1:
                 _refuse_averaging(self._trainer)
             notes = self._runtime.parallelize(self._module, topology, self._tensor_plan, self.root_device)
         self._log(notes)

@@ -44,7 +44,7 @@ class _Run(NamedTuple):
     weights: dict[str, Any]
     checkpoint: Path
     parameter_names: list[list[str]]  # for each optimizer, in the order of its state
-    tensor_parallel_size: int
+    ranks_per_batch: int
 
 
 def assert_same_as_ddp(
@@ -63,7 +63,7 @@ def assert_same_as_ddp(
 ) -> None:
     """Train under DDP and under ``strategy`` on real ranks, and compare every rank's weights and the checkpoints.
 
-    The ranks of a tensor-parallel group share their batches, so DDP then runs on one rank for each group.
+    The ranks of a tensor- or context-parallel group share their batches, so DDP then runs on one rank for each group.
 
     Args:
         module: A ``LightningModule`` of ``pytorch_lightning`` or ``lightning.pytorch``, or a function that builds
@@ -96,7 +96,7 @@ def assert_same_as_ddp(
         rest = [f"... and {len(lines) - _LINES_SHOWN} more"] if len(lines) > _LINES_SHOWN else []
         if ddp_size < world_size:
             rest.append(
-                f"DDP ran on {ddp_size} of the {world_size} ranks, one for each tensor-parallel group. A split model "
+                f"DDP ran on {ddp_size} of the {world_size} ranks, one for each different batch. A split model "
                 "draws other random numbers, so compare without dropout."
             )
         name = repr(strategy) if isinstance(strategy, str) else "The strategy"
@@ -137,7 +137,7 @@ def _run_both(experiment: _Experiment, world_size: int, backend: str, timeout: f
     outcomes = _launch(_run_strategy, experiment, world_size, backend, timeout)
     ddp_size = world_size
     if isinstance(first := outcomes[0], _Run):
-        ddp_size = world_size // first.tensor_parallel_size
+        ddp_size = world_size // first.ranks_per_batch
         time_left = None if timeout is None else max(1.0, timeout - (time.monotonic() - start))
         outcomes = _launch(_run_reference, experiment, ddp_size, backend, time_left, dict(enumerate(outcomes)))
     return [line for lines in outcomes for line in lines], ddp_size
@@ -159,7 +159,7 @@ def _launch(
 def _run_strategy(rank: int, experiment: _Experiment) -> list[str] | _Run:
     """Train under the strategy. Return the differences from DDP, or the run itself if DDP needs fewer ranks."""
     actual = _train(experiment, experiment.strategy, experiment.folder / "strategy")
-    return actual if actual.tensor_parallel_size > 1 else _run_reference(rank, experiment, {rank: actual})
+    return actual if actual.ranks_per_batch > 1 else _run_reference(rank, experiment, {rank: actual})
 
 
 def _run_reference(rank: int, experiment: _Experiment, runs: Mapping[int, _Run]) -> list[str]:
@@ -168,7 +168,7 @@ def _run_reference(rank: int, experiment: _Experiment, runs: Mapping[int, _Run])
     lines = [
         line
         for their_rank, actual in runs.items()
-        if their_rank // actual.tensor_parallel_size == rank
+        if their_rank // actual.ranks_per_batch == rank
         for line in differences(f"rank {their_rank}, weights", actual.weights, expected.weights, experiment.tolerance)
     ]
     if rank == 0:

@@ -14,6 +14,7 @@ from torch import nn
 from lightning_zero import _private_torch
 from lightning_zero.comm.context import CommContext
 from lightning_zero.comm.sync.consensus import is_fake_backend
+from lightning_zero.core.model_parallel import model_parallels_of
 
 
 class UsersCollectives:
@@ -26,6 +27,7 @@ class UsersCollectives:
 
     def __init__(self, module: nn.Module, comm: CommContext, reached: Callable[[], list[int]]) -> None:
         self.exist = any(isinstance(part, nn.SyncBatchNorm) for part in module.modules())
+        self.exist |= any(each.peers_may_differ for each in model_parallels_of(module.parameters()))
         self.reached = reached
         self._device = comm.device
         self._group = comm.mesh.group

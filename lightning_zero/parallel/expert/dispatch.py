@@ -44,7 +44,7 @@ def split_experts(model_parallel: ModelParallel) -> None:
     """Assign a range of consecutive experts to each rank of the expert axis. It does not communicate."""
     model = model_parallel.model
     mesh = model_parallel.mesh
-    check_expert_parallel_size(model, mesh.topology.expert_parallel_size, mesh.data_size)
+    check_expert_parallel_size(model, mesh.topology.expert_parallel_size, mesh.replica_size)
     layers = find_experts(model)
     schedule = ExpertSchedule(mesh.expert, Timeouts(model_parallel.rank_timeout))
     for name, experts in layers.items():

@@ -33,6 +33,7 @@ from lightning_zero.parallel.tensor.rng import Level, end_fork, fork, generator_
 _is_synced = ContextVar("is_synced", default=False)
 
 _ALL_CALL = "Call it on every rank, or on one inside `with lightning_zero.gathered(model):`, which all enter."
+_SAMPLER_HINT = "Give your sampler `num_replicas=topology.data_parallel_size, rank=topology.data_parallel_rank`."
 _PLAN_HINT = (
     "This model's layers are split over ranks. If it runs unsplit, its tensor-parallel plan does not suit this "
     "configuration: between a colwise layer and its rowwise layer, a rank has only some features or heads. Pass a "
@@ -43,7 +44,7 @@ _PLAN_HINT = (
 class InputSync:
     """Synchronizes the peers of one model. `sampler_hint` is the advice in the error for different batches."""
 
-    def __init__(self, mesh: Mesh, sampler_hint: str) -> None:
+    def __init__(self, mesh: Mesh, sampler_hint: str = _SAMPLER_HINT) -> None:
         self._mesh = mesh
         self._sampler_hint = sampler_hint
         self._counts: Counter[Hashable] = Counter()
@@ -53,8 +54,8 @@ class InputSync:
         return self
 
     @property
-    def tensor_rank(self) -> int:
-        return self._mesh.tensor.rank
+    def mesh(self) -> Mesh:
+        return self._mesh
 
     def begin_epoch(self, epoch: int) -> None:
         """Restart the batch count of every series, if the epoch has changed."""
@@ -72,8 +73,8 @@ class InputSync:
         reading them blocks the host.
         """
         mesh = self._mesh
-        generator = generator_of(mesh.tensor.device)
-        inside_region = is_forked(generator, Level.REGION)
+        generator = generator_of(mesh.batch.device)
+        inside_region = is_forked(generator, Level.REGION) or is_forked(generator, Level.CONTEXT)
         if not (_is_synced.get() or inside_region):
             count = self._counts[series] = self._counts[series] + 1
             self._check_and_share(what, batch, count.bit_count() == 1, limit)
@@ -91,7 +92,7 @@ class InputSync:
 
     @torch.compiler.disable
     def _check_and_share(self, what: str, batch: Any, compares_values: bool, limit: timedelta | None) -> None:
-        axis = self._mesh.tensor
+        axis = self._mesh.batch
         generators = list(dict.fromkeys([torch.default_generator, generator_of(axis.device)]))
         call = digest((what, torch.is_grad_enabled(), compares_values))
         values = value_checksum(batch) if compares_values else 0
@@ -106,7 +107,7 @@ class InputSync:
         def explain(absence: str) -> str:
             return f"{self._needs_all(what)}, but {absence}. {_ALL_CALL}"
 
-        return self._mesh.tensor.all_gather_on_cpu(message, what, limit, explain)
+        return self._mesh.batch.all_gather_on_cpu(message, what, limit, explain)
 
     def _compare(self, what: str, headers: list[list[int]]) -> None:
         if len({header[0] for header in headers}) > 1:
@@ -118,8 +119,9 @@ class InputSync:
             )
 
     def _needs_all(self, what: str) -> str:
-        ranks = ", ".join(map(str, self._mesh.tensor.partition.group_of(self._mesh.rank)))
-        return f"{what} needs ranks {ranks}, which each hold a part of the layers"
+        ranks = ", ".join(map(str, self._mesh.batch.partition.group_of(self._mesh.rank)))
+        held = "layers" if self._mesh.tensor.size > 1 else "tokens"
+        return f"{what} needs ranks {ranks}, which each hold a part of the {held}"
 
 
 _stop_guarding = torch.compiler.disable(slice_guard.stop)  # before a compiled block can see the parameters' class
@@ -140,13 +142,15 @@ class InputSyncForward:
         _stop_guarding()
         model = self._model
         _refuse_attention_weights(model, kwargs)
-        limit = self._timeouts.for_forward(torch.is_grad_enabled(), waits_for_rank_0=self._input_sync.tensor_rank > 0)
+        mesh = self._input_sync.mesh
+        limit = self._timeouts.for_forward(torch.is_grad_enabled(), waits_for_rank_0=mesh.batch.rank > 0)
         what = f"A forward pass of {type(model).__name__}"
         with self._input_sync.around(what, (args, kwargs), model.training, (what, model.training), limit):
             try:
                 return self.__wrapped__(*args, **kwargs)
             except RuntimeError as error:
-                _point_at_the_plan(error)
+                if mesh.tensor.size > 1:
+                    _point_at_the_plan(error)
                 raise
 
 

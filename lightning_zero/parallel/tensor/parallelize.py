@@ -42,8 +42,6 @@ from lightning_zero.parallel.tensor.plans import (
 )
 from lightning_zero.parallel.tensor.trial import FullSizes, TrialForward
 
-_SAMPLER_HINT = "Give your sampler `num_replicas=topology.data_parallel_size, rank=topology.data_parallel_rank`."
-
 
 def split_layers(model_parallel: ModelParallel, plan: Mapping[str, str] | None) -> None:
     """Record the splits and patches in `model_parallel`, without changing the model or communicating."""
@@ -153,7 +151,7 @@ def _syncs_input(module: nn.Module, model: nn.Module) -> bool:
 def _patch_callers(model_parallel: ModelParallel, layers: list[Rule], trials: dict[nn.Module, TrialForward]) -> None:
     model = model_parallel.model
     mesh = model_parallel.mesh
-    input_sync = InputSync(mesh, _SAMPLER_HINT)
+    input_sync = InputSync(mesh)
     timeouts = Timeouts(model_parallel.rank_timeout)
     for module in _containers(model, layers):
         forward: Any = trials.get(module)
@@ -184,7 +182,7 @@ _FORWARDS = {
 def split_layer(model_parallel: ModelParallel, rule: Rule, region: Region) -> None:
     if rule.style.kind is Kind.SUMMED:
         for parameter in rule.target.parameters() if isinstance(rule.target, nn.Module) else [rule.target]:
-            model_parallel.keep_replicated(parameter, model_parallel.mesh.data_size)
+            model_parallel.keep_replicated(parameter, model_parallel.mesh.replica_size)
     elif rule.style.kind is Kind.VOCABULARY:
         _split_embedding(model_parallel, rule, region)
     else:
@@ -280,7 +278,7 @@ def _check_even(name: str, widths: list[int], size: int) -> None:
 def _split(model_parallel: ModelParallel, parameter: nn.Parameter, dim: int, widths: list[int]) -> Split:
     axis = model_parallel.mesh.tensor
     parts = tuple(ranges_of(widths, rank, axis.size) for rank in range(axis.size))
-    model_parallel.split(parameter, dim, parts, axis, model_parallel.mesh.data_size)
+    model_parallel.split(parameter, dim, parts, axis, model_parallel.mesh.replica_size)
     return Split(tuple(parameter.shape), dim, parts, axis)
 
 

@@ -21,10 +21,11 @@ _REMEMBERED = 1024
 
 
 class Level(IntEnum):
-    """What a fork's random numbers differ by. The value marks the high bytes of the fork's seed."""
+    """What a fork's random numbers differ by. Inner levels are higher. The value marks the high bytes of the fork's seed."""
 
     REPLICA = 0x5A17C0
-    REGION = 0x5A17C1
+    CONTEXT = 0x5A17C1
+    REGION = 0x5A17C2
 
 
 class _Fork(NamedTuple):
@@ -47,7 +48,7 @@ def is_forked(generator: torch.Generator, level: Level) -> bool:
 
 def fork(generator: torch.Generator, level: Level, index: int) -> bool:
     """Start a fork. Return False, and do nothing, if one at this level or an inner one is running already."""
-    if is_forked(generator, Level.REGION) or is_forked(generator, level):
+    if any(is_forked(generator, each) for each in Level if each >= level):
         return False
     outer_state = generator.get_state()
     hashed = hashlib.blake2b(outer_state.numpy().data, digest_size=_HASH_BYTES, salt=b"%d,%d" % (level, index))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -80,7 +81,7 @@ class TrialForward:
         state = generator.get_state()
         token = probe.set(found)
         try:
-            with _restored(self._block):
+            with restored(self._block):
                 for module in self._block.modules():
                     vars(module).update(self._full_sizes.get(module, {}) if keeps_replicated else {}, training=False)
                 outputs = _private_torch.flatten(self.__wrapped__(*args, **kwargs))
@@ -111,13 +112,14 @@ def _is_repeatable(block: nn.Module, inputs: Any) -> bool:
 
 
 def count_foreign_hooks(module: nn.Module) -> int:
-    return sum(not type(hook).__module__.startswith("lightning_zero.") for hook in _private_torch.forward_hooks(module))
+    return len(_private_torch.foreign_forward_hooks(module))
 
 
 @contextmanager
-def _restored(block: nn.Module) -> Iterator[None]:
+def restored(block: nn.Module) -> Iterator[None]:
+    """Undo what the enclosed code does to the attributes, hooks and buffers of the block's modules."""
     attributes = [vars(module) for module in block.modules()]
-    containers = [value for each in attributes for value in each.values() if type(value) in (list, dict)]
+    containers = [value for each in attributes for value in each.values() if type(value) in (list, dict, OrderedDict)]
     contents = [(container, copy.copy(container)) for container in (*attributes, *containers)]
     buffers = [(buffer, buffer.clone()) for buffer in block.buffers()]
     try:

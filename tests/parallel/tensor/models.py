@@ -71,6 +71,7 @@ def hugging_face(name, **changes):
         "vit": ("ViTForImageClassification", sizes | encoder | {"image_size": 4, "patch_size": 2, "num_labels": 3}),
         "llama": ("LlamaForCausalLM", decoder),
         "qwen3": ("Qwen3ForCausalLM", decoder | {"tie_word_embeddings": True}),
+        "mistral": ("MistralForCausalLM", decoder | {"sliding_window": 3}),
         "phi3": ("Phi3ForCausalLM", decoder),
         "gemma": ("GemmaForCausalLM", decoder),
         "cohere": ("CohereForCausalLM", decoder | {"logit_scale": 1.0}),

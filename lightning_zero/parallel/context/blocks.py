@@ -1,0 +1,437 @@
+"""Finds a model's blocks, and calls each on this rank's tokens."""
+
+from __future__ import annotations
+
+import inspect
+import re
+import warnings
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_zero import _private_torch
+from lightning_zero.comm.sync.timeouts import Timeouts
+from lightning_zero.core.model_parallel import ModelParallel
+from lightning_zero.core.params.wrap_policy import find_blocks
+from lightning_zero.core.patch import ForwardPatch, class_names, has_forward
+from lightning_zero.errors import SetupError
+from lightning_zero.moe.layer import MoE
+from lightning_zero.parallel.context.attention import (
+    Attention,
+    Interception,
+    current_handler,
+    handle_recomputations,
+    handled_by,
+    namespaces_of,
+)
+from lightning_zero.parallel.context.tokens import (
+    Shared,
+    SumOverPeers,
+    ToFull,
+    TokenDim,
+    TokenShard,
+    TokenSplit,
+    ToLocal,
+    as_plain,
+)
+from lightning_zero.parallel.context.trial import (
+    LEAST_TOKENS,
+    Arguments,
+    BlockPlan,
+    Dims,
+    Trial,
+    call_with,
+    map_arguments,
+)
+from lightning_zero.parallel.tensor.input_sync import InputSync, InputSyncForward
+from lightning_zero.parallel.tensor.rng import Level, end_fork, fork, generator_of, is_forked
+
+_ATTENTION = re.compile("attn|attention|mha", re.IGNORECASE)
+_DROPS_SAMPLES = re.compile(r"Drop_?Path|StochasticDepth|^Dropout[123]d$")  # one draw serves all tokens of a sample
+_UNFILLED_BY = "_lightning_zero_unfilled_by"
+
+
+def split_tokens(model_parallel: ModelParallel) -> None:
+    """Record that the model is context-parallel, or refuse it. `ContextParallel` does the rest, during each run."""
+    mesh = model_parallel.mesh
+    blocks = _blocks_of(model_parallel.model)
+    for name, block in blocks.items():
+        _refuse_mixing_in_training(name, block)
+        for parameter in block.parameters():
+            if not model_parallel.is_placed(parameter):
+                model_parallel.keep_replicated(parameter, mesh.world_size)
+    model_parallel.peers_may_differ = any(map(_may_route_tokens, blocks.values()))
+    kinds = " and ".join(dict.fromkeys(type(block).__name__ for block in blocks.values()))
+    model_parallel.notes.append(
+        f"Context parallelism splits each sequence over {mesh.context.size} ranks, inside {len(blocks)} x {kinds}."
+    )
+
+
+def _blocks_of(model: nn.Module) -> dict[str, nn.Module]:
+    """Return the blocks by name. If some lists of them have attention, the others, such as a stem, stay whole."""
+    chosen = set(map(_private_torch.uncompiled, find_blocks(model)))
+    lists: dict[str, dict[str, nn.Module]] = {}
+    for name, module in model.named_modules():
+        parent = name.removesuffix("._orig_mod").rpartition(".")[0]
+        if module in chosen and has_forward(module) and not isinstance(module, torch.jit.ScriptModule):
+            lists.setdefault(parent, {})[name] = module
+    attending = [blocks for blocks in lists.values() if any(map(_seems_to_attend, blocks.values()))]
+    if not lists:
+        raise SetupError(
+            f"`context_parallel_size` splits the tokens inside a model's blocks, and {type(model).__name__} has none. "
+            "A block is a module of several layers in an `nn.ModuleList` or `nn.Sequential`."
+        )
+    return {name: block for blocks in attending or lists.values() for name, block in blocks.items()}
+
+
+def _seems_to_attend(block: nn.Module) -> bool:
+    for name, module in block.named_modules():
+        methods = (getattr(each, "__code__", None) for each in vars(type(module)).values())
+        words = [name, type(module).__name__, *(word for code in methods if code for word in code.co_names)]
+        if any(map(_ATTENTION.search, words)):
+            return True
+    return False
+
+
+def _refuse_mixing_in_training(name: str, block: nn.Module) -> None:
+    """The trial runs in evaluation mode, where these treat each token alone."""
+    for own, module in block.named_modules(prefix=name):
+        if "_BatchNorm" in class_names(module):
+            raise SetupError(f"Context parallelism cannot split the tokens of `{own}`, whose statistics span them all.")
+        if isinstance(module, MoE) and module.capacity_factor is not None:
+            raise SetupError(
+                f"Context parallelism cannot split the tokens of `{own}`, since they compete for its experts' "
+                "capacity. Pass `capacity_factor=None`."
+            )
+
+
+def _may_route_tokens(block: nn.Module) -> bool:
+    """Whether it has a list of like modules, of which this rank's tokens may reach only some."""
+    lists = (each for each in block.modules() if isinstance(each, nn.ModuleList | nn.ModuleDict))
+    return any(len(kinds := [type(child) for child in each.children()]) > len(set(kinds)) for each in lists)
+
+
+class ContextParallel:
+    """The patches of one model. They go on last, so that activation checkpointing keeps only this rank's tokens."""
+
+    def __init__(self, model_parallel: ModelParallel) -> None:
+        model = model_parallel.model
+        blocks = _blocks_of(model)
+        last = {name.removesuffix("._orig_mod").rpartition(".")[0]: name for name in blocks}.values()
+        self._patches: list[ForwardPatch] = [
+            BlockForward(block, name, model_parallel, is_last=name in last) for name, block in blocks.items()
+        ]
+        for module in dict.fromkeys(each for block in blocks.values() for each in block.modules()):
+            if isinstance(module, MoE):
+                self._patches.append(_RouterForward(module.router))
+            elif _DROPS_SAMPLES.search(type(module).__name__):
+                self._patches.append(_SharedRandomness(module))
+        input_sync = InputSync(model_parallel.mesh)
+        self._patches += [_ModelForward(each, model_parallel, input_sync) for each in _callers(model, list(blocks))]
+        for patch in self._patches:
+            patch.apply()
+
+    def remove(self) -> None:
+        while self._patches:
+            self._patches.pop().remove()
+
+
+def _callers(model: nn.Module, names: list[str]) -> list[nn.Module]:
+    """Return the modules that call the blocks, and the whole models around those."""
+    found = []
+    for name in names:
+        path = name.removesuffix("._orig_mod").split(".")
+        around = (model.get_submodule(".".join(path[:depth])) for depth in reversed(range(len(path))))
+        callers = [each for each in around if has_forward(each) and _private_torch.uncompiled(each) is each]
+        found += [each for each in callers if each in (callers[0], model) or "PreTrainedModel" in class_names(each)]
+    return list(dict.fromkeys(found))
+
+
+class _ModelForward(ForwardPatch):
+    """Checks that the peers have the same input, and returns plain tensors, which one rank may then use alone."""
+
+    def __init__(self, module: nn.Module, model_parallel: ModelParallel, input_sync: InputSync) -> None:
+        super().__init__(module)
+        self._model_parallel = model_parallel
+        self._input_sync = input_sync
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not self.is_applied or self._model_parallel.is_suspended:
+            return self.__wrapped__(*args, **kwargs)
+        return self._synchronized(args, kwargs)
+
+    @torch.compiler.disable(recursive=False)
+    def _synchronized(self, args: Any, kwargs: Any) -> Any:
+        timeouts = Timeouts(self._model_parallel.rank_timeout)
+        is_recomputed = _private_torch.in_backward()
+        forward = (
+            self.__wrapped__
+            if is_recomputed
+            else InputSyncForward(self.module, self.__wrapped__, self._input_sync, timeouts)
+        )
+        return _with_plain_tensors(forward(*args, **kwargs))
+
+
+@torch.compiler.disable
+def _with_plain_tensors(output: Any) -> Any:
+    has_shards = any(isinstance(leaf, TokenShard) for leaf in _private_torch.flatten(output))
+    return _private_torch.map_tensors(as_plain, output) if has_shards else output
+
+
+class _RouterForward(ForwardPatch):
+    """Makes the load and the losses of one of our routers those of all tokens."""
+
+    @torch.compiler.disable
+    def __call__(self, *args: Any) -> Any:
+        if isinstance(call := current_handler(), BlockCall):
+            return self.__wrapped__(*args, lambda term: SumOverPeers.apply(term, call.split.axis, call.begin_backward))
+        return self.__wrapped__(*args)
+
+
+class _SharedRandomness(ForwardPatch):
+    """Gives the peers the same random numbers inside one module."""
+
+    @torch.compiler.disable
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        call = current_handler()
+        if not (
+            isinstance(call, BlockCall) and is_forked(generator := generator_of(call.split.axis.device), Level.CONTEXT)
+        ):
+            return self.__wrapped__(*args, **kwargs)
+        end_fork(generator, Level.CONTEXT)
+        try:
+            return self.__wrapped__(*args, **kwargs)
+        finally:
+            fork(generator, Level.CONTEXT, call.split.axis.rank)
+
+
+class BlockForward(ForwardPatch):
+    """The `forward` of a block. Whether it splits a call depends only on the arguments, so a recomputation agrees."""
+
+    def __init__(self, module: nn.Module, name: str, model_parallel: ModelParallel, is_last: bool) -> None:
+        super().__init__(module)
+        self.name = name
+        self.is_last = is_last
+        self.interception = Interception(namespaces_of(module))
+        self._model_parallel = model_parallel
+        self._names = _argument_names(module)
+        self._dim: int | None = None
+        self._plans: dict[Hashable, BlockPlan] = {}
+
+    @torch.compiler.disable(recursive=False)
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not self.is_applied or self._model_parallel.is_suspended:
+            return self.__wrapped__(*args, **kwargs)
+        if (call := self._begin(dict(enumerate(args)) | kwargs)) is None:
+            return self._unsplit(args, kwargs)
+        with call.running():
+            output = call_with(self.__wrapped__, call.take_arguments())
+        return call.finish(output)
+
+    @torch.compiler.disable
+    def _unsplit(self, args: Any, kwargs: Any) -> Any:
+        """Every peer computes all tokens. That is slower, and gives the same gradients."""
+        args = [as_plain(each) if isinstance(each, Tensor) else each for each in args]
+        kwargs = {name: as_plain(each) if isinstance(each, Tensor) else each for name, each in kwargs.items()}
+        with handled_by(None):
+            output = self.__wrapped__(*args, **kwargs)
+        for leaf in _private_torch.flatten(output):
+            if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
+                leaf.register_hook(lambda _: handle_recomputations(None))
+        return output
+
+    @torch.compiler.disable
+    def _begin(self, given: Arguments) -> BlockCall | None:
+        """Return None if this call cannot be split."""
+        main = next((key for key, value in given.items() if _is_hidden_state(value)), None)
+        if main is None or (arguments := self._without_cache(given)) is None:
+            return None
+        plan = self._plan_for(arguments, main)
+        if plan is None:
+            return None
+        split = TokenSplit(self._model_parallel.mesh.context, arguments[main].shape[plan.dim])
+        return BlockCall(self, plan, split, arguments)
+
+    def _without_cache(self, arguments: Arguments) -> Arguments | None:
+        """transformers makes a key-value cache by default, even in training. Filled, it would hold all tokens."""
+        caches = {key: value for key, value in arguments.items() if "Cache" in class_names(value)}
+        for cache in caches.values():
+            unfilled_by = vars(cache).get(_UNFILLED_BY, set())
+            if id(self) in unfilled_by and not _private_torch.in_backward():
+                raise RuntimeError(
+                    "Under context parallelism, a forward pass with gradients leaves its key-value cache empty, so no "
+                    "later pass can go on from it. Fill it under `torch.no_grad()`."
+                )
+            if not (unfilled_by or torch.is_grad_enabled()):
+                return None
+            if not unfilled_by and cache.get_seq_length():
+                warnings.warn("A pass that goes on from a filled key-value cache is not split by tokens.", stacklevel=1)
+                return None
+            vars(cache)[_UNFILLED_BY] = unfilled_by | {id(self)}
+        return arguments | dict.fromkeys(caches)
+
+    def _plan_for(self, arguments: Arguments, main: int | str) -> BlockPlan | None:
+        """A trial runs for each new form of the arguments, and for twice the length: some effects start only late."""
+        hidden = arguments[main]
+        mesh = self._model_parallel.mesh
+        if self._dim is None:
+            dims = [dim for dim in (1, 0, 2) if dim < hidden.ndim - 1]
+        elif self._dim >= hidden.ndim - 1 or hidden.shape[self._dim] < LEAST_TOKENS * mesh.context.size:
+            return None
+        else:
+            dims = [self._dim]
+            known = self._plans.get(_form_of(arguments, hidden.shape[self._dim]))
+            if known is not None and hidden.shape[self._dim] < 2 * known.length:
+                return known
+        trial = Trial(self.module, self.name, self.__wrapped__, self.interception, mesh)
+        if (plan := trial.plan(arguments, main, self._names, dims)) is not None:
+            self._dim = plan.dim
+            self._plans[_form_of(arguments, plan.length)] = plan
+        return plan
+
+
+def _is_hidden_state(value: object) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point() and value.ndim > 1 and not value.is_nested
+
+
+def _argument_names(module: nn.Module) -> dict[int | str, str]:
+    with suppress(TypeError, ValueError):
+        return dict(enumerate(list(inspect.signature(type(module).forward).parameters)[1:]))
+    return {}
+
+
+def _form_of(arguments: Arguments, length: int) -> Hashable:
+    """Describe which dimensions of which arguments could be the tokens."""
+
+    def describe(leaf: Any) -> Hashable:
+        if isinstance(leaf, Tensor):
+            return tuple(size == length for size in leaf.shape)
+        return leaf if isinstance(leaf, bool | None) else type(leaf)
+
+    return tuple((key, *map(describe, _private_torch.flatten(value))) for key, value in arguments.items())
+
+
+class BlockCall:
+    """One call of a block on this rank's tokens. It handles the attention of that call and of its recomputations."""
+
+    def __init__(self, block: BlockForward, plan: BlockPlan, split: TokenSplit, arguments: Arguments) -> None:
+        self.split = split
+        self.interception = block.interception
+        self._block = weakref.proxy(block)
+        self._plan = plan
+        self._arguments = arguments  # until they are taken, since autograd keeps this object
+
+    def begin_backward(self) -> None:
+        handle_recomputations(self)
+
+    @torch.compiler.disable
+    def take_arguments(self) -> Arguments:
+        plan = self._plan
+        arguments, self._arguments = self._arguments, {}
+        hidden = arguments[next(iter(plan.arguments))]
+        to_local = partial(self._to_local, in_backward=partial(handle_recomputations, None))
+        for key, value in arguments.items():
+            if key not in plan.arguments and isinstance(value, Tensor) and _needs_sharing(value):
+                arguments[key] = Shared.apply(value, self.split.axis)
+
+        def take(full: Tensor, where: TokenDim) -> Tensor:
+            """A view serves for a table that all blocks share, such as that of rotary positions."""
+            if full is hidden or full.requires_grad or isinstance(full, TokenShard):
+                return to_local(full, where)
+            return full.narrow(where.dim, self.split.start, self.split.count)
+
+        return map_arguments(arguments, plan.arguments, self.split.length, take)
+
+    def _to_local(self, full: Tensor, where: TokenDim, in_backward: Callable[[], None]) -> Tensor:
+        return ToLocal.apply(full, self.split, where, in_backward)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Each peer has other tokens and other heads, so it needs other random numbers for its dropout."""
+        generator = generator_of(self.split.axis.device)
+        with ExitStack() as afterwards:
+            if self._block.module.training and fork(generator, Level.CONTEXT, self.split.axis.rank):
+                afterwards.callback(end_fork, generator, Level.CONTEXT)
+                afterwards.callback(end_fork, generator, Level.REGION)  # after an exception
+            for module, dims in self._plan.inside.items():
+                for table, key, is_before in _private_torch.foreign_forward_hooks(module):
+                    afterwards.callback(_put_back, table, key, table[key])
+                    table[key] = partial(self._run_hook, table[key], dims[0], None if is_before else dims[1])
+            afterwards.enter_context(handled_by(self))
+            yield
+
+    @torch.compiler.disable
+    def finish(self, output: Any) -> Any:
+        dims = self._plan.outputs
+        leaves = _private_torch.flatten(output)
+        if len(leaves) != len(dims):
+            raise SetupError(
+                f"Context parallelism cannot split the tokens of `{self._block.name}`, since it returns other values "
+                "in training than in evaluation, where it was tried. Return the same ones in both."
+            )
+        return self._with_all_tokens(output, dims, is_lazy=not self._block.is_last)
+
+    def _with_all_tokens(self, value: Any, dims: Dims, is_lazy: bool = True) -> Any:
+        remaining = iter(dims)
+
+        def of(leaf: Any) -> Any:
+            where = next(remaining, None)
+            if where is None or not isinstance(leaf, Tensor) or leaf.shape[where.dim] % self.split.count:
+                return leaf
+            return ToFull.apply(leaf, self.split, where, self.begin_backward, is_lazy)
+
+        return _private_torch.map_leaves(of, value)
+
+    def _run_hook(
+        self, hook: Callable[..., Any], inputs: Dims, outputs: Dims | None, module: nn.Module, *values: Any
+    ) -> Any:
+        """Show all tokens to a hook inside the block, such as the one by which transformers collects router logits."""
+        if outputs is None:
+            shown = self._with_all_tokens(values, inputs)
+        else:
+            shown = *self._with_all_tokens(values[:-1], inputs), self._with_all_tokens(values[-1], outputs)
+        with handled_by(None):
+            result = hook(module, *shown)
+        for local, full in zip(_private_torch.flatten(values), _private_torch.flatten(shown), strict=True):
+            if isinstance(full, TokenShard) and not full.is_inference() and _private_torch.version(full):
+                local.copy_(self._to_local(full, full.tokens.where, self.begin_backward))
+        remaining = iter(inputs if outputs is None else outputs)
+
+        def of(leaf: Any) -> Any:
+            where = next(remaining, None)
+            return self._to_local(leaf, where, self.begin_backward) if where and isinstance(leaf, Tensor) else leaf
+
+        return _private_torch.map_leaves(of, result)
+
+    def attend(self, attention: Attention) -> Tensor:
+        sites = self._plan.is_cross
+        if attention.site not in sites:
+            if _private_torch.in_backward() and attention.query.shape[-2] != self.split.count:
+                return attention.run()  # the recomputation of something before the block
+            if any(sites.values()) or attention.key.shape[-2] != self.split.count or not sites:
+                raise SetupError(
+                    f"Context parallelism cannot split the tokens of `{self._block.name}`, since it calls attention in "
+                    "another way than in its first pass in evaluation mode, where it was tried."
+                )
+        if sites.get(attention.site):
+            return attention.over_other_sequence(self.split)
+        if attention.heads % self.split.axis.size:
+            raise SetupError(
+                f"`{self._block.name}` has {attention.heads} heads in this call, which its peers cannot share."
+            )
+        return attention.over_all_tokens(self.split)
+
+
+def _needs_sharing(tensor: Tensor) -> bool:
+    is_activation = not isinstance(tensor, nn.Parameter) and tensor.requires_grad and torch.is_grad_enabled()
+    return is_activation or isinstance(tensor, TokenShard)
+
+
+def _put_back(table: dict[int, Any], key: int, hook: Callable[..., Any]) -> None:
+    if key in table:  # a hook may remove itself
+        table[key] = hook
