@@ -16,7 +16,7 @@ PYTEST := -m pytest --numprocesses $(WORKERS) --dist worksteal
 
 .PHONY: demo test test-slow test-oldest faults lint benchmark benchmark-large benchmark-experts benchmark-scaling benchmark-link convergence
 .PHONY: benchmark-tensor benchmark-overhead test-install benchmark-peers gpu-report docs differential
-.PHONY: benchmark-offload benchmark-activations benchmark-pretrained
+.PHONY: benchmark-offload benchmark-activations benchmark-pretrained benchmark-context
 
 demo: $(VENV)/.package-installed
 	$(BIN)/python -m lightning_zero demo $(ARGS)
@@ -84,6 +84,9 @@ benchmark-peers: $(VENV)/.package-installed
 
 gpu-report: $(VENV)/.dev-installed
 	@$(BIN)/python benchmarks/gpu_report.py $(ARGS)
+
+benchmark-context: $(VENV)/.dev-installed
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python benchmarks/context_parallel.py $(ARGS)
 
 benchmark-experts: $(VENV)/.package-installed
 	$(BIN)/python benchmarks/experts.py $(ARGS)

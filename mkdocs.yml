@@ -63,6 +63,7 @@ nav:
       - Pretrained models: pretrained.md
       - Experts: experts.md
       - Tensor parallelism: tensor-parallelism.md
+      - Context parallelism: context-parallelism.md
       - Slow networks: slow-networks.md
       - Bagua: bagua.md
       - Plain loop: plain-loop.md

@@ -51,6 +51,7 @@ EXACT = [
     "--strategy zero2",
     "--strategy zero3",
     "--strategy zero2 --tensor-parallel-size 2",
+    "--strategy zero3 --context-parallel-size 2",
     "--strategy zero3 --shard-size 1",
     "--strategy zero2_offload",
     "--strategy zero3_offload --activation-checkpointing --offload-activations",
@@ -89,6 +90,7 @@ TESTS = {
         "parallel/tensor/test_hugging_face.py",
         "parallel/tensor/test_compile.py",
     ],
+    "context": ["parallel/context"],
     "bagua": ["algorithms", "strategies/test_bagua_training.py"],
 }
 

@@ -95,7 +95,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--dtype", choices=["auto", "float32", "bfloat16"], help="default: the file's; float32 on CPUs")
     parser.add_argument("--output", type=Path, default=Path("finetuned-large"), help="gets the model or the adapter")
     parser.add_argument("--steps", type=int, default=20)
-    parser.add_argument("--tokens", type=int, default=128, help="for each rank and step")
+    parser.add_argument("--tokens", type=int, default=128, help="in a sequence")
     parser.add_argument("--devices", type=int, default=2, help="GPUs if there are that many, otherwise CPU processes")
     saving = parser.add_argument_group("options that save memory")
     place = {
@@ -109,6 +109,7 @@ def parse_arguments() -> argparse.Namespace:
     saving.add_argument("--activation-checkpointing", action="store_true", help="recompute each block")
     saving.add_argument("--offload-activations", action="store_true", help="keep activations in the host's memory")
     saving.add_argument("--chunked-loss", action="store_true", help="never hold all logits")
+    saving.add_argument("--context-parallel-size", type=int, default=1, metavar="N", help="ranks that share a sequence")
     arguments = parser.parse_args()
     if not arguments.text.is_file():
         parser.error(f"{arguments.text} is not a file")
@@ -134,6 +135,7 @@ def main() -> None:
         activation_checkpointing=arguments.activation_checkpointing,
         offload_activations=arguments.offload_activations,
         chunked_loss=arguments.chunked_loss,
+        context_parallel_size=arguments.context_parallel_size,
     )
     trainer = pl.Trainer(
         strategy=strategy,

@@ -71,6 +71,7 @@ def test_the_large_example_saves_what_it_has_trained(tmp_path, tiny_gpt2, method
     text = tmp_path / "text.txt"
     text.write_bytes(topics["specialnames"].encode("ascii", "ignore")[: 20 * 32])
     options = ["--offload-optimizer", disk, "--offload-parameters", "--activation-checkpointing", "--chunked-loss"]
+    options += ["--context-parallel-size", 2] * (method == "qlora")
     arguments = [
         text,
         "--model",
@@ -86,7 +87,7 @@ def test_the_large_example_saves_what_it_has_trained(tmp_path, tiny_gpt2, method
     ]
 
     def run():
-        with mock.patch("sys.argv", ["", *map(str, arguments), *options]), redirect_stdout(io.StringIO()) as output:
+        with mock.patch("sys.argv", ["", *map(str, arguments + options)]), redirect_stdout(io.StringIO()) as output:
             runpy.run_path(str(EXAMPLES / "finetune_large.py"), run_name="__main__")
         return output.getvalue()
 

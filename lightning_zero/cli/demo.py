@@ -39,6 +39,7 @@ _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.
 _SHARDING = ("zero1", "zero2", "zero3", "zero2_offload", "zero3_offload", "moe_ep")
 _ZERO_OPTIONS = (
     "tensor_parallel_size",
+    "context_parallel_size",
     "shard_size",
     "compression",
     "offload_optimizer",
@@ -77,6 +78,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
         type=positive_int,
         metavar="N",
         help="split each layer over this many ranks, which then share their batches",
+    )
+    parser.add_argument(
+        "--context-parallel-size",
+        type=positive_int,
+        metavar="N",
+        help="split each sequence over this many ranks, which then share their batches",
     )
     parser.add_argument(
         "--shard-size", type=positive_int, metavar="N", help="shard within this many ranks, and replicate beyond them"
@@ -163,7 +170,7 @@ def contenders(arguments: argparse.Namespace, shape: Shape) -> tuple[Contender, 
             open_store(getattr(strategy._runtime.settings, argument), argument, torch.device("cpu"))
     except (MisconfigurationException, SetupError) as error:
         arguments.error(str(error))
-    return ddp, Contender(strategy, module_class, options.get("tensor_parallel_size", 1))
+    return ddp, Contender(strategy, module_class, _ranks_per_batch(options))
 
 
 def _zero_options(arguments: argparse.Namespace, shape: Shape) -> dict[str, Any]:
@@ -176,11 +183,18 @@ def _zero_options(arguments: argparse.Namespace, shape: Shape) -> dict[str, Any]
             arguments.error(f"{flag} must divide --devices, which is {arguments.devices}")
     if "chunked_loss" in options and (arguments.strategy == "moe_ep" or not find_spec("transformers")):
         arguments.error("--chunked-loss needs `pip install transformers`, and a strategy other than moe_ep")
-    if (size := options.get("tensor_parallel_size", 1)) > 1:
-        if shape.heads % size:
-            arguments.error(f"--tensor-parallel-size must divide the model's {shape.heads} heads")
+    flags = " times ".join(f"--{name.replace('_', '-')}" for name in options if name.endswith("_parallel_size"))
+    if shape.heads % _ranks_per_batch(options):
+        arguments.error(f"{flags} must divide the model's {shape.heads} heads")
+    if arguments.devices % _ranks_per_batch(options):
+        arguments.error(f"{flags} must divide --devices, which is {arguments.devices}")
+    if options.get("tensor_parallel_size", 1) > 1:
         options["tensor_parallel_plan"] = None if "chunked_loss" in options else tensor_parallel_plan(shape)
     return options
+
+
+def _ranks_per_batch(options: dict[str, Any]) -> int:
+    return options.get("tensor_parallel_size", 1) * options.get("context_parallel_size", 1)
 
 
 def _devices(value: str) -> int:

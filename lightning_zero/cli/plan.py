@@ -77,6 +77,7 @@ def _add_layout_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the strategies' arguments").add_argument
     add("--tensor-parallel-size", type=positive_int, default=1, metavar="N", help="ranks that split each layer")
     add("--tensor-parallel-plan", type=_tensor_plan, metavar="JSON", help="for a model that has no plan of its own")
+    add("--context-parallel-size", type=positive_int, default=1, metavar="N", help="ranks that split each sequence")
     add("--expert-parallel-size", type=positive_int, metavar="N", help="(default: the largest within one host)")
     add("--shard-size", type=positive_int, metavar="N", help="shard within hosts of this many devices")
     add("--compression", choices=["int8"], help="quantize what the ZeRO strategies send")
@@ -101,6 +102,7 @@ def run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:
         arguments.lora_rank,
         arguments.weight_bits,
         arguments.optimizer_bits,
+        arguments.context_parallel_size,
     )
     if question.weight_bits and not question.lora_rank:
         parser.error("--weight-bits needs --lora-rank, since quantized weights cannot train")

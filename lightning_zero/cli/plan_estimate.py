@@ -138,6 +138,7 @@ class Question:
     lora_rank: int | None = None
     weight_bits: int | None = None
     optimizer_bits: int | None = None
+    context_parallel_size: int = 1
 
 
 @dataclass(frozen=True)
@@ -178,6 +179,8 @@ def estimate(model: nn.Module, question: Question) -> Answer:
     if question.weight_bits is not None:
         _quantize(model, question.weight_bits)
     require_divisor("shard_size", question.shard_size or 1, question.devices, "devices")
+    # Context parallelism leaves the model state as it is, so its size only has to suit the devices.
+    Mesh(Topology(question.tensor_parallel_size, 1, question.context_parallel_size), question.devices, rank=0)
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     strategies = {"ddp": ddp_footprint(_lay_out(model, 1, question), question.devices)}
     expert_size = _expert_parallel_size(model, question)

@@ -96,6 +96,12 @@ def _layout_notes(answer: Answer) -> Iterator[str]:
         yield f"moe_ep spreads the experts over {answer.expert_parallel_size} ranks."
     if question.tensor_parallel_size > 1 or answer.expert_parallel_size > 1:
         yield "Split layers also send activations, which grow with the batch and are not counted."
+    if (size := question.context_parallel_size) > 1:
+        batches = question.devices // (size * question.tensor_parallel_size)
+        yield (
+            f"Context parallelism leaves a rank 1/{size} of the blocks' activations, and the same model state. The "
+            f"devices take {batches} batch{'es' * (batches > 1)} at a time, and attention's traffic is not counted."
+        )
     if question.offload:
         yield "What is offloaded needs that much of the host's memory, or of a disk, for each of the host's ranks."
     if "zero3" not in answer.strategies:

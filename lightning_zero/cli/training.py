@@ -145,8 +145,8 @@ class Contender(NamedTuple):
 
     strategy: str | Strategy
     module_class: type[LanguageModel] = LanguageModel
-    tensor_parallel_size: int = 1
-    """The ranks of a tensor-parallel group concatenate their batches, so a step sees the same samples as under DDP."""
+    ranks_per_batch: int = 1
+    """Ranks that share a batch concatenate theirs, so a step sees the same samples as under DDP."""
 
 
 class RankResult(NamedTuple):
@@ -192,7 +192,7 @@ def train(workload: Workload, contender: Contender, report: Report, *, keep_weig
         max_epochs=1,
         barebones=True,
     )
-    size = contender.tensor_parallel_size
+    size = contender.ranks_per_batch
     peers = range(rank - rank % size, rank - rank % size + size)
     trainer.fit(module, torch.cat([workload.batches(peer) for peer in peers], dim=1))
     return RankResult(recorder.costs, dict(module.state_dict()) if keep_weights and rank == 0 else {})

@@ -150,10 +150,11 @@ class Trial:
 
     def _refusal(self, problem: str) -> SetupError:
         return SetupError(
-            f"Context parallelism cannot split the tokens of `{self.names[self.block]}`, a {type(self.block).__name__}: "
-            f"it {problem}. A block may mix tokens only through `scaled_dot_product_attention` or transformers' attention "
-            "functions, and must get its positions and masks as arguments. Otherwise use `activation_checkpointing` "
-            "or `tensor_parallel_size` in place of `context_parallel_size`."
+            f"Context parallelism cannot split the tokens of `{self.names[self.block]}`, "
+            f"a {type(self.block).__name__}: it {problem}. A block may mix tokens only through "
+            "`scaled_dot_product_attention` or transformers' attention functions, and must get its positions and masks "
+            "as arguments. Otherwise use `activation_checkpointing` or `tensor_parallel_size` in place of "
+            "`context_parallel_size`."
         )
 
     @torch.no_grad()

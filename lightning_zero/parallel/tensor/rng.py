@@ -21,7 +21,7 @@ _REMEMBERED = 1024
 
 
 class Level(IntEnum):
-    """What a fork's random numbers differ by. Inner levels are higher. The value marks the high bytes of the fork's seed."""
+    """What a fork's random numbers differ by, outermost first. The value marks the high bytes of the fork's seed."""
 
     REPLICA = 0x5A17C0
     CONTEXT = 0x5A17C1
