@@ -132,9 +132,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         if name == "zero2" and (memory > MOST_MEMORY * one_memory or seconds > MOST_TIME * one_seconds):
             failures.append(f"The targets are {MOST_MEMORY}x the activation memory and {MOST_TIME}x the step time.")
     shape = f"{arguments.layers} layers of width {arguments.width}"
-    print(
-        f"One sequence of {arguments.length} tokens, {shape}, {arguments.world} {choose_device_type(arguments.world).upper()} ranks"
-    )
+    device = choose_device_type(arguments.world).upper()
+    print(f"One sequence of {arguments.length} tokens, {shape}, {arguments.world} {device} ranks")
     print(format_table(rows))
     if failures:
         sys.exit("\n".join(failures))

@@ -168,7 +168,7 @@ class Trial:
         except (RuntimeError, ValueError, IndexError, AssertionError) as error:
             if isinstance(error, SetupError | torch.OutOfMemoryError):
                 raise
-            return run.problem or f"{_MIXES}, since it fails on a part of them ({error})"
+            return run.problem or f"{_MIXES}, since it fails on a part of the tokens ({error})"
         finally:
             generator.set_state(state)
             torch.clear_autocast_cache()  # casts that were cached under `no_grad` would get no gradient
