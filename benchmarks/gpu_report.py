@@ -77,6 +77,7 @@ TESTS = {
         "strategies/test_slow_networks.py",
     ],
     "activations": ["activations"],
+    "pretrained": ["pretrained"],
     "checkpoints": ["checkpoint", "strategies/test_checkpoints.py"],
     "experts": [
         "moe/test_layer.py",

@@ -52,7 +52,7 @@ def _table(answer: Answer) -> str:
     has_hosts = answer.question.shard_size is not None
     titles = ["parameters", "gradients", "optimizer", "total", "sent per step", *["to other hosts"] * has_hosts]
     has_offload = answer.question.offload
-    rows = [["per rank", *titles, *["offloaded", "on the device"] * has_offload, "fits" if has_limit else ""]]
+    rows = [["per rank", *titles, *["offloaded", "on the device"] * has_offload, "state fits" if has_limit else ""]]
     for name, each in answer.strategies.items():
         sizes = each.parameters, each.gradients, each.optimizer_state, each.total, each.traffic, each.link_traffic
         cells = [format_bytes(size) if size is not None else "" for size in sizes[: len(titles)]]
@@ -65,11 +65,14 @@ def _verdict(answer: Answer) -> str:
     memory = answer.question.memory
     fastest = answer.fastest_that_fits
     if memory is None:
-        return "Pass --memory, such as --memory 80GB, to see the fastest strategy that fits."
+        return "Pass --memory, such as --memory 80GB, to see the fastest strategy whose model state fits."
     if fastest is None:
-        return f"No strategy fits in {format_bytes(memory)}. Use more devices, or try --offload and --lora-rank."
+        return f"No model state fits in {format_bytes(memory)}. Use more devices, or try --offload and --lora-rank."
     spare = format_bytes(memory - (answer.strategies[fastest].on_device or 0))
-    return f"The fastest (least traffic) that fits in {format_bytes(memory)} is {fastest}, with {spare} to spare."
+    return (
+        f"The fastest (least traffic) whose model state fits in {format_bytes(memory)} is {fastest}. "
+        f"That leaves {spare} for activations."
+    )
 
 
 def _notes(answer: Answer) -> list[str]:

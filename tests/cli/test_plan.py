@@ -80,7 +80,7 @@ def test_the_zero_papers_figures(plan):
 )
 def test_fastest_that_fits(plan, memory, fastest):
     assert plan(f"{PAPER} --memory {memory} --json")["fastest_that_fits"] == fastest
-    assert (f"is {fastest}," if fastest else "No strategy fits") in plan(f"{PAPER} --memory {memory}")
+    assert (f"is {fastest}. That leaves" if fastest else "No model state fits") in plan(f"{PAPER} --memory {memory}")
 
 
 @pytest.mark.parametrize(

@@ -218,7 +218,7 @@ def _calling_site() -> Hashable:
 
 
 @torch.compiler.disable
-def _multi_head_attention(*args: Any, **kwargs: Any) -> tuple[Tensor, None]:
+def _multi_head_attention(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
     """torch checks the masks against this rank's tokens, so they go round it. The weights are not computed."""
     given = dict(zip(_MULTI_HEAD_NAMES, args, strict=False)) | kwargs
     if current_handler() is None:
@@ -236,8 +236,8 @@ def _multi_head_attention(*args: Any, **kwargs: Any) -> tuple[Tensor, None]:
     site = id(given["out_proj_weight"]), given["query"] is given["key"]
     _masks.pending = site, {"attn_mask": merged, "is_causal": is_causal}
     try:
-        unmasked = {"attn_mask": None, "key_padding_mask": None, "is_causal": False, "need_weights": False}
-        return _multi_head(**given | unmasked)
+        given.update(attn_mask=None, key_padding_mask=None, is_causal=False, need_weights=False)
+        return _multi_head(**given)
     finally:
         _masks.pending = None
 
@@ -290,5 +290,5 @@ class _WithAttributes:
         return getattr(self._module, name)
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         return type(self._module)

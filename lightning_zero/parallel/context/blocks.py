@@ -308,7 +308,7 @@ def _argument_names(module: nn.Module) -> dict[int | str, str]:
 def _form_of(arguments: Arguments, length: int) -> Hashable:
     """Describe which dimensions of which arguments could be the tokens."""
 
-    def describe(leaf: Any) -> Hashable:
+    def describe(leaf: Any) -> object:
         if isinstance(leaf, Tensor):
             return tuple(size == length for size in leaf.shape)
         return leaf if isinstance(leaf, bool | None) else type(leaf)

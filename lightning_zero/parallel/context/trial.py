@@ -191,7 +191,7 @@ class Trial:
                     module.register_forward_pre_hook(_Observer(run.enter), with_kwargs=True)
                     module.register_forward_hook(_Observer(run.leave))
         dropout = F.dropout
-        F.dropout = lambda input, *_, **__: input  # type: ignore[assignment]
+        F.dropout = lambda input, *_, **__: input
         try:
             yield
         finally:
