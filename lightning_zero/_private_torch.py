@@ -158,6 +158,7 @@ _current_graph_task_id = TRAINING.needs("torch:_C._current_graph_task_id")
 _current_autograd_node = TRAINING.needs("torch:_C._current_autograd_node")
 _queue_callback = TRAINING.needs("torch.autograd:Variable._execution_engine.queue_callback")
 _will_engine_execute_node = TRAINING.needs("torch:_C._will_engine_execute_node")
+computes_all_gradients = TRAINING.needs("torch.autograd:_is_checkpoint_valid")  # False in `torch.autograd.grad`
 TRAINING.needs("torch:Tensor._version")
 TRAINING.needs("torch:Tensor._post_accumulate_grad_hooks")
 
@@ -177,6 +178,23 @@ def will_execute(node: Any) -> bool:
         return _will_engine_execute_node(node)
     except RuntimeError:
         return False
+
+
+def is_asked_for(node: Any) -> bool:
+    """Whether the running pass is a `torch.autograd.grad` for the leaf of this node."""
+    try:
+        _will_engine_execute_node(node)
+    except RuntimeError:
+        return True
+    return False
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks) or tensor.retains_grad
+
+
+def has_backward_hooks(module: nn.Module) -> bool:
+    return any(SPLITTING.attribute(module, name, "torch") for name in ("_backward_pre_hooks", "_backward_hooks"))
 
 
 def has_accumulation_hooks(parameter: Tensor) -> bool:
@@ -571,6 +589,10 @@ _pop_mode_temporarily = TRAINING.needs("torch.utils._python_dispatch:_pop_mode_t
 _functorch_is_active = TRAINING.needs("torch:_C._are_functorch_transforms_active")
 _without_functorch = TRAINING.needs("torch._functorch.pyfunctorch:temporarily_clear_interpreter_stack")
 _NOTHING = nullcontext()
+
+
+DispatchMode = TRAINING.needs("torch.utils._python_dispatch:TorchDispatchMode")
+without_dispatch_modes = TRAINING.needs("torch.utils._python_dispatch:_disable_current_modes")
 
 
 def hidden_from_transforms() -> AbstractContextManager[object]:

@@ -30,6 +30,7 @@ from lightning_zero.core.slice_checks import check_loss, check_same_loss
 from lightning_zero.errors import SetupError
 from lightning_zero.parallel import plan_model_parallel
 from lightning_zero.parallel.context.blocks import ContextParallel
+from lightning_zero.parallel.context.graph_checks import check_no_local_tokens
 from lightning_zero.parallel.expert.dispatch import schedule_of
 from lightning_zero.parallel.expert.schedule import ExpertSchedule
 from lightning_zero.parallel.tensor.input_sync import InputSync, copy_first_ranks_randomness
@@ -179,6 +180,8 @@ class Runtime:
         # The check walks the entire graph, so it runs only in passes 1, 2, 4, 8 and so on.
         if self._is_parallel and self._backward_passes.bit_count() == 1 and (module := engine.module()) is not None:
             check_loss(loss, module)
+            if self._context_parallel:
+                check_no_local_tokens(loss)
             for model_parallel in model_parallels_of(module.parameters()):
                 check_same_loss(loss, module, model_parallel.mesh.batch)
         self.end_backward()

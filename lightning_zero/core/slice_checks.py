@@ -60,8 +60,8 @@ def check_same_loss(loss: Tensor, model: nn.Module, axis: MeshAxis) -> None:
     if largest - smallest > tolerance and not split_parameters(model):
         raise RuntimeError(
             f"Ranks that share a batch have different losses, from {smallest:.6g} to {largest:.6g}. Under context "
-            "parallelism, the loss must not depend on the rank, or on values that a block keeps in its attributes, "
-            "which cover only this rank's tokens. Return those from the block instead."
+            "parallelism, the loss must not depend on the rank, or on values that a block has stored, which cover "
+            "only this rank's tokens. Return those from the block instead."
         )
     if largest - smallest > tolerance and not all(is_known_to_user(p) for p, _ in split_parameters(model)):
         raise RuntimeError(

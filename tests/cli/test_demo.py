@@ -59,6 +59,7 @@ def train_with_each(rank, options):
 def test_every_option_reaches_its_strategy():
     exact = ["--strategy moe_ep", "--tensor-parallel-size 2", "--strategy bagua", "--strategy zero3 --shard-size 1"]
     exact += ["--strategy zero2_offload", "--strategy zero3 --offload-parameters --activation-checkpointing"]
+    exact += ["--context-parallel-size 2"]
     exact += ["--chunked-loss"] * bool(find_spec("transformers"))
     lossy = ["--compression int8", "--strategy qadam", "--strategy decentralized"]
     differences, _ = on_ranks(train_with_each, args=(exact + lossy,))
@@ -97,6 +98,7 @@ def test_benchmarks_use_gpus_when_every_rank_gets_one(monkeypatch, gpus, expecte
         (["demo", "--offload-optimizer", "empty.txt"], "cannot use the folder .*empty.txt"),
         (["demo", "--shard-size", "3"], "--shard-size must divide --devices"),
         (["demo", "--devices", "3", "--tensor-parallel-size", "3"], "8 heads"),
+        (["demo", "--tensor-parallel-size", "2", "--context-parallel-size", "2"], "must divide --devices"),
         (["demo", "--accelerator", "GPU"], "no CUDA GPU.*--accelerator cpu"),
         (["demo", "--devices", "0"], "1 or more"),
         (["demo", "--devices", "-1"], "1 or more"),

@@ -123,6 +123,12 @@ def mixture():
 TENSOR_PLAN = {"0": "colwise", "1": "rowwise"}
 
 
+def test_context_parallelism_leaves_the_model_state_as_it_is(plan):
+    split = plan("--parameters 1B --context-parallel-size 4 --json")
+    assert split["strategies"] == plan("--parameters 1B --json")["strategies"]
+    assert any("1/4 of the blocks' activations" in note and "2 batches" in note for note in split["notes"])
+
+
 @pytest.mark.parametrize(("tensor_size", "expert_size"), [(1, 4), (2, 1), (2, 2)])
 def test_split_models_are_planned_as_they_are_laid_out(plan, tensor_size, expert_size):
     options = f"--tensor-parallel-size {tensor_size} --tensor-parallel-plan {json.dumps(TENSOR_PLAN, separators=',:')}"
@@ -176,6 +182,7 @@ def test_an_unknown_architecture_gets_one_line(capsys, tmp_path):
         ("", "is required"),
         ("a:b --parameters 1B", "not allowed with"),
         ("--parameters 1B --tensor-parallel-size 2", "name one"),
+        ("--parameters 1B --context-parallel-size 3", "These would: 1, 2, 4, 8"),
         ("--parameters 1B --shard-size 3", "These would: 1, 2, 4, 8"),
         ("a:b --tensor-parallel-plan [", "expected JSON"),
         (f"{__name__}:mixture --expert-parallel-size 3", "These would: 1, 2, 4"),

@@ -2,7 +2,8 @@
 
 The sequence is split where it enters the model's blocks, and gathered where it leaves them. So positions, masks, labels
 and the loss are computed as in one process. `blocks.py` does that with the tensors of `tokens.py`, `attention.py`
-trades tokens for heads, and `trial.py` finds out how to split a block's arguments, or refuses the block.
+trades tokens for heads, and `trial.py` finds out by the two runs of `runs.py` how to split a block's arguments, or
+refuses the block. `graph_checks.py` refuses what only the autograd graph shows.
 
 Note [Gradients]: each rank computes the gradient of the *sum* of its peers' equal losses, through its own tokens. The
 average over all ranks is then right for every parameter, inside the blocks or outside, so the core treats all alike.

@@ -14,19 +14,21 @@ import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from lightning_zero import _private_torch
-from lightning_zero.parallel.context.tokens import HeadsToTokens, TokenDim, TokenSplit, TokensToHeads
+from lightning_zero.errors import SetupError
+from lightning_zero.parallel.context.tokens import HeadsToTokens, ToFull, TokenDim, TokenSplit, TokensToHeads
 
 POSITIONS = ("position_ids", "cache_position")  # flash attention finds packed sequences by these
 _PER_HEAD = ("s_aux", "sinks")  # attention sinks, which have no dimension for tokens
 _SDPA_OPTIONS = "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa"
 _sdpa = F.scaled_dot_product_attention
+dropout = F.dropout
 _multi_head = F.multi_head_attention_forward
 _MULTI_HEAD_NAMES = list(inspect.signature(_multi_head).parameters)
 
@@ -69,6 +71,10 @@ class Attention(NamedTuple):
 
     def over_all_tokens(self, split: TokenSplit) -> Tensor:
         """Run self-attention, whose keys are split like its queries."""
+        if self.heads % split.axis.size:  # the trial allows that only without a dimension for the heads
+            where = TokenDim(self.query.ndim - 2)
+            query, key, value = (ToFull.apply(each, split, where, lambda: None, False) for each in self[1:4])
+            return self._replace(query=query, key=key, value=value).run().narrow(-2, split.start, split.count)
         call = self.for_local_heads(split, lambda tensor: TokensToHeads.apply(tensor, split))
         for name in POSITIONS:
             if isinstance(positions := call.options.get(name), Tensor) and positions.shape[-1] == split.count:
@@ -86,12 +92,14 @@ class Attention(NamedTuple):
 
 
 class Handler(Protocol):
-    """What takes a block's calls of attention."""
+    """What takes a block's calls of attention, and those of dropout if its `interception` includes them."""
 
     @property
     def interception(self) -> Interception: ...
 
     def attend(self, attention: Attention) -> Tensor: ...
+
+    def drop_out(self, input: Tensor, *args: Any, **kwargs: Any) -> Tensor: ...
 
 
 def namespaces_of(block: nn.Module) -> list[dict[str, Any]]:
@@ -105,15 +113,16 @@ def namespaces_of(block: nn.Module) -> list[dict[str, Any]]:
 class Interception:
     """The replacements in some namespaces. They are found once, since each call of a block makes and undoes them."""
 
-    def __init__(self, namespaces: list[dict[str, Any]]) -> None:
+    def __init__(self, namespaces: list[dict[str, Any]], with_dropout: bool) -> None:
+        stop_handling()
+        replacements: dict[int, Any] = {id(_sdpa): _scaled_dot_product, id(_multi_head): _multi_head_attention}
+        replacements |= {id(dropout): _drop_out} if with_dropout else {}
         self._swaps: list[tuple[dict[str, Any], str, Any, Any]] = []
         interfaces = {}
         for namespace in namespaces:
             for name, value in namespace.items():
-                if value is _sdpa or value is _multi_head:
-                    self._swaps.append(
-                        (namespace, name, value, _scaled_dot_product if value is _sdpa else _multi_head_attention)
-                    )
+                if id(value) in replacements:
+                    self._swaps.append((namespace, name, value, replacements[id(value)]))
                 elif type(value).__name__ == "AttentionInterface":
                     interfaces[id(value)] = value
         for interface in interfaces.values():
@@ -154,6 +163,11 @@ def _activate(new: _Active | None) -> _Active | None:
     if new is not None:
         new.handler.interception.install()
     return old
+
+
+def stop_handling() -> None:
+    """A backward pass that has failed leaves its handler behind."""
+    _activate(None)
 
 
 @contextmanager
@@ -200,6 +214,12 @@ def _scaled_dot_product(query: Tensor, key: Tensor, value: Tensor, *args: Any, *
     return _attend(Attention(site, query, key, value, options, _run_sdpa))
 
 
+@torch.compiler.disable
+def _drop_out(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    handler = current_handler()
+    return (dropout if handler is None else handler.drop_out)(input, *args, **kwargs)
+
+
 def _run_sdpa(query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
     return _sdpa(query, key, value, **options)
 
@@ -218,7 +238,7 @@ def _calling_site() -> Hashable:
 
 
 @torch.compiler.disable
-def _multi_head_attention(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
+def _multi_head_attention(*args: Any, **kwargs: Any) -> tuple[Tensor, Any]:
     """torch checks the masks against this rank's tokens, so they go round it. The weights are not computed."""
     given = dict(zip(_MULTI_HEAD_NAMES, args, strict=False)) | kwargs
     if current_handler() is None:
@@ -236,10 +256,29 @@ def _multi_head_attention(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | N
     site = id(given["out_proj_weight"]), given["query"] is given["key"]
     _masks.pending = site, {"attn_mask": merged, "is_causal": is_causal}
     try:
+        weights = UnavailableAttentionWeights() if given.get("need_weights", True) else None
         given.update(attn_mask=None, key_padding_mask=None, is_causal=False, need_weights=False)
-        return _multi_head(**given)
+        return _multi_head(**given)[0], weights
     finally:
         _masks.pending = None
+
+
+class UnavailableAttentionWeights:
+    """What `nn.MultiheadAttention` returns in place of its weights. Code that checks for None must not skip them."""
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise SetupError(
+            "Under context parallelism, `nn.MultiheadAttention` has no attention weights, since each rank has only "
+            "some heads. Compute them inside `with lightning_zero.gathered(model):`."
+        )
+
+    __getitem__ = _refuse
+    __torch_function__ = classmethod(_refuse)  # type: ignore[arg-type, var-annotated]
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_") or not hasattr(Tensor, name):
+            raise AttributeError(name)
+        self._refuse()
 
 
 def _additive(mask: Tensor, dtype: torch.dtype) -> Tensor:

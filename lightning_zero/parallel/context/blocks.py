@@ -21,14 +21,19 @@ from lightning_zero.core.params.wrap_policy import find_blocks
 from lightning_zero.core.patch import ForwardPatch, class_names, has_forward
 from lightning_zero.errors import SetupError
 from lightning_zero.moe.layer import MoE
+from lightning_zero.moe.stats import is_training_pass
 from lightning_zero.parallel.context.attention import (
     Attention,
     Interception,
     current_handler,
+    dropout,
     handle_recomputations,
     handled_by,
     namespaces_of,
+    stop_handling,
 )
+from lightning_zero.parallel.context.graph_checks import check_no_weights_are_asked_for
+from lightning_zero.parallel.context.runs import BlockPlan, Dims
 from lightning_zero.parallel.context.tokens import (
     Shared,
     SumOverPeers,
@@ -42,17 +47,16 @@ from lightning_zero.parallel.context.tokens import (
 from lightning_zero.parallel.context.trial import (
     LEAST_TOKENS,
     Arguments,
-    BlockPlan,
-    Dims,
     Trial,
+    UnsplittableError,
     call_with,
     map_arguments,
+    users_hooks,
 )
 from lightning_zero.parallel.tensor.input_sync import InputSync, InputSyncForward
-from lightning_zero.parallel.tensor.rng import Level, end_fork, fork, generator_of, is_forked
+from lightning_zero.parallel.tensor.rng import Level, end_fork, fork, generator_of
 
 _ATTENTION = re.compile("attn|attention|mha", re.IGNORECASE)
-_DROPS_SAMPLES = re.compile(r"Drop_?Path|StochasticDepth|^Dropout[123]d$")  # one draw serves all tokens of a sample
 _UNFILLED_BY = "_lightning_zero_unfilled_by"
 
 
@@ -91,7 +95,7 @@ def _blocks_of(model: nn.Module) -> dict[str, nn.Module]:
 
 def _seems_to_attend(block: nn.Module) -> bool:
     for name, module in block.named_modules():
-        methods = (getattr(each, "__code__", None) for each in vars(type(module)).values())
+        methods = (getattr(each, "__code__", None) for cls in type(module).__mro__ for each in vars(cls).values())
         words = [name, type(module).__name__, *(word for code in methods if code for word in code.co_names)]
         if any(map(_ATTENTION.search, words)):
             return True
@@ -99,7 +103,7 @@ def _seems_to_attend(block: nn.Module) -> bool:
 
 
 def _refuse_mixing_in_training(name: str, block: nn.Module) -> None:
-    """The trial runs in evaluation mode, where these treat each token alone."""
+    """These mix tokens in ways that a trial could miss."""
     for own, module in block.named_modules(prefix=name):
         if "_BatchNorm" in class_names(module):
             raise SetupError(f"Context parallelism cannot split the tokens of `{own}`, whose statistics span them all.")
@@ -129,14 +133,13 @@ class ContextParallel:
         for module in dict.fromkeys(each for block in blocks.values() for each in block.modules()):
             if isinstance(module, MoE):
                 self._patches.append(_RouterForward(module.router))
-            elif _DROPS_SAMPLES.search(type(module).__name__):
-                self._patches.append(_SharedRandomness(module))
         input_sync = InputSync(model_parallel.mesh)
         self._patches += [_ModelForward(each, model_parallel, input_sync) for each in _callers(model, list(blocks))]
         for patch in self._patches:
             patch.apply()
 
     def remove(self) -> None:
+        stop_handling()
         while self._patches:
             self._patches.pop().remove()
 
@@ -193,35 +196,19 @@ class _RouterForward(ForwardPatch):
         return self.__wrapped__(*args)
 
 
-class _SharedRandomness(ForwardPatch):
-    """Gives the peers the same random numbers inside one module."""
-
-    @torch.compiler.disable
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        call = current_handler()
-        if not (
-            isinstance(call, BlockCall) and is_forked(generator := generator_of(call.split.axis.device), Level.CONTEXT)
-        ):
-            return self.__wrapped__(*args, **kwargs)
-        end_fork(generator, Level.CONTEXT)
-        try:
-            return self.__wrapped__(*args, **kwargs)
-        finally:
-            fork(generator, Level.CONTEXT, call.split.axis.rank)
-
-
 class BlockForward(ForwardPatch):
-    """The `forward` of a block. Whether it splits a call depends only on the arguments, so a recomputation agrees."""
+    """The `forward` of a block. The arguments and the mode decide if it splits, so a recomputation agrees."""
 
     def __init__(self, module: nn.Module, name: str, model_parallel: ModelParallel, is_last: bool) -> None:
         super().__init__(module)
         self.name = name
         self.is_last = is_last
-        self.interception = Interception(namespaces_of(module))
+        namespaces = namespaces_of(module)
+        self.interceptions = {with_dropout: Interception(namespaces, with_dropout) for with_dropout in (False, True)}
         self._model_parallel = model_parallel
         self._names = _argument_names(module)
         self._dim: int | None = None
-        self._plans: dict[Hashable, BlockPlan] = {}
+        self._plans: dict[Hashable, BlockPlan | None] = {}
 
     @torch.compiler.disable(recursive=False)
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -249,10 +236,16 @@ class BlockForward(ForwardPatch):
     def _begin(self, given: Arguments) -> BlockCall | None:
         """Return None if this call cannot be split."""
         main = next((key for key, value in given.items() if _is_hidden_state(value)), None)
+        if main is None and any(map(_is_hidden_state, _private_torch.flatten(given))):
+            warnings.warn(
+                f"Context parallelism leaves the tokens of a {type(self.module).__name__} whole, since its hidden "
+                "state is inside a tuple, list or dict. Pass that as an argument of its own.",
+                stacklevel=1,
+            )
         if main is None or (arguments := self._without_cache(given)) is None:
             return None
         plan = self._plan_for(arguments, main)
-        if plan is None:
+        if plan is None or (plan.keeps_state and not is_training_pass()):
             return None
         split = TokenSplit(self._model_parallel.mesh.context, arguments[main].shape[plan.dim])
         return BlockCall(self, plan, split, arguments)
@@ -276,23 +269,44 @@ class BlockForward(ForwardPatch):
         return arguments | dict.fromkeys(caches)
 
     def _plan_for(self, arguments: Arguments, main: int | str) -> BlockPlan | None:
-        """A trial runs for each new form of the arguments, and for twice the length: some effects start only late."""
+        """A trial runs for each new form of the arguments, and each new longest length: a window may start late."""
         hidden = arguments[main]
         mesh = self._model_parallel.mesh
-        if self._dim is None:
-            dims = [dim for dim in (1, 0, 2) if dim < hidden.ndim - 1]
-        elif self._dim >= hidden.ndim - 1 or hidden.shape[self._dim] < LEAST_TOKENS * mesh.context.size:
+        dims = [dim for dim in ((1, 0, 2) if self._dim is None else [self._dim]) if dim < hidden.ndim - 1]
+        lengths = [hidden.shape[dim] for dim in dims]
+        if max(lengths, default=0) < LEAST_TOKENS * mesh.context.size:
             return None
-        else:
-            dims = [self._dim]
-            known = self._plans.get(_form_of(arguments, hidden.shape[self._dim]))
-            if known is not None and hidden.shape[self._dim] < 2 * known.length:
-                return known
-        trial = Trial(self.module, self.name, self.__wrapped__, self.interception, mesh)
-        if (plan := trial.plan(arguments, main, self._names, dims)) is not None:
+        form = self._form_of(arguments, lengths[0])
+        if form in self._plans and ((known := self._plans[form]) is None or lengths[0] <= known.length):
+            return known
+        trial = Trial(self.module, self.name, self.__wrapped__, self.interceptions[True], mesh, self._names)
+        try:
+            plan = trial.plan(arguments, main, dims)
+        except UnsplittableError as error:
+            if self._trains():
+                raise
+            reason = str(error).partition(". A block may")[0].replace(f"`{self.name}`, ", "")
+            warnings.warn(f"{reason}. Since it does not train here, every rank runs it on all tokens.", stacklevel=1)
+            self._plans[form] = None
+            return None
+        if plan is not None:
             self._dim = plan.dim
-            self._plans[_form_of(arguments, plan.length)] = plan
+            self._plans[self._form_of(arguments, plan.length)] = plan
         return plan
+
+    def _form_of(self, arguments: Arguments, length: int) -> Hashable:
+        """Describe the mode, and which dimensions of which arguments could be the tokens."""
+
+        def describe(leaf: Any) -> object:
+            if isinstance(leaf, Tensor):
+                return tuple(size == length for size in leaf.shape)
+            return leaf if isinstance(leaf, bool | str | None) else type(leaf)
+
+        forms = ((key, *map(describe, _private_torch.flatten(value))) for key, value in arguments.items())
+        return self.module.training, self._trains(), *forms
+
+    def _trains(self) -> bool:
+        return is_training_pass() and any(each.requires_grad for each in self.module.parameters())
 
 
 def _is_hidden_state(value: object) -> bool:
@@ -305,29 +319,20 @@ def _argument_names(module: nn.Module) -> dict[int | str, str]:
     return {}
 
 
-def _form_of(arguments: Arguments, length: int) -> Hashable:
-    """Describe which dimensions of which arguments could be the tokens."""
-
-    def describe(leaf: Any) -> object:
-        if isinstance(leaf, Tensor):
-            return tuple(size == length for size in leaf.shape)
-        return leaf if isinstance(leaf, bool | None) else type(leaf)
-
-    return tuple((key, *map(describe, _private_torch.flatten(value))) for key, value in arguments.items())
-
-
 class BlockCall:
     """One call of a block on this rank's tokens. It handles the attention of that call and of its recomputations."""
 
     def __init__(self, block: BlockForward, plan: BlockPlan, split: TokenSplit, arguments: Arguments) -> None:
         self.split = split
-        self.interception = block.interception
+        self.interception = block.interceptions[plan.shares_randomness]
         self._block = weakref.proxy(block)
+        self._name = block.name
         self._plan = plan
         self._arguments = arguments  # until they are taken, since autograd keeps this object
 
     def begin_backward(self) -> None:
         handle_recomputations(self)
+        check_no_weights_are_asked_for(self._name)
 
     @torch.compiler.disable
     def take_arguments(self) -> Arguments:
@@ -355,11 +360,18 @@ class BlockCall:
         """Each peer has other tokens and other heads, so it needs other random numbers for its dropout."""
         generator = generator_of(self.split.axis.device)
         with ExitStack() as afterwards:
-            if self._block.module.training and fork(generator, Level.CONTEXT, self.split.axis.rank):
+            forks = self._block.module.training and not self._plan.shares_randomness
+            if forks and fork(generator, Level.CONTEXT, self.split.axis.rank):
                 afterwards.callback(end_fork, generator, Level.CONTEXT)
                 afterwards.callback(end_fork, generator, Level.REGION)  # after an exception
             for module, dims in self._plan.inside.items():
-                for table, key, is_before in _private_torch.foreign_forward_hooks(module):
+                if any(dims[1]) and _private_torch.has_backward_hooks(module):
+                    raise SetupError(
+                        f"A {type(module).__name__} in `{self._name}` has a backward hook, which under context "
+                        "parallelism would see only this rank's tokens. Call `register_hook` on its output in a "
+                        "forward hook instead."
+                    )
+                for table, key, is_before in users_hooks(module):
                     afterwards.callback(_put_back, table, key, table[key])
                     table[key] = partial(self._run_hook, table[key], dims[0], None if is_before else dims[1])
             afterwards.enter_context(handled_by(self))
@@ -372,7 +384,7 @@ class BlockCall:
         if len(leaves) != len(dims):
             raise SetupError(
                 f"Context parallelism cannot split the tokens of `{self._block.name}`, since it returns other values "
-                "in training than in evaluation, where it was tried. Return the same ones in both."
+                "than in its trial. Return the same ones in every pass, with gradients or without."
             )
         return self._with_all_tokens(output, dims, is_lazy=not self._block.is_last)
 
@@ -400,6 +412,9 @@ class BlockCall:
         for local, full in zip(_private_torch.flatten(values), _private_torch.flatten(shown), strict=True):
             if isinstance(full, TokenShard) and not full.is_inference() and _private_torch.version(full):
                 local.copy_(self._to_local(full, full.tokens.where, self.begin_backward))
+        shards = [each for each in _private_torch.flatten(shown) if isinstance(each, TokenShard)]
+        if result is None and outputs is not None and any(map(_private_torch.has_gradient_hooks, shards)):
+            result = shown[-1]  # so that the gradient passes through the tensors that have the hooks
         remaining = iter(inputs if outputs is None else outputs)
 
         def of(leaf: Any) -> Any:
@@ -416,15 +431,26 @@ class BlockCall:
             if any(sites.values()) or attention.key.shape[-2] != self.split.count or not sites:
                 raise SetupError(
                     f"Context parallelism cannot split the tokens of `{self._block.name}`, since it calls attention in "
-                    "another way than in its first pass in evaluation mode, where it was tried."
+                    "another way than in its trial."
                 )
-        if sites.get(attention.site):
-            return attention.over_other_sequence(self.split)
-        if attention.heads % self.split.axis.size:
-            raise SetupError(
-                f"`{self._block.name}` has {attention.heads} heads in this call, which its peers cannot share."
-            )
-        return attention.over_all_tokens(self.split)
+        with self._own_randomness():
+            attend = attention.over_other_sequence if sites.get(attention.site) else attention.over_all_tokens
+            return attend(self.split)
+
+    def drop_out(self, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        with self._own_randomness():
+            return dropout(input, *args, **kwargs)
+
+    @contextmanager
+    def _own_randomness(self) -> Iterator[None]:
+        """Where the peers share the block's random numbers, each still needs its own for dropout."""
+        generator = generator_of(self.split.axis.device)
+        has_forked = self._plan.shares_randomness and fork(generator, Level.DROPOUT, self.split.axis.rank)
+        try:
+            yield
+        finally:
+            if has_forked:
+                end_fork(generator, Level.DROPOUT)
 
 
 def _needs_sharing(tensor: Tensor) -> bool:

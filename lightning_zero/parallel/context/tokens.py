@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from lightning_zero import _private_torch
 from lightning_zero.comm.collectives import even_bounds
@@ -144,6 +143,12 @@ class TokenShard(Tensor):
 
     # These would bypass the dispatcher.
 
+    def contiguous(self, memory_format: torch.memory_format = torch.contiguous_format) -> Tensor:
+        return self.view_as(self).contiguous(memory_format=memory_format)
+
+    def data_ptr(self) -> int:
+        return _values_of(self).data_ptr()
+
     def tolist(self) -> Any:
         return _values_of(self).tolist()
 
@@ -177,6 +182,18 @@ def as_plain(tensor: Tensor) -> Tensor:
     return tensor.view_as(tensor)
 
 
+def _first_order(backward: Callable[[Any, Tensor], Any]) -> Callable[[Any, Tensor], Any]:
+    def checked(ctx: Any, gradient: Tensor) -> Any:
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "Context parallelism has no second derivatives, so `create_graph=True` cannot pass through its blocks. "
+                "Use `activation_checkpointing` in place of `context_parallel_size`."
+            )
+        return backward(ctx, gradient)
+
+    return checked
+
+
 class ToLocal(torch.autograd.Function):
     """Takes this rank's tokens from a full tensor or a `TokenShard`. `in_backward` is called with each gradient."""
 
@@ -188,7 +205,7 @@ class ToLocal(torch.autograd.Function):
         return split.local(_values_of(full, peers_come=True), where)
 
     @staticmethod
-    @once_differentiable
+    @_first_order
     def backward(ctx: Any, gradient: Tensor) -> Any:
         split, where, in_backward, was_split = ctx.job
         in_backward()
@@ -208,7 +225,7 @@ class ToFull(torch.autograd.Function):
         return TokenShard.of(tokens) if is_lazy else tokens.gathered(peers_come=True).detach()
 
     @staticmethod
-    @once_differentiable
+    @_first_order
     def backward(ctx: Any, gradient: Tensor) -> Any:
         split, where, in_backward = ctx.job
         in_backward()
@@ -226,7 +243,7 @@ class Shared(torch.autograd.Function):
         return _values_of(full, peers_come=True).detach()
 
     @staticmethod
-    @once_differentiable
+    @_first_order
     def backward(ctx: Any, gradient: Tensor) -> Any:
         return all_reduce_activation(gradient, ctx.axis, overwrite=False).div_(ctx.axis.size), None
 
@@ -240,7 +257,7 @@ class SumOverPeers(torch.autograd.Function):
         return all_reduce_activation(term, axis, overwrite=False)
 
     @staticmethod
-    @once_differentiable
+    @_first_order
     def backward(ctx: Any, gradient: Tensor) -> Any:
         axis, in_backward = ctx.job
         in_backward()

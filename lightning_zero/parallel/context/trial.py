@@ -1,25 +1,17 @@
-"""Runs a block on all tokens and on this rank's, to learn how to split its arguments, or that it cannot be split.
-
-The second run compares what goes into and comes out of every submodule and every attention with the first, and then
-goes on with the first run's values. So a mistake shows where it is made, before later layers shrink it; rounding cannot
-add up, or tip a router's choice; and the run needs no other peer, which an error could leave waiting.
-"""
+"""Tries a block on one call's arguments, to learn how to split them by tokens, or that the block cannot be split."""
 
 from __future__ import annotations
 
 import itertools
 import math
+import random
 import re
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
-from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_zero import _private_torch
 from lightning_zero.comm.mesh import Mesh
@@ -27,7 +19,8 @@ from lightning_zero.comm.sync.consensus import first_failure
 from lightning_zero.errors import SetupError
 from lightning_zero.moe.layer import MoE
 from lightning_zero.moe.stats import RouterStats
-from lightning_zero.parallel.context.attention import POSITIONS, Attention, Interception, handled_by
+from lightning_zero.parallel.context.attention import Interception, handled_by
+from lightning_zero.parallel.context.runs import MIXES, BlockPlan, FullRun, LocalRun, Run
 from lightning_zero.parallel.context.tokens import TokenDim, TokenSplit, as_plain
 from lightning_zero.parallel.expert.dispatch import Dispatch
 from lightning_zero.parallel.tensor.layers import probe
@@ -35,35 +28,18 @@ from lightning_zero.parallel.tensor.rng import generator_of
 from lightning_zero.parallel.tensor.trial import restored
 
 Arguments = dict[int | str, Any]  # a call's, by position or by name
-Dims = list[TokenDim | None]  # for each leaf of a nested value; None if it has no tokens
 
 LEAST_TOKENS = 2  # for each peer. With one, broadcasting hides mistakes, and transformers turns causality off.
 
 _MOST_ATTEMPTS = 24
-_TOLERANCES = {2: 0.03, 4: 2e-3, 8: 2e-3}  # by bytes per element, as a fraction of a tensor's largest value
 _SERVES_ALL_TOKENS = re.compile("mask|bias|encoder|memory|context|cross|key_value")
-_DROPOUTS = "dropout", "dropout_p"
-_CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d
-_MIXES = "mixes tokens in another way than by attention, or derives positions from the length of its input"
+_ROUTED_EXPERT = re.compile(r"\.(local_|routed_)?experts?(\.|_\d|$)")
+_LAYERS_WITH_DROPOUT = re.compile("attention|rnn|lstm|gru")  # operators that count as random, but return activations
+_SMALL_TOKENS = 1e-3
 
 
-@dataclass
-class BlockPlan:
-    """How to call a block on this rank's tokens.
-
-    Attributes:
-        length: That of the sequence in the trial.
-        arguments: For each argument that has tokens, the dimension, counted from the end.
-        is_cross: For each site, whether its keys come from another sequence, which is not split.
-        inside: For each submodule, the dimensions of its inputs and of its outputs.
-    """
-
-    dim: int
-    length: int
-    arguments: dict[int | str, int]
-    outputs: Dims = field(default_factory=list)
-    is_cross: dict[Hashable, bool] = field(default_factory=dict)
-    inside: dict[nn.Module, tuple[Dims, Dims]] = field(default_factory=dict)
+class UnsplittableError(SetupError):
+    """The block would compute something else on a part of the tokens."""
 
 
 def map_arguments(
@@ -87,44 +63,66 @@ def call_with(function: Callable[..., Any], arguments: Arguments) -> Any:
 
 
 class Trial:
-    """One block's trial on one call's arguments. All ranks that share the batch make it together."""
+    """One block's trial. All ranks that share the batch make it together, and reach the same verdict.
+
+    Args:
+        argument_names: Those of the positional arguments, which hint at how to split them.
+    """
 
     def __init__(
-        self, block: nn.Module, name: str, forward: Callable[..., Any], interception: Interception, mesh: Mesh
+        self,
+        block: nn.Module,
+        name: str,
+        forward: Callable[..., Any],
+        interception: Interception,
+        mesh: Mesh,
+        argument_names: dict[int | str, str],
     ) -> None:
-        self.block = block
-        self.interception = interception
-        self.names = {module: f"{name}.{own}".strip(".") for own, module in block.named_modules()}
+        self._block = block
+        self._name = name
+        self._names = {module: f"{name}.{own}".strip(".") for own, module in block.named_modules()}
         self._forward = forward
+        self._interception = interception
         self._mesh = mesh
+        self._argument_names = argument_names
+        self._evaluates = False
 
-    def plan(
-        self, arguments: Arguments, main: int | str, names: dict[int | str, str], dims: list[int]
-    ) -> BlockPlan | None:
-        """Return a plan with the hidden state's tokens at one of `dims`, or None if there are too few of them."""
-        arguments = _private_torch.map_tensors(lambda tensor: as_plain(tensor).detach(), arguments)
-        hidden = arguments[main]
+    def plan(self, arguments: Arguments, main: int | str, dims: list[int]) -> BlockPlan | None:
+        """Return a plan with the tokens of `arguments[main]` at one of `dims`. None if too few, or if it pools them."""
+        with _private_torch.without_dispatch_modes():
+            arguments = _private_torch.map_tensors(lambda tensor: as_plain(tensor).detach(), arguments)
+            arguments = arguments | {main: _noise_like(arguments[main])}
+            plan = self._plan(arguments, main, dims)
+            if plan is None or plan.is_cross or not plan.shares_randomness:
+                return plan
+            self._evaluates = True  # stochastic depth may have skipped all of the block
+            plan = self._plan(arguments, main, dims)
+            return plan and replace(plan, shares_randomness=True)
+
+    def _plan(self, given: Arguments, main: int | str, dims: list[int]) -> BlockPlan | None:
+        hidden = given[main]
         axis = self._mesh.context
         problems = []
         short = [hidden.shape[dim] for dim in dims if hidden.shape[dim] < LEAST_TOKENS * axis.size]
         for dim in (dim for dim in dims if hidden.shape[dim] not in short):
-            full = _FullRun(self, TokenSplit(axis, hidden.shape[dim]), hidden, dim)
-            if problem := self._agreed(self._run(full, arguments)):
+            split = TokenSplit(axis, hidden.shape[dim])
+            arguments = _private_torch.map_tensors(lambda tensor, length=split.length: _varied(tensor, length), given)  # type: ignore[misc]
+            full = FullRun(self._block, self._interception, split, hidden, dim)
+            self._run(full, arguments)
+            if problem := self._agreed(full.problem):
                 raise self._refusal(problem)
             lengths = {each.length for each in full.attentions}
-            if lengths and full.split.length not in lengths:
-                if lengths & set(short):
-                    return None
+            if lengths & set(short) or not (lengths or full.returns_tokens):
+                return None
+            if lengths and split.length not in lengths:
                 problems.append("attends over other tokens than those of its input, as windows or a prefix do")
                 continue
-            if not lengths and short and dim != dims[0]:
-                return None
             self._check_heads(full)
-            for choice in _choices(arguments, main, names, dim):
-                local = _LocalRun(full, BlockPlan(dim, full.split.length, choice))
-                own = map_arguments(arguments, choice, full.split.length, full.split.local)
-                if not (problem := self._agreed(self._run(local, own))):
-                    return local.plan
+            for choice in _choices(arguments, main, self._argument_names, dim):
+                local = LocalRun(full, BlockPlan(dim, split.length, choice), self._names)
+                if not (problem := self._agreed(self._problem_of(local, arguments, split))):
+                    may_be_the_batch = not lengths and short and dim != dims[0]
+                    return None if may_be_the_batch else local.plan
                 problems.append(problem)
             if not lengths:
                 break  # another dimension could only be the batch's
@@ -132,79 +130,153 @@ class Trial:
             raise self._refusal(problems[0])
         return None
 
+    def _problem_of(self, run: LocalRun, arguments: Arguments, split: TokenSplit) -> str | None:
+        """Return what is wrong, as a clause about the block."""
+        try:
+            self._run(run, map_arguments(arguments, run.plan.arguments, split.length, split.local))
+        except (RuntimeError, ValueError, IndexError, AssertionError) as error:
+            if isinstance(error, SetupError | torch.OutOfMemoryError):
+                raise
+            return run.problem or f"{MIXES}, since it fails on a part of the tokens ({error})"
+        return run.problem
+
     def _agreed(self, problem: str | None) -> str | None:
         axis = self._mesh.batch
         agreed = first_failure(problem, axis.device, axis.group)
         return agreed and re.sub(r"^On rank \d+: ", "", agreed)
 
-    def _check_heads(self, full: _FullRun) -> None:
+    def _check_heads(self, full: FullRun) -> None:
         size = self._mesh.context.size
-        if any(each.heads % size for each in full.attentions if each.is_on_itself):
+        if any(each.heads % size for each in full.attentions if each.needs_heads):
             heads = math.gcd(*(each.heads for each in full.attentions))
             sizes = ", ".join(str(each) for each in range(1, heads + 1) if heads % each == 0)
             share = " on each tensor-parallel rank" if self._mesh.tensor.size > 1 else ""
             raise SetupError(
-                f"`{self.names[self.block]}` has {heads} attention heads{share}, which `context_parallel_size={size}` "
+                f"`{self._name}` has {heads} attention heads{share}, which `context_parallel_size={size}` "
                 f"does not divide. These sizes would: {sizes}."
             )
 
-    def _refusal(self, problem: str) -> SetupError:
-        return SetupError(
-            f"Context parallelism cannot split the tokens of `{self.names[self.block]}`, "
-            f"a {type(self.block).__name__}: it {problem}. A block may mix tokens only through "
+    def _refusal(self, problem: str) -> UnsplittableError:
+        return UnsplittableError(
+            f"Context parallelism cannot split the tokens of `{self._name}`, "
+            f"a {type(self._block).__name__}: it {problem}. A block may mix tokens only through "
             "`scaled_dot_product_attention` or transformers' attention functions, and must get its positions and masks "
             "as arguments. Otherwise use `activation_checkpointing` or `tensor_parallel_size` in place of "
             "`context_parallel_size`."
         )
 
     @torch.no_grad()
-    def _run(self, run: _Run, arguments: Arguments) -> str | None:
-        """Return what is wrong, as a clause about the block."""
-        generator = generator_of(self._mesh.context.device)
-        state = generator.get_state()
+    def _run(self, run: Run, arguments: Arguments) -> None:
+        arguments = _private_torch.map_tensors(_writable, arguments)
+        leaves = _private_torch.flatten(arguments)
+        python_state = random.getstate()
+        generators = {
+            each: each.get_state() for each in (torch.default_generator, generator_of(self._mesh.batch.device))
+        }
+        stored = {name: (tensor, tensor.clone()) for name, tensor in self._stored().items()}
         try:
-            with restored(self.block), self._observed_by(run), handled_by(run):
-                run.end(call_with(self._forward, _private_torch.map_tensors(_writable, arguments)), self._losses())
-        except (RuntimeError, ValueError, IndexError, AssertionError) as error:
-            if isinstance(error, SetupError | torch.OutOfMemoryError):
-                raise
-            return run.problem or f"{_MIXES}, since it fails on a part of the tokens ({error})"
+            with restored(self._block), handled_by(run):
+                self._observe(run)
+                with _RandomOperators(run):
+                    output = call_with(self._forward, arguments)
+                if random.getstate() != python_state:
+                    run.draw(torch.empty(()))
+                run.end(output, self._written(stored))
+            if list(map(id, leaves)) != list(map(id, _private_torch.flatten(arguments))):
+                run.problem = "writes to a list or dict among its arguments, in place of returning those values"
         finally:
-            generator.set_state(state)
+            random.setstate(python_state)
+            for generator, state in generators.items():
+                generator.set_state(state)
+            for tensor, values in stored.values():
+                if not _is_unchanged(tensor, values):
+                    tensor.data.copy_(values)
             torch.clear_autocast_cache()  # casts that were cached under `no_grad` would get no gradient
-        return run.problem
 
-    @contextmanager
-    def _observed_by(self, run: _Run) -> Iterator[None]:
-        """Make the block deterministic and silent. `restored` takes the new attributes away again."""
-        for module, name in self.names.items():
+    def _observe(self, run: Run) -> None:
+        """Report to `run`, and to nobody else. `restored` takes the new attributes and hooks away again."""
+        for module, name in self._names.items():
             attributes = vars(module)
-            attributes["training"] = False
+            attributes["training"] &= not self._evaluates
             if isinstance(module, MoE):
                 attributes["_stats"] = RouterStats()
             if isinstance(attributes.get("forward"), Dispatch):  # ranks with other batches are not in this trial
                 attributes["forward"] = _without_experts
-            if module is not self.block:
-                for table, key, _ in _private_torch.foreign_forward_hooks(module):
+            if module is not self._block:
+                for table, key, _ in users_hooks(module):
                     del table[key]
-                if "expert" not in name.removeprefix(self.names[self.block]):  # an expert's rows depend on the data
+                if not _ROUTED_EXPERT.search(name.removeprefix(self._name)):  # its rows depend on the data
                     module.register_forward_pre_hook(_Observer(run.enter), with_kwargs=True)
                     module.register_forward_hook(_Observer(run.leave))
-        dropout = F.dropout
-        F.dropout = lambda input, *_, **__: input
-        try:
-            yield
-        finally:
-            F.dropout = dropout
 
-    def _losses(self) -> dict[str, Tensor]:
-        """The scalar losses that the block's modules keep as attributes."""
+    def _stored(self) -> dict[str, Tensor]:
         return {
             f"{name}.{key}": value
-            for module, name in self.names.items()
-            for key, value in vars(module).items()
-            if "loss" in key and isinstance(value, Tensor) and value.numel() == 1
+            for module, name in self._names.items()
+            for key, value in (*vars(module).items(), *module.named_buffers(recurse=False))
+            if type(value) is Tensor and value.layout == torch.strided and not (value.is_meta or value.is_nested)
         }
+
+    def _written(self, before: dict[str, tuple[Tensor, Tensor]]) -> dict[str, Tensor | None]:
+        """See `Run.end`. An activation that is merely assigned to an attribute does not outlast the step."""
+        buffers = set(map(id, self._block.buffers()))
+        written: dict[str, Tensor | None] = {}
+        for name, tensor in self._stored().items():
+            old, values = before.get(name, (None, None))
+            if tensor is not old or not _is_unchanged(tensor, values):
+                lasts = tensor is old or id(tensor) in buffers or ("loss" in name and tensor.numel() == 1)
+                written[name] = tensor.clone() if lasts else None
+        return written
+
+
+def users_hooks(module: nn.Module) -> list[tuple[dict[int, Any], int, bool]]:
+    """Like `foreign_forward_hooks`, without those by which `weight_norm` and `prune` compute a weight."""
+    hooks = _private_torch.foreign_forward_hooks(module)
+    return [each for each in hooks if not type(each[0][each[1]]).__module__.startswith("torch.nn.utils.")]
+
+
+def _is_unchanged(tensor: Tensor, values: Any) -> bool:
+    return tensor.shape == values.shape and bool(((tensor == values) | (tensor.isnan() & values.isnan())).all())
+
+
+def _noise_like(hidden: Tensor) -> Tensor:
+    """Equal tokens, as in an example input, would hide mixing. In the small rows, even a faint effect shows."""
+    generator = torch.Generator(hidden.device).manual_seed(0)
+    noise = torch.randn(hidden.shape, generator=generator, device=hidden.device, dtype=hidden.dtype)
+    is_small = torch.rand(*hidden.shape[:-1], 1, generator=generator, device=hidden.device) < 0.5
+    return torch.where(is_small, noise * _SMALL_TOKENS, noise)
+
+
+def _varied(tensor: Tensor, length: int) -> Tensor:
+    """A mask of all ones would pass for any part of itself, so its last token gets another value."""
+    if length not in tensor.shape or tensor.is_nested or not tensor.numel():
+        return tensor
+    first = tensor[(0,) * tensor.ndim]
+    is_index = not (tensor.is_floating_point() or tensor.dtype == torch.bool or first == 1)
+    if is_index or not (tensor == first).all():
+        return tensor
+    varied = tensor.clone(memory_format=torch.contiguous_format)
+    dim = max(dim for dim, size in enumerate(tensor.shape) if size == length)
+    varied.select(dim, -1).fill_(~first if tensor.dtype == torch.bool else first - 1)
+    return varied
+
+
+class _RandomOperators(_private_torch.DispatchMode):
+    """Shows a run the random numbers that its block draws."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__()
+        self._run = run
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten.native_dropout.default:
+            self._run.draw(torch.ones_like(args[0]))
+            return args[0].clone(), torch.ones_like(args[0], dtype=torch.bool)
+        result = func(*args, **kwargs or {})
+        is_random = torch.Tag.nondeterministic_seeded in func.tags and not _LAYERS_WITH_DROPOUT.search(func.name())
+        if is_random and isinstance(result, Tensor) and probe.get() is None:
+            self._run.draw(result)
+        return result
 
 
 def _writable(tensor: Tensor) -> Tensor:
@@ -251,227 +323,3 @@ def _choices(
     for indexes in sorted(itertools.islice(combinations, 10**4), key=sum)[:_MOST_ATTEMPTS]:
         chosen = {key: each[index] for (key, each), index in zip(options.items(), indexes, strict=True)}
         yield {key: at for key, at in chosen.items() if at is not None}
-
-
-class _Recorded(NamedTuple):
-    """A tensor of the full run: its shape, and this rank's tokens along each dimension that could be theirs."""
-
-    shape: torch.Size
-    local: dict[TokenDim, Tensor]
-
-
-class _RecordedAttention(NamedTuple):
-    """A call of attention in the full run."""
-
-    length: int
-    heads: int
-    is_on_itself: bool  # it may be self-attention, since it has as many keys as queries
-    inputs: list[_Recorded]
-    options: dict[str, Any]
-    output: _Recorded
-    splits_by_heads: bool
-
-
-class _Run:
-    """What both runs have: the hooks of the submodules, the handler of attention, and the first problem."""
-
-    def __init__(self, trial: Trial) -> None:
-        self.trial = trial
-        self.interception = trial.interception
-        self.problem: str | None = None
-        self._counts: Counter[Hashable] = Counter()
-
-    def _next(self, *event: Hashable) -> Hashable:
-        self._counts[event] += 1
-        return event, self._counts[event]
-
-    def enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        raise NotImplementedError
-
-    def leave(self, module: nn.Module, args: Any, output: Any) -> Any:
-        raise NotImplementedError
-
-    def attend(self, attention: Attention) -> Tensor:
-        if probe.get() is not None:
-            return attention.run()
-        return self._attend(
-            attention._replace(options=attention.options | dict.fromkeys(attention.options.keys() & _DROPOUTS, 0.0))
-        )
-
-    def _attend(self, attention: Attention) -> Tensor:
-        raise NotImplementedError
-
-    def end(self, output: Any, losses: dict[str, Tensor]) -> None:
-        raise NotImplementedError
-
-
-class _FullRun(_Run):
-    """The run on all tokens. It keeps only this rank's, which is about the memory of a real pass."""
-
-    def __init__(self, trial: Trial, split: TokenSplit, hidden: Tensor, dim: int) -> None:
-        super().__init__(trial)
-        self.split = split
-        self.values: dict[Hashable, list[_Recorded | None]] = {}
-        self.attentions: list[_RecordedAttention] = []
-        self._rows = hidden.shape[:-1].numel()
-        self._flattened = TokenDim(0, is_batch_first=dim > 0)
-        self._known = WeakIdKeyDictionary()
-
-    def _record(self, tensor: Any) -> _Recorded | None:
-        if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.is_nested:
-            return None
-        version = 0 if tensor.is_inference() else _private_torch.version(tensor)
-        if tensor.is_inference() or self._known.get(tensor, (None, None))[0] != version:
-            dims = [TokenDim(dim) for dim, size in enumerate(tensor.shape) if size == self.split.length]
-            dims += [self._flattened] * (tensor.ndim > 0 and self.split.length != len(tensor) == self._rows)
-            is_mask = tensor.ndim > 1 and tensor.shape[-1] == tensor.shape[-2] == self.split.length > 2**10
-            local = {} if is_mask else {where: self.split.local(tensor, where) for where in dims}
-            self._known[tensor] = version, _Recorded(tensor.shape, local)
-        return self._known[tensor][1]
-
-    def enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        self.values[self._next(module, "in")] = list(map(self._record, _private_torch.flatten((args, kwargs))))
-
-    def leave(self, module: nn.Module, args: Any, output: Any) -> None:
-        self.values[self._next(module, "out")] = list(map(self._record, _private_torch.flatten(output)))
-
-    def _attend(self, attention: Attention) -> Tensor:
-        output = attention.run()
-        axis = self.split.axis
-        splits_by_heads = attention.heads % axis.size == 0
-        if splits_by_heads:
-
-            def own_heads(tensor: Tensor) -> Tensor:
-                return tensor.chunk(axis.size, -3)[axis.rank]
-
-            splits_by_heads = _is_close(attention.for_local_heads(self.split, own_heads).run(), own_heads(output))
-        inputs: Any = [self._record(each) for each in (attention.query, attention.key, attention.value)]
-        recorded: Any = self._record(output)
-        length = attention.query.shape[-2]
-        is_on_itself = attention.key.shape[-2] == length
-        self.attentions.append(
-            _RecordedAttention(
-                length, attention.heads, is_on_itself, inputs, attention.options, recorded, splits_by_heads
-            )
-        )
-        return output
-
-    def end(self, output: Any, losses: dict[str, Tensor]) -> None:
-        self.outputs = [(leaf, self._record(leaf)) for leaf in _private_torch.flatten(output)]
-        self.losses = losses
-
-
-class _LocalRun(_Run):
-    """The run on this rank's tokens, which fills in `plan`. It never stops early, since split layers communicate."""
-
-    def __init__(self, full: _FullRun, plan: BlockPlan) -> None:
-        super().__init__(full.trial)
-        self.plan = plan
-        self._full = full
-        self._attentions = iter(full.attentions)
-        self._running = [full.trial.block]
-
-    def _complain(self, problem: str) -> None:
-        module = self._running[-1]
-        where = "" if module is self.trial.block else f", in `{self.trial.names[module]}`"
-        self.problem = self.problem or problem + where
-
-    def _compare(self, tensor: Any, recorded: _Recorded | None) -> TokenDim | None:
-        """Return where the tensor has its tokens, and complain unless they are the full run's."""
-        if recorded is None or not isinstance(tensor, Tensor):
-            return None
-        where = next((where for where, local in recorded.local.items() if local.shape == tensor.shape), None)
-        if where is not None and _is_numbers(tensor) and not _is_close(tensor, recorded.local[where]):
-            self._complain(_MIXES)
-        return where
-
-    def _compare_all(self, value: Any, event: Hashable) -> tuple[Dims, list[Any]]:
-        leaves = _private_torch.flatten(value)
-        recorded = self._full.values.get(event, [])
-        if len(recorded) != len(leaves):
-            return [], []
-        return list(map(self._compare, leaves, recorded)), recorded
-
-    def enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        dims, _ = self._compare_all((args, kwargs), self._next(module, "in"))
-        self.plan.inside.setdefault(module, (dims, []))
-        self._running.append(module)
-        # A convolution that starts at zero, as an adapter may, does not show yet.
-        is_convolution = isinstance(module, _CONVOLUTIONS) and math.prod(module.kernel_size) > 1
-        if is_convolution and dims and dims[0] is not None and dims[0].dim > 1:
-            self._complain("mixes tokens by a convolution")
-        elif isinstance(module, nn.RNNBase) and dims and dims[0] is not None and dims[0].dim == int(module.batch_first):
-            self._complain("mixes tokens by a recurrence")
-
-    def leave(self, module: nn.Module, args: Any, output: Any) -> Any:
-        dims, recorded = self._compare_all(output, self._next(module, "out"))
-        self._running.pop()
-        self.plan.inside[module] = self.plan.inside[module][0], dims
-        if not any(dims):
-            return None
-        replacements = (
-            None if where is None else each.local[where].clone() for where, each in zip(dims, recorded, strict=True)
-        )
-        return _private_torch.map_leaves(lambda leaf: leaf if (new := next(replacements)) is None else new, output)
-
-    def _attend(self, attention: Attention) -> Tensor:
-        split = self._full.split
-        where = TokenDim(attention.query.ndim - 2)
-        recorded = next(self._attentions, None)
-        if recorded is None or self._compare(attention.query, recorded.inputs[0]) != where:
-            self._complain("does not attend with one query for each of its tokens")
-            return attention.query.new_zeros(*attention.query.shape[:-1], attention.value.shape[-1])
-        expected = recorded.output.local[where]
-        is_cross = attention.key.shape == recorded.inputs[1].shape
-        if self.plan.is_cross.setdefault(attention.site, is_cross) != is_cross:
-            self._complain("calls attention from one place both on itself and on another sequence")
-        if not all(_is_same(name, value, recorded.options.get(name)) for name, value in attention.options.items()):
-            self._complain("derives an attention mask, bias or scale from the length of its input")
-        elif is_cross:
-            if not _is_close(attention.over_other_sequence(split), expected):
-                self._complain("attends to another sequence causally")
-        elif any(self._compare(*pair) != where for pair in zip(attention[2:4], recorded.inputs[1:], strict=True)):
-            self._complain("attends to other keys than one for each of its tokens")
-        elif not recorded.splits_by_heads:
-            self._complain("has an attention function whose heads cannot be computed apart")
-        return expected.transpose(-3, -2).contiguous().transpose(-3, -2) if expected.ndim > 2 else expected.clone()
-
-    def end(self, output: Any, losses: dict[str, Tensor]) -> None:
-        leaves = _private_torch.flatten(output)
-        if len(leaves) != len(self._full.outputs):
-            self._complain(_MIXES)
-        for leaf, (full, recorded) in zip(leaves, self._full.outputs, strict=False):
-            self.plan.outputs.append(self._compare(leaf, recorded))
-            if isinstance(leaf, Tensor) and self.plan.outputs[-1] is None and not _is_same("", leaf, full):
-                self._complain(f"returns a tensor of shape {tuple(leaf.shape)} that is computed from several tokens")
-        for name, loss in losses.items():
-            if not _is_same(name, loss, self._full.losses.get(name)):
-                self._complain(f"computes `{name}` from several tokens")
-
-
-def _is_numbers(tensor: Tensor) -> bool:
-    """Indices are not compared, since rounding can tip a router's choice."""
-    return tensor.is_floating_point() or tensor.is_complex()
-
-
-def _is_same(name: str, local: Any, full: Any) -> bool:
-    if name in POSITIONS:
-        return True
-    if not isinstance(local, Tensor):
-        return not isinstance(local, int | float | str | None) or local == full
-    if not isinstance(full, Tensor) or local.shape != full.shape:
-        return False
-    return torch.equal(local, full) or (_is_numbers(local) and _is_close(local, full))
-
-
-def _is_close(local: Tensor, full: Tensor) -> bool:
-    """Elementwise, since a shift by one token spoils only the first. A mask's huge values must not hide the rest."""
-    if not local.numel():
-        return True
-    width = 2 if torch.is_autocast_enabled(local.device.type) else local.dtype.to_real().itemsize
-    local, full = (
-        torch.view_as_real(each.resolve_conj()) if each.is_complex() else each.float() for each in (local, full)
-    )
-    local, full = (each.nan_to_num().clamp_(min=-1e4) for each in (local, full))
-    largest = full.abs().masked_fill_(full == -1e4, 0).max()
-    return bool((local - full).abs().max() <= _TOLERANCES.get(width, 0.25) * largest)

@@ -26,6 +26,7 @@ class Level(IntEnum):
     REPLICA = 0x5A17C0
     CONTEXT = 0x5A17C1
     REGION = 0x5A17C2
+    DROPOUT = 0x5A17C3  # of one call, in a block whose other numbers all context-parallel ranks share
 
 
 class _Fork(NamedTuple):

@@ -1,6 +1,7 @@
 """Blocks that cannot be split by their tokens are refused by name, on every rank, before they train."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -61,13 +62,72 @@ def with_pooled_keys(query, key, value):
     return F.scaled_dot_product_attention(query, key[:, :, ::2], value[:, :, ::2])
 
 
+def with_late_window(query, key, value):
+    if query.shape[-2] <= 12:
+        return F.scaled_dot_product_attention(query, key, value, is_causal=True)
+    return with_own_mask(query, key, value)
+
+
+class ByHandInTraining(Block):
+    def attend(self, *parts):
+        return by_hand(*parts) if self.training else super().attend(*parts)
+
+
+class FaintPooling(Block):
+    def forward(self, x):
+        return super().forward(x + 1e-4 * F.avg_pool1d(x.mT, 3, 1, 1).mT)
+
+
+class Counting(Block):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("counts", torch.zeros(WIDTH))
+
+    def forward(self, x):
+        self.counts += (x > 0).sum((0, 1))
+        return super().forward(x)
+
+
+class Balancing(Block):
+    def forward(self, x):
+        self.aux_loss = x.softmax(-1).mean((0, 1)).square().sum() if self.training else None
+        return super().forward(x)
+
+
+class Wrapping(Block):
+    def forward(self, x):
+        return SimpleNamespace(hidden=super().forward(x))
+
+
+class Collecting(Block):
+    def forward(self, x, seen):
+        seen.append(x.mean())
+        return super().forward(x)
+
+
+class OwnPositions(Block):
+    def forward(self, x):
+        return super().forward(x + 0.02 * torch.arange(x.shape[1]).sin().unsqueeze(1))
+
+
+def with_weights(layer, x):
+    output, weights = layer(x, x, x)
+    return output if weights is None else output * weights.max()
+
+
 REFUSED = [
+    (ByHandInTraining, "hand-written attention"),
+    (FaintPooling, "mixes tokens"),
+    (Counting, "computes `blocks.0.counts` from several tokens"),
+    (Balancing, "computes `blocks.0.aux_loss` from several tokens"),
+    (Wrapping, "returns a SimpleNamespace"),
+    (mixing(lambda x: x * torch.rand(()) * torch.rand_like(x)), "draws random numbers both"),
     (mixing(channels_first, partial(nn.Conv1d, WIDTH, WIDTH, 3, padding=1)), "convolution, in `blocks.0.mix.layer`"),
     (mixing(channels_first, convolution_from_zero), "convolution"),
     (mixing(lambda layer, x: layer(x)[0], partial(nn.GRU, WIDTH, WIDTH, batch_first=True)), "recurrence"),
     (mixing(lambda x: 1e-3 * x.cumsum(1)), "mixes tokens.*in `blocks.0.mix`"),
     (mixing(lambda x: F.pad(x, (0, 0, 1, -1))), "mixes tokens"),
-    (mixing(lambda x: x / x.shape[1]), "from the length"),
+    (mixing(lambda x: x / x.shape[1]), "input's length"),
     (mixing(channels_first, partial(nn.BatchNorm1d, WIDTH)), "statistics span"),
     (mixing(channels_first, partial(nn.GroupNorm, 2, WIDTH)), "mixes tokens"),
     (attending(by_hand), "mixes tokens"),
@@ -85,6 +145,37 @@ def blocks_that_mix_tokens():
             loss_of(split(build("stack", block))[0], tokens(2))
 
 
+def mistakes_that_a_first_batch_could_hide():
+    model = build("stack", attending(by_hand))
+    nn.init.zeros_(model.positions)
+    with pytest.raises(SetupError, match="hand-written attention"):
+        loss_of(split(model)[0], torch.zeros_like(tokens(2)))
+    with pytest.raises(SetupError, match="derives positions"), torch.autocast("cpu", torch.bfloat16):
+        loss_of(split(build("stack", OwnPositions))[0], tokens(2))
+    model, _ = split(build("stack", attending(with_late_window)))
+    loss_of(model, tokens(2, length=12))
+    with pytest.raises(SetupError, match="derives an attention mask"):
+        loss_of(model, tokens(2, length=13))
+
+
+def uses_of_local_tokens():
+    with pytest.raises(SetupError, match="writes to a list"):
+        loss_of(split(build("stack", Collecting, lambda x: ([],)))[0], tokens(2))
+    attention = partial(nn.MultiheadAttention, WIDTH, 2, batch_first=True)
+    with pytest.raises(SetupError, match="no attention weights"):
+        loss_of(split(build("stack", mixing(with_weights, attention)))[0], tokens(2))
+    model, _ = split(build("stack"))
+    with pytest.raises(RuntimeError, match=r"`torch.autograd.grad` for a parameter of `blocks.1`"):
+        torch.autograd.grad(loss_of(model, tokens(2)), model.blocks[1].out.weight)
+    with pytest.raises(RuntimeError, match="no second derivatives"):
+        torch.autograd.grad(loss_of(model, tokens(2)), model.positions, create_graph=True)
+    model, _ = split(build("stack"))  # those backward passes have failed with attention still intercepted
+    loss_of(model, tokens(2))
+    model.blocks[0].mix.register_full_backward_hook(lambda *_: None)
+    with pytest.raises(SetupError, match="has a backward hook"):
+        loss_of(model, tokens(2))
+
+
 def other_mistakes():
     with pytest.raises(SetupError, match="Linear has none"):
         split(nn.Linear(2, 2))
@@ -93,13 +184,15 @@ def other_mistakes():
         loss_of(model, tokens(2, seed=dist.get_rank()))
 
 
+def all_mistakes():
+    blocks_that_mix_tokens()
+    mistakes_that_a_first_batch_could_hide()
+    uses_of_local_tokens()
+    other_mistakes()
+
+
 def test_mistakes_raise_on_every_rank():
-    on_ranks(partial(run_all, blocks_that_mix_tokens, other_mistakes))
-
-
-def run_all(*functions):
-    for function in functions:
-        function()
+    on_ranks(all_mistakes)
 
 
 def test_a_size_that_does_not_fit_names_those_that_do():

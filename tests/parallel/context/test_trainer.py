@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from pytorch_lightning.callbacks import StochasticWeightAveraging
+from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from torch.utils.data import DataLoader
 
 from lightning_zero import MoEStrategy, ZeroStrategy
@@ -69,11 +70,11 @@ class Keeping(Block):
 
 class Penalized(Module):
     def training_step(self, batch, index):
-        return super().training_step(batch, index) + self.net.blocks[1].activation.square().mean()
+        return super().training_step(batch, index) + 1e-6 * self.net.blocks[1].activation.square().mean()
 
 
 def a_loss_of_local_tokens():
-    with pytest.raises(RuntimeError, match=r"different losses.*only this rank's tokens"):
+    with pytest.raises(MisconfigurationException, match=r"a block has stored.*only this rank's tokens"):
         trainer_for(ZeroStrategy(context_parallel_size=2)).fit(Penalized(build("stack", Keeping)), batches(2))
 
 

@@ -105,6 +105,49 @@ class BetweenBlocks(Stack):
         return self.head(self.blocks[2](second + first.roll(1, 1)) + first.mean(1, keepdim=True))
 
 
+class Masking(Block):
+    def forward(self, x, mask):
+        return super().forward(x * mask[:, : x.shape[1], None])
+
+
+class StochasticDepth(Block):
+    def forward(self, x):
+        if self.training and torch.rand(()) < 0.5:
+            return x
+        return x + (super().forward(x) - x) * x.new_empty(len(x), 1, 1).bernoulli_(0.5)
+
+
+class OneHead(Block):
+    def attend(self, *parts):
+        return super().attend(*(each[:, 0] for each in parts)).unsqueeze(1)
+
+
+class Pooling(Block):
+    def forward(self, x):
+        return self.mix(x.mean(1, keepdim=True))
+
+
+def unusual_blocks():
+    def padded_later(x):
+        return [torch.arange(x.shape[1], device=x.device).ne(11).float().expand(len(x), -1)]
+
+    def seeded(model, batch):
+        torch.manual_seed(int(batch.sum()))
+        return loss_of(model, batch)
+
+    def with_a_pooling_head(model, batch):
+        return model(batch).square().mean()
+
+    assert_trains_like_one_process(build("stack", Masking, padded_later))
+    assert_trains_like_one_process(build("stack", StochasticDepth, depth=4), loss=seeded)
+    assert_trains_like_one_process(
+        build("stack", partial(OneHead, 1)), loss=lambda model, batch: loss_of(model, batch[:1])
+    )
+    model = build("stack")
+    model.blocks.append(Pooling())
+    assert_trains_like_one_process(model, loss=with_a_pooling_head)
+
+
 def plain_modules():
     torch.manual_seed(0)
     for model in WithBias(), WithTorchLayers(True), WithTorchLayers(False), BetweenBlocks(True), BetweenBlocks(False):
@@ -122,6 +165,14 @@ def activations_of_inner_layers():
         with model.blocks[0].mix.register_forward_hook(lambda _, __, output: seen.append(output) or output.flip(1)):
             return loss_of(model, batch) + seen[0].std(1).mean()
 
+    def with_gradient_hook(model, batch):
+        def normalize(module, args, output):
+            output.register_hook(lambda gradient: gradient / gradient.norm())
+
+        with model.blocks[0].mix.register_forward_hook(normalize):
+            return loss_of(model, batch)
+
+    assert_trains_like_one_process(build("stack"), loss=with_gradient_hook)
     assert_trains_like_one_process(build("llama"), loss=from_hidden_states)
     assert_trains_like_one_process(build("mixtral", output_router_logits=True, router_aux_loss_coef=1.0))
     assert_trains_like_one_process(build("stack"), loss=from_hook)
@@ -169,7 +220,17 @@ def dropout():
         weights.append(model.state_dict())
     torch.testing.assert_close(weights[1:], [weights[0]] * 3)
 
-    model, _ = split(build("stack", lambda: Block(mix=nn.Dropout(0.5))))
+    assert_peers_drop_other_elements(lambda: Block(mix=nn.Dropout(0.5)))
+    assert_peers_drop_other_elements(lambda: WithOneDraw(mix=nn.Dropout(0.5)))
+
+
+class WithOneDraw(Block):
+    def forward(self, x):
+        return super().forward(x) * torch.rand((), device=x.device)
+
+
+def assert_peers_drop_other_elements(block):
+    model, _ = split(build("stack", block))
     kept = []
     model.blocks[0].mix.register_forward_hook(lambda _, __, output: kept.append(output != 0))
     losses = [loss_of(model, tokens(2, length=12).to(rank_device())).item() for _ in range(2)]
@@ -197,6 +258,21 @@ def evaluation():
     with gathered(model), torch.no_grad():
         if dist.get_rank() == 0:
             torch.testing.assert_close(loss_of(model, tokens(2)), loss_of(reference, tokens(2)))
+
+
+class Caching(Block):
+    def attend(self, query, key, value):
+        earlier = vars(self).get("cache")
+        self.cache = torch.cat([torch.stack([key, value])] + ([] if earlier is None else [earlier]), -2)
+        return F.scaled_dot_product_attention(query, *self.cache)
+
+
+def with_a_cache_of_its_own():
+    reference = build("stack", Caching).eval()
+    model, _ = split(copy.deepcopy(reference))
+    with torch.no_grad():
+        for length in 10, 1:
+            torch.testing.assert_close(model(tokens(2, length=length)), reference(tokens(2, length=length)))
 
 
 def low_precision():
@@ -235,6 +311,8 @@ def more_on_two_ranks(folder):
     activations_of_inner_layers()
     with_the_other_options(folder)
     evaluation()
+    with_a_cache_of_its_own()
+    unusual_blocks()
     low_precision()
     compiled()
 
