@@ -591,7 +591,8 @@ _without_functorch = TRAINING.needs("torch._functorch.pyfunctorch:temporarily_cl
 _NOTHING = nullcontext()
 
 
-DispatchMode = TRAINING.needs("torch.utils._python_dispatch:TorchDispatchMode")
+_dispatch_mode = TRAINING.needs("torch.utils._python_dispatch:TorchDispatchMode")
+DispatchMode: Any = object if isinstance(_dispatch_mode, Missing) else _dispatch_mode  # it is subclassed on import
 without_dispatch_modes = TRAINING.needs("torch.utils._python_dispatch:_disable_current_modes")
 
 

@@ -7,7 +7,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_zero import _private_torch
-from lightning_zero.errors import SetupError
 
 # Going backward, these nodes lead into the part of the graph that has local tokens, and out of it again.
 _ENTRIES = "ToFullBackward", "SumOverPeersBackward"
@@ -26,7 +25,7 @@ def check_no_local_tokens(loss: Tensor) -> None:
         seen.add(visit)
         name = node.name()
         if name in _ONLY_INSIDE and not is_inside:
-            raise SetupError(
+            raise RuntimeError(
                 "The loss uses a value that a block has stored, as in an attribute or a global list. Under context "
                 "parallelism that covers only this rank's tokens. Return a value for each token from the block, or "
                 "take it by a forward hook, and reduce it outside."

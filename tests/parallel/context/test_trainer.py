@@ -4,7 +4,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from pytorch_lightning.callbacks import StochasticWeightAveraging
-from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from torch.utils.data import DataLoader
 
 from lightning_zero import MoEStrategy, ZeroStrategy
@@ -74,7 +73,7 @@ class Penalized(Module):
 
 
 def a_loss_of_local_tokens():
-    with pytest.raises(MisconfigurationException, match=r"a block has stored.*only this rank's tokens"):
+    with pytest.raises(RuntimeError, match=r"a block has stored.*only this rank's tokens"):
         trainer_for(ZeroStrategy(context_parallel_size=2)).fit(Penalized(build("stack", Keeping)), batches(2))
 
 
