@@ -1,6 +1,7 @@
 """Tensor parallelism as in Megatron, on plain local tensors in place of DTensors.
 
 `plans.py` finds which layers to split, `parallelize.py` splits them, and `layers.py` is their `forward`.
+`heads.py` divides the heads of attention.
 
 Terms:
     peers: The ranks of one tensor-parallel group. They get the same batch (`input_sync.py`).

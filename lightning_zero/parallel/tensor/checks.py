@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import torch
@@ -23,10 +23,13 @@ class FirstCalls:
     """Runs the expensive checks only on each layer's first call.
 
     `replicated_parameters` maps the id of each parameter that no plan mentions to its name. With None, these checks are
-    skipped.
+    skipped. The rowwise layers in `after_constants` may depend on leaves whose gradients nothing reads.
     """
 
-    def __init__(self, axis: MeshAxis, replicated_parameters: Mapping[int, str] | None) -> None:
+    def __init__(
+        self, axis: MeshAxis, replicated_parameters: Mapping[int, str] | None, after_constants: Container[str] = ()
+    ) -> None:
+        self._after_constants = after_constants
         self._axis = axis
         self._replicated_parameters = replicated_parameters
         self._done: set[tuple[str, object]] = set()
@@ -75,7 +78,7 @@ class FirstCalls:
             elif id(leaf) in self._replicated_parameters:
                 parameters.append(self._replicated_parameters[id(leaf)])
             elif not _private_torch.in_backward():  # in a recomputation, even split inputs are leaves
-                has_activation |= not isinstance(leaf, torch.nn.Parameter)
+                has_activation |= not (isinstance(leaf, torch.nn.Parameter) or name in self._after_constants)
         if parameters or has_activation:
             raise SetupError(_partial_gradient(name, None if has_activation else parameters[0]))
 

@@ -236,6 +236,23 @@ class Colwise(_Linear):
         return self._multiply(traced.copy(input, group_name), self.layer.bias)
 
 
+class SharedColwise(Colwise):
+    """A colwise layer for shared key-value heads (`heads.py`). Its weight is whole, and `split` says what ranks use."""
+
+    def _eager(self, input: Tensor) -> Tensor:
+        if (found := probe.get()) and found.keeps_replicated:
+            return super()._multiply(input, self.layer.bias)
+        return super()._eager(input)
+
+    def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        weight = self.layer.weight.t() if self.is_transposed else self.layer.weight
+        return F.linear(x, self._own_rows(weight), None if bias is None else self._own_rows(bias))
+
+    def _own_rows(self, full: Tensor) -> Tensor:
+        rows = [full[start:stop] for start, stop in self.split.ranges_by_rank[self.region.axis.rank]]
+        return rows[0] if len(rows) == 1 else torch.cat(rows)
+
+
 class Rowwise(_Linear):
     """Takes this rank's input features, and all-reduces the output. It closes a region."""
 

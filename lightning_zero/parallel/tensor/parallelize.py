@@ -1,13 +1,13 @@
 """Splits the layers that a model's plans name over the tensor-parallel ranks.
 
-Attention is split between heads, so the head counts of the module that holds the projections are divided too.
+Attention is split between heads, so the head counts of the module that holds the projections are divided too
+(`heads.py`).
 """
 
 from __future__ import annotations
 
-import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -19,6 +19,7 @@ from lightning_zero.core.placement import Ranges, Split
 from lightning_zero.errors import SetupError
 from lightning_zero.parallel.tensor.checks import FirstCalls
 from lightning_zero.parallel.tensor.compiled import CompiledBlocks
+from lightning_zero.parallel.tensor.heads import SharedHeads, divide_heads, is_projection, local_sizes
 from lightning_zero.parallel.tensor.input_sync import InputSync, InputSyncForward
 from lightning_zero.parallel.tensor.layers import (
     AdapterDropout,
@@ -27,6 +28,7 @@ from lightning_zero.parallel.tensor.layers import (
     Region,
     Rowwise,
     RowwiseSplitInput,
+    SharedColwise,
     Vocabulary,
 )
 from lightning_zero.parallel.tensor.plans import (
@@ -54,11 +56,14 @@ def split_layers(model_parallel: ModelParallel, plan: Mapping[str, str] | None) 
     for layer in layers:
         check_layer(layer)
     blocks = _find_blocks(model, rules)
-    full_sizes = _split_heads(model_parallel, rules)
+    full_sizes, shared = _split_heads(model_parallel, rules)
     replicated_parameters: dict[int, str] = {}
-    region = Region(axis, FirstCalls(axis, replicated_parameters))
+    region = Region(axis, FirstCalls(axis, replicated_parameters, _after_zero_biases(model, rules)))
     for layer in layers:
-        split_layer(model_parallel, layer, region)
+        if layer.name in shared:
+            _share_heads(model_parallel, layer, region, shared[layer.name])
+        else:
+            split_layer(model_parallel, layer, region)
     replicated_parameters.update(
         {id(p): name for name, p in model.named_parameters() if not model_parallel.is_placed(p)}
     )
@@ -68,7 +73,7 @@ def split_layers(model_parallel: ModelParallel, plan: Mapping[str, str] | None) 
     _patch_callers(model_parallel, layers, trials)
     containers = _containers(model, layers)
     CompiledBlocks(region, containers, [module for module in containers if _syncs_input(module, model)])
-    model_parallel.notes += _describe(model, layers, axis.size)
+    model_parallel.notes += _describe(model, layers, shared, axis.size)
 
 
 def _parameters(rule: Rule) -> list[nn.Parameter]:
@@ -107,21 +112,39 @@ def _has_forward(module: nn.Module) -> bool:
     return type(module).forward is not nn.Module.forward
 
 
-def _split_heads(model_parallel: ModelParallel, rules: list[Rule]) -> FullSizes:
+def _split_heads(model_parallel: ModelParallel, rules: list[Rule]) -> tuple[FullSizes, dict[str, SharedHeads]]:
+    """Patch the head counts. Return them as they were, and by name the layers that make shared key-value heads."""
     projections = defaultdict(list)
     size = model_parallel.mesh.tensor.size
     for rule in rules:
-        if rule.style.kind is Kind.COLWISE and is_projection(rule.name):
-            projections[rule.name.rpartition(".")[0]].append(next(plain_rules(rule)))
+        if rule.style.kind is Kind.COLWISE and is_projection(rule.name) and not _is_head_bias(rule):
+            projections[rule.name.rpartition(".")[0]].append(rule)
     full_sizes: FullSizes = defaultdict(dict)
-    for name, layers in projections.items():
+    shared: dict[str, SharedHeads] = {}
+    for name, own in projections.items():
         attention = model_parallel.model.get_submodule(name)
-        check_heads(name, attention, [width for layer in layers for width in section_widths(layer)], size)
-        if layers[0].author is not Author.HUGGING_FACE:  # its models work without this patch
-            for attribute, value in local_sizes(attention, size).items():
-                full_sizes[attention][attribute] = getattr(attention, attribute)
-                model_parallel.patch(attention, attribute, value)
-    return full_sizes
+        widths = [width for rule in own for width in section_widths(next(plain_rules(rule)))]
+        # Hugging Face's models with plans of their own need no divided counts.
+        sizes = {} if own[0].author is Author.HUGGING_FACE else local_sizes(attention, size)
+        if heads := divide_heads(name, attention, widths, size):
+            sizes |= heads.local_sizes(attention)
+            layers = (layer for rule in own for layer in plain_rules(rule))
+            shared |= {layer.name: heads for layer in layers if heads.are_among(section_widths(layer))}
+        for attribute, value in sizes.items():
+            full_sizes[attention][attribute] = getattr(attention, attribute)
+            model_parallel.patch(attention, attribute, value)
+    return full_sizes, shared
+
+
+def _after_zero_biases(model: nn.Module, rules: list[Rule]) -> set[str]:
+    """Name the rowwise layers of T5's attention. Under checkpointing it adds zeros that require a gradient."""
+    return {
+        layer.name
+        for rule in rules
+        if rule.style.kind is Kind.ROWWISE
+        and hasattr(model.get_submodule(next(_ancestors(rule.name))), "has_relative_attention_bias")
+        for layer in plain_rules(rule)
+    }
 
 
 def _patch_adapters(model_parallel: ModelParallel, rules: list[Rule], region: Region) -> None:
@@ -163,10 +186,14 @@ def _patch_callers(model_parallel: ModelParallel, layers: list[Rule], trials: di
             model_parallel.patch(module, "forward", forward)
 
 
-def _describe(model: nn.Module, layers: list[Rule], size: int) -> list[str]:
-    split = {id(p): p for layer in layers if layer.style.kind is not Kind.SUMMED for p in _parameters(layer)}
+def _describe(model: nn.Module, layers: list[Rule], shared: Container[str], size: int) -> list[str]:
+    split_ones = (layer for layer in layers if layer.style.kind is not Kind.SUMMED and layer.name not in shared)
+    split = {id(p): p for layer in split_ones for p in _parameters(layer)}
     share = sum(p.numel() for p in split.values()) / sum(p.numel() for p in model.parameters())
-    counts = Counter((generic(layer.name), layer.style) for layer in layers)
+    counts = Counter(
+        (generic(layer.name), "whole, since ranks share its heads" if layer.name in shared else layer.style)
+        for layer in layers
+    )
     return [
         f"Tensor parallelism splits layers with {share:.0%} of the parameters over {size} ranks:",
         *(f"  {name}: {style}{f' ({count} layers)' * (count > 1)}" for (name, style), count in counts.items()),
@@ -187,6 +214,8 @@ def split_layer(model_parallel: ModelParallel, rule: Rule, region: Region) -> No
             model_parallel.keep_replicated(parameter, model_parallel.mesh.data_size)
     elif rule.style.kind is Kind.VOCABULARY:
         _split_embedding(model_parallel, rule, region)
+    elif _is_head_bias(rule):
+        _split_head_bias(model_parallel, rule)
     else:
         _split_linear(model_parallel, rule, region)
 
@@ -195,7 +224,7 @@ def check_layer(rule: Rule) -> None:
     """Refuse a layer that cannot be split. Our `forward` replaces its own, so that must do nothing extra."""
     layer = rule.target
     kind = rule.style.kind
-    if kind is Kind.SUMMED:
+    if kind is Kind.SUMMED or _is_head_bias(rule):
         return
     if not isinstance(layer, nn.Module) or not (_is_embedding if kind is Kind.VOCABULARY else _is_linear)(layer):
         raise SetupError(
@@ -233,6 +262,13 @@ def _is_embedding(layer: nn.Module) -> bool:
     return type(layer).forward is nn.Embedding.forward or only_scales
 
 
+def _is_head_bias(rule: Rule) -> bool:
+    """Whether it is T5's table of relative positions, which has a column for each head."""
+    return (
+        type(rule.target) is nn.Embedding and rule.style.kind is Kind.COLWISE and rule.author is Author.LIGHTNING_ZERO
+    )
+
+
 def _split_dim(rule: Rule) -> int:
     return int(rule.style.splits_outputs == _is_transposed(rule.target))
 
@@ -252,6 +288,24 @@ def _split_linear(model_parallel: ModelParallel, rule: Rule, region: Region) -> 
     if rule.style.splits_outputs and layer.bias is not None:
         _split(model_parallel, layer.bias, 0, widths)
     model_parallel.patch(layer, "forward", _FORWARDS[kind](layer, rule.name, region, split, _is_transposed(layer)).run)
+
+
+def _share_heads(model_parallel: ModelParallel, rule: Rule, region: Region, heads: SharedHeads) -> None:
+    """Leave a layer whole. Each rank uses some of its rows, so the sum of the ranks' gradients is the full one."""
+    layer: Any = rule.target
+    for parameter in layer.parameters():
+        model_parallel.keep_replicated(parameter, model_parallel.mesh.data_size)
+    features = tuple(heads.features_of(section_widths(rule), rank) for rank in range(region.axis.size))
+    used = Split(tuple(layer.weight.shape), _split_dim(rule), features, region.axis)
+    model_parallel.patch(layer, "nf" if _is_transposed(layer) else "out_features", used.local_shape[used.dim])
+    model_parallel.patch(layer, "forward", SharedColwise(layer, rule.name, region, used, _is_transposed(layer)).run)
+
+
+def _split_head_bias(model_parallel: ModelParallel, rule: Rule) -> None:
+    """The table's own `forward` serves, since its input has no gradient to sum."""
+    layer: Any = rule.target
+    split = _split(model_parallel, layer.weight, 1, [layer.embedding_dim])
+    model_parallel.patch(layer, "embedding_dim", split.local_shape[1])
 
 
 def _split_embedding(model_parallel: ModelParallel, rule: Rule, region: Region) -> None:
@@ -290,40 +344,3 @@ def ranges_of(widths: list[int], rank: int, size: int) -> Ranges:
         (start + (stop - start) * rank // size, start + (stop - start) * (rank + 1) // size)
         for start, stop in pairwise(accumulate(widths, initial=0))
     )
-
-
-_PROJECTION = re.compile(r"(^|_)(w?[qkv]{1,3}|query|key|value|attn|attention|in_proj)($|_)", re.IGNORECASE)
-_COUNT = re.compile(r"((n|num)_?)?((attention|query|q|key_value|kv)_)?heads|n_?head|n_kv_head")
-_HEAD_WIDTH = re.compile(r"(attention_)?head_(dim|size|width)|d(im)?_(head|k)")
-_TOTAL_WIDTHS = ("all_head_size", "split_size")
-
-
-def is_projection(name: str) -> bool:
-    """Whether a layer of this name makes queries, keys or values."""
-    return _PROJECTION.search(name.rpartition(".")[2]) is not None
-
-
-def local_sizes(attention: nn.Module, size: int) -> dict[str, int]:
-    """Return the module's head counts and total widths as they are on one rank, by attribute name."""
-    totals = {name: value for name in _TOTAL_WIDTHS if type(value := vars(attention).get(name)) is int}
-    return {name: value // size for name, value in (_integers(attention, _COUNT) | totals).items()}
-
-
-def check_heads(name: str, attention: nn.Module, widths: list[int], size: int) -> None:
-    """Refuse a `size` that does not divide the heads. `widths` are those of the queries, keys and values."""
-    counts = set(_integers(attention, _COUNT).values())
-    for head_width in _integers(attention, _HEAD_WIDTH).values():
-        counts |= {width // head_width for width in widths if width % head_width == 0}
-    if any(count % size for count in counts):
-        heads = " and ".join(map(str, sorted(counts, reverse=True)))
-        sizes = [str(each) for each in range(1, min(counts) + 1) if not any(count % each for count in counts)]
-        raise SetupError(
-            f"`{name or type(attention).__name__}` has {heads} heads, which `tensor_parallel_size={size}` does not "
-            f"divide. These sizes would: {', '.join(sizes)}. Or leave attention out of a `tensor_parallel_plan`."
-        )
-
-
-def _integers(module: nn.Module, names: re.Pattern[str]) -> dict[str, int]:
-    return {
-        name: value for name, value in vars(module).items() if type(value) is int and value and names.fullmatch(name)
-    }

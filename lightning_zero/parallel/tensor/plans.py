@@ -105,7 +105,31 @@ _VIT = {
     "layers.*.mlp.fc1": "colwise",
     "layers.*.mlp.fc2": "rowwise",
 }
-_BY_CLASS = {"BertModel": _BERT, "RobertaModel": _BERT, "XLMRobertaModel": _BERT, "GPT2Model": _GPT2, "ViTModel": _VIT}
+_T5 = {
+    "embed_tokens": "embedding_rowwise",
+    "block.*.layer.*.*Attention.[qkv]": "colwise",
+    "block.*.layer.*.*Attention.relative_attention_bias": "colwise",
+    "block.*.layer.*.*Attention.o": "rowwise",
+    "block.*.layer.*.DenseReluDense.wi": "colwise",
+    "block.*.layer.*.DenseReluDense.wi_[01]": "colwise",
+    "block.*.layer.*.DenseReluDense.wo": "rowwise",
+}
+_T5_HEAD = {"lm_head": "colwise_gather_output"}  # since version 1.1 it is not tied to the embedding
+_WHISPER = {
+    "embed_tokens": "embedding_rowwise",
+    "layers.*.*_attn.[qkv]_proj": "colwise",
+    "layers.*.*_attn.out_proj": "rowwise",
+    "layers.*.fc1": "colwise",
+    "layers.*.fc2": "rowwise",
+}
+_BY_CLASS = {
+    **dict.fromkeys(["BertModel", "RobertaModel", "XLMRobertaModel"], _BERT),
+    "GPT2Model": _GPT2,
+    "ViTModel": _VIT,
+    **{f"{family}Stack": _T5 for family in ("T5", "MT5", "UMT5")},
+    **{f"{family}ForConditionalGeneration": _T5_HEAD for family in ("T5", "MT5", "UMT5")},
+    **dict.fromkeys(["WhisperEncoder", "WhisperDecoder"], _WHISPER),
+}
 
 
 def hugging_face_classes(module: nn.Module) -> list[str]:
@@ -241,9 +265,9 @@ def _has_matrix(module: nn.Module) -> bool:
 def _no_plan(model: nn.Module) -> str:
     inner = next((part for part in model.modules() if "PreTrainedModel" in hugging_face_classes(part)), model)
     return (
-        f"{type(inner).__name__} has no tensor-parallel plan. BERT, RoBERTa, GPT-2, ViT and models with a `_tp_plan` "
-        'do. For any other, pass one, as in `tensor_parallel_plan={"blocks.*.up": "colwise", "blocks.*.down": '
-        f'"rowwise"}}`. {_layers_like("", _targets(model, ""))}'
+        f"{type(inner).__name__} has no tensor-parallel plan. BERT, RoBERTa, GPT-2, ViT, T5, Whisper and models with "
+        'a `_tp_plan` do. For any other, pass one, as in `tensor_parallel_plan={"blocks.*.up": "colwise", '
+        f'"blocks.*.down": "rowwise"}}`. {_layers_like("", _targets(model, ""))}'
     )
 
 

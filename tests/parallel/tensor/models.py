@@ -64,7 +64,17 @@ def hugging_face(name, **changes):
     encoder = {"intermediate_size": 24, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
     decoder = text | {"intermediate_size": 24, "num_key_value_heads": 2, "head_dim": 4}
     latent = dict.fromkeys(("num_key_value_heads", "kv_lora_rank", "q_lora_rank", "qk_rope_head_dim"), HEADS)
+    ids = {"vocab_size": VOCABULARY, "pad_token_id": 1, "eos_token_id": 3, "decoder_start_token_id": 2}
+    t5 = ids | {"d_model": WIDTH, "d_kv": 6, "d_ff": 24, "num_layers": 2, "num_heads": HEADS, "dropout_rate": 0.0}
+    whisper = ids | {"d_model": WIDTH, "num_mel_bins": 2, "max_source_positions": TOKENS // 2, "init_std": 0.2}
+    whisper |= {"bos_token_id": 2, "max_target_positions": 16, "begin_suppress_tokens": None}
+    for stack in "encoder", "decoder":
+        whisper |= {f"{stack}_layers": 2, f"{stack}_attention_heads": HEADS, f"{stack}_ffn_dim": 24}
     class_name, settings = {
+        "t5": ("T5ForConditionalGeneration", t5),
+        "mt5": ("MT5ForConditionalGeneration", t5),
+        "umt5": ("UMT5ForConditionalGeneration", t5),
+        "whisper": ("WhisperForConditionalGeneration", whisper),
         "bert": ("BertForMaskedLM", text | encoder),
         "roberta": ("RobertaForMaskedLM", text | encoder),
         "gpt2": ("GPT2LMHeadModel", text | {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}),
@@ -101,7 +111,13 @@ def loss_of(model, batch):
     if model.main_input_name == "pixel_values":
         pixels = batch.repeat(1, 8).view(-1, 3, 4, 4) / VOCABULARY
         return model(pixel_values=pixels.to(model.dtype), labels=batch[:, 0] % 3).loss
-    return model(input_ids=batch, labels=batch).loss
+    return model(**inputs_of(model, batch), labels=batch).loss
+
+
+def inputs_of(model, batch):
+    if model.main_input_name == "input_features":
+        return {"input_features": torch.stack([batch.sin(), batch.cos()], 1).to(model.dtype)}
+    return {"input_ids": batch}
 
 
 def sgd(parameters):
