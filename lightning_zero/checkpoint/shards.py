@@ -177,13 +177,12 @@ class LocalShards:
         self._optimizers = self._optimizers + 1
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         numbers = {id(parameter): number for number, parameter in enumerate(parameters)}
-        own = {
-            numbers[id(parameter)]: self._add_entry(
-                (self._optimizers, numbers[id(parameter)]), entry, param_shard, split
-            )
-            for parameter, bucket, param_shard, split, entry in shards.own_entries()
-            if entry and id(parameter) in numbers and _writes(bucket, self._mesh)
-        }
+        own = {}
+        for parameter, bucket, parts, has_all_keys in shards.own_entries():
+            if (number := numbers.get(id(parameter))) is not None and _writes(bucket, self._mesh):
+                added = [self._add_entry((self._optimizers, number), *part) for part in parts]
+                if has_all_keys and any(added):
+                    own[number] = {key: value for part in added for key, value in part.items()}
         described = merge_dicts(own, len(parameters), shards.comm.device, shards.comm.group)
         found = {parameters[number]: rebuilt(entry, _placeholder) for number, entry in described.items()}
         found |= shards.unsharded_state()

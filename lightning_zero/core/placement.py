@@ -6,6 +6,7 @@ All slices of a parameter have one shape: a short one is padded with zeros.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -47,10 +48,10 @@ class Split:
             offset += stop - start
         return spans
 
-    def slice(self, full: Tensor) -> Tensor:
-        """Copy this rank's local slice of `full` into new memory."""
+    def slice(self, full: Tensor, rank: int | None = None) -> Tensor:
+        """Copy a local slice of `full` into new memory. `rank` is as for `spans`."""
         local = full.new_zeros(self.local_shape)
-        for start, offset, length in self.spans():
+        for start, offset, length in self.spans(rank):
             local.narrow(self.dim, offset, length).copy_(full.narrow(self.dim, start, length))
         return local
 
@@ -59,9 +60,13 @@ class Split:
         """All-gather the local slices into the full tensor, on the axis's device. All its ranks must call this."""
         own = local.detach().to(self.axis.device).contiguous()
         slices = own.new_empty(self.axis.size, *own.shape)
-        full = own.new_empty(self.full_shape)
         all_bytes, own_bytes = (tensor.view(-1).view(torch.uint8) for tensor in (slices, own))  # gloo lacks some dtypes
         _private_torch.all_gather(all_bytes, own_bytes, self.axis.group).wait()
+        return self.join(slices.unbind())
+
+    def join(self, slices: Sequence[Tensor]) -> Tensor:
+        """Copy all ranks' local slices into a new full tensor."""
+        full = slices[0].new_empty(self.full_shape)
         for number, theirs in enumerate(slices):
             for start, offset, length in self.spans(number):
                 full.narrow(self.dim, start, length).copy_(theirs.narrow(self.dim, offset, length))

@@ -88,13 +88,13 @@ def assert_same_state(optimizer, reference):
     torch.testing.assert_close(optimizer.state_dict()["state"], reference.state_dict()["state"])
 
 
-def trains_like_ddp(stage, model_class):
+def trains_like_ddp(stage, model_class, build_optimizer=momentum_sgd):
     model = model_class()
     reference = DistributedDataParallel(copy.deepcopy(model), find_unused_parameters=True)
-    plain = momentum_sgd(reference.parameters())
+    plain = build_optimizer(reference.parameters())
     split(model)
     assert placement(model.layers[0].linear.weight).replica_size == dist.get_world_size() // 2
-    model, optimizer = shard(model, momentum_sgd(model.parameters()), stage, bucket_size_mb=TINY_BUCKET_MB)
+    model, optimizer = shard(model, build_optimizer(model.parameters()), stage, bucket_size_mb=TINY_BUCKET_MB)
     torch.testing.assert_close(train(model, optimizer), train(reference, plain))
     torch.testing.assert_close(full_state_dict(model), reference.module.state_dict())
     torch.testing.assert_close(model.state_dict(), reference.module.state_dict())
@@ -134,10 +134,10 @@ def undoing_gives_rank_0s_model():
     )
 
 
-def refuses_an_optimizer_that_needs_whole_tensors():
+def refuses_an_optimizer_that_needs_all_tensors():
     split(model := Net())
-    with pytest.raises(SetupError, match=r"linear\.(weight|bias)` is split over ranks.*elementwise"):
-        shard(model, torch.optim.Adafactor(model.parameters()))
+    with pytest.raises(SetupError, match=r"linear\.(weight|bias)` is split over ranks, and LBFGS.*global"):
+        shard(model, torch.optim.LBFGS(model.parameters()))
 
 
 def notices_a_penalty_on_parts():
@@ -166,7 +166,8 @@ def all_cases():
     undoing_gives_rank_0s_model()
     notices_a_penalty_on_parts()
     masters_of_a_split_model_start_from_each_ranks_own_part()
-    refuses_an_optimizer_that_needs_whole_tensors()
+    trains_like_ddp(3, Uneven, torch.optim.Adafactor)
+    refuses_an_optimizer_that_needs_all_tensors()
 
 
 @pytest.mark.parametrize("world_size", [2, pytest.param(4, marks=pytest.mark.slow)])

@@ -189,7 +189,7 @@ def draw_layout(dice, model, habits, max_epochs):
         "shard_size": dice.maybe(0.2, 1, 2),
         "units": dice.maybe(0.4, "net.blocks.*", "Linear", "Net") if stage == 3 else None,
     }
-    if tensor_size * expert_size == 1:  # split parameters need an elementwise optimizer, and masters a sharded one
+    if tensor_size * expert_size == 1:  # split parameters need a sharded optimizer, and so do masters
         strategy["optimizer_kind"] = dice.maybe(0.2, "tensorwise", "tensorwise" if has_masters else "global")
     return Layout(
         world_size, tensor_size, expert_size, max_epochs, {k: v for k, v in strategy.items() if v is not None}

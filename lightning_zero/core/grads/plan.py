@@ -150,11 +150,12 @@ def _entry(info: ParamInfo, holders: Mapping[int, Sharding], optimizers: Sequenc
     is_loose = is_split or (info.unit is not None and not (info.planned and bool(optimizers)))
     loose = Sharding.SLICED if is_loose else Sharding.REPLICATED
     sharding = max(info.finest_sharding, max(holders.values(), default=loose))
-    if is_split and info.planned and sharding is not Sharding.SLICED:
+    if is_split and info.planned and sharding >= Sharding.REPLICATED:
         name = type(optimizers[max(holders, key=holders.__getitem__)]).__name__ if holders else "its optimizer"
         raise SetupError(
-            f"`{info.name}` is split over ranks, and {name} needs it whole: the optimizer's kind is tensorwise, "
-            "global or unknown, or the tensor is sparse or shares memory. Give it to an elementwise optimizer such as "
-            'AdamW, pass `optimizer_kind="elementwise"` if yours is one, or leave its layer whole.'
+            f"`{info.name}` is split over ranks, and {name} needs it whole on every rank: the optimizer's kind is "
+            "global or unknown, or the tensor is sparse or shares memory. Give it to an optimizer such as AdamW or "
+            'Muon, pass `optimizer_kind="elementwise"` or "tensorwise" if yours is one, or leave its layer whole.'
         )
-    return info.entry(Sharding.SLICED if is_split else sharding, tuple(holders), info.planned)
+    is_cut = is_split and sharding >= Sharding.REPLICATED  # it is frozen
+    return info.entry(Sharding.SLICED if is_cut else sharding, tuple(holders), info.planned)

@@ -7,5 +7,6 @@ Terms:
     kind: How finely an optimizer's work can be cut: "elementwise", "tensorwise" or "global" (`kinds.py`).
     master: The float32 copy of a 16-bit parameter shard, in which small updates add up (`masters.py`).
     extras: What we save beside the optimizer's own state: masters, and the errors of compression.
+    owner: The one rank on which a tensorwise optimizer steps a split parameter, in full (`owners.py`).
     state entry: What `optimizer.state` holds for one parameter (`state.py`).
 """

@@ -27,6 +27,7 @@ from lightning_zero.core.layout import Sharding
 from lightning_zero.core.offload import Offload
 from lightning_zero.core.optim import masters
 from lightning_zero.core.optim.masters import MASTER, WEIGHT_ERROR, weight_error
+from lightning_zero.core.optim.owners import Owners
 from lightning_zero.core.params.overlap import BucketGuard, Gather, Readers
 
 PARAMETER_ID = "_lightning_zero_parameter_id"  # the attribute by which a shard names its parameter
@@ -59,6 +60,7 @@ class OptimBucket:
         self.gradients: GradBucket | None = gradients
         self.has_masters = wants_masters and self.bucket.dtype in masters.SIXTEEN_BITS
         self.seen_reductions = 0
+        self.owners: Owners | None = None  # if its parameters are split, and must be stepped in full
         # By parameter shard: master minus weight, as loaded from a compressed run's checkpoint, until its next step.
         self.weight_errors: dict[int, Tensor] = {}
         self.collectives = gradients.collectives
@@ -88,6 +90,10 @@ class OptimBucket:
     def extra_keys(self) -> list[str]:
         keys = [masters.MASTER] * self.has_masters + [masters.WEIGHT_ERROR] * self.has_own_memory
         return keys if self.feedback is None else [*keys, masters.GRADIENT_ERROR]
+
+    def steps(self, index: int) -> bool:
+        """Whether this rank's optimizer gets that parameter shard."""
+        return self.owners is None or self.owners.is_mine(index)
 
     def _new_shard_tensors(self) -> list[Tensor]:
         if not self.has_masters:

@@ -308,7 +308,7 @@ class StateLoader:
                 _check_shapes(index, entries[index], parameters[index])
             entries[index] = self._shards.own_shard(parameters[index], entries[index])
             homes = self._offload(index, parameters[index], entries[index])
-            if self._shards.has_master(parameters[index]):
+            if entries[index] is not None and self._shards.has_master(parameters[index]):
                 self._entries.append((parameters[index], _without(entries[index], homes)))
         return {**state_dict, "state": {index: entry for index, entry in entries.items() if entry is not None}}
 

@@ -7,11 +7,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from lightning_zero import _private_torch
 from lightning_zero.comm.collectives import Collectives
-from lightning_zero.comm.sync.consensus import gather_objects
+from lightning_zero.comm.sync.consensus import gather_objects, is_fake_backend
 from lightning_zero.core.flat_buffer import gather_full
 from lightning_zero.core.layout import Bucket, ParamShard
 from lightning_zero.core.lazy_tensor import LazyTensor, drop_pages, unmapped
@@ -128,6 +129,23 @@ def gather(
         )
 
 
+def broadcast(entry: StateEntry, source: int, group: dist.ProcessGroup, device: torch.device) -> StateEntry:
+    """Give all ranks of the group the entry of its rank `source`."""
+    if group.size() == 1 or is_fake_backend():
+        return entry
+    message = [{key: _copied(value) for key, value in entry.items()} if group.rank() == source else {}]
+    dist.broadcast_object_list(message, group=group, device=device, group_src=source)
+    return {key: _restore(other, device) for key, other in message[0].items()}
+
+
+def is_initial_for_slice(entry: StateEntry, split: Split) -> bool:
+    """Whether an optimizer's constructor has made this entry for a local slice, as Adagrad's does."""
+    has_full, has_local = (
+        any(_has_shape(value, shape) for value in entry.values()) for shape in (split.full_shape, split.local_shape)
+    )
+    return has_local and not has_full and not entry.get("step")
+
+
 def unsplit_entry(entry: StateEntry, split: Split | None) -> StateEntry:
     """All-gather the entries of a split parameter's local slices into the entry of the full tensor."""
     if split is None:
@@ -177,8 +195,10 @@ def is_per_element(value: Any, param_shard: ParamShard) -> bool:
 
 
 def _describe(value: Any, param_shard: ParamShard) -> _PerElement | _Other:
-    if is_per_element(value, param_shard):
-        return _PerElement(value.dtype)
+    return _PerElement(value.dtype) if is_per_element(value, param_shard) else _copied(value)
+
+
+def _copied(value: Any) -> _Other:
     on_cpu = all(leaf.is_cpu for leaf in _private_torch.plain_tensors(value))
     return _Other(_private_torch.map_plain_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), value), on_cpu)
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
-from typing import Any, Protocol, TypeVar
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,7 +20,7 @@ from lightning_zero.comm.quantization import QuantizedCollectives
 from lightning_zero.comm.sync.consensus import same_everywhere
 from lightning_zero.core.grads import claims
 from lightning_zero.core.grads.buckets import GradBucket
-from lightning_zero.core.layout import SIXTEEN_BITS, Bucket, ParamShard
+from lightning_zero.core.layout import SIXTEEN_BITS, Bucket, ParamShard, Sharding
 from lightning_zero.core.lazy_tensor import unmapped
 from lightning_zero.core.offload import Offload
 from lightning_zero.core.offload.stores import evict
@@ -27,6 +28,7 @@ from lightning_zero.core.optim import state
 from lightning_zero.core.optim.buckets import OptimBucket, QuantizedOptimBucket
 from lightning_zero.core.optim.masters import EXTRAS, MASTER
 from lightning_zero.core.optim.offloaded import OffloadedMastersBucket, StateHomes
+from lightning_zero.core.optim.owners import Owners, apart
 from lightning_zero.core.optim.state import ShardedState, StateEntry
 from lightning_zero.core.optim.windows import WindowedStep, listing, steps_on_host
 from lightning_zero.core.params import overlap
@@ -55,6 +57,23 @@ class EngineView(Protocol):
     def expect_masters(self, parameters: Iterable[Tensor]) -> None: ...
 
     def updating(self) -> AbstractContextManager[None]: ...
+
+
+class EntryPart(NamedTuple):
+    """Values of a state entry, and which part of the full tensor those with one value per element cover."""
+
+    values: StateEntry
+    param_shard: ParamShard
+    split: Split | None
+
+
+class OwnEntry(NamedTuple):
+    """What this rank has of one parameter's state and extras."""
+
+    parameter: Tensor
+    bucket: Bucket
+    parts: list[EntryPart]
+    has_all_keys: bool
 
 
 class OptimizerShards:
@@ -92,6 +111,7 @@ class OptimizerShards:
         self._splits = {
             id(p): split for optim_bucket in self.buckets for p in optim_bucket.parameters if (split := split_of(p))
         }
+        self._choose_owners()
         self._own = {
             id(optim_bucket.parameters[param_shard.position]): (param_shard, tensor)
             for optim_bucket in self.buckets
@@ -102,11 +122,15 @@ class OptimizerShards:
             for optim_bucket in self.buckets
             for index, param_shard in enumerate(optim_bucket.bucket.param_shards)
         }
+        owned = {id(p): self._splits[id(p)] for each in self.buckets if each.owners for p in each.parameters}
+        self._unsplit_initial_state(owned)
         self.adopt_state()
         for optim_bucket in leaving.values():
             for parameter, entry in self._gather(optim_bucket, self.optimizer.state.pop, with_errors=False):
                 if id(parameter) not in self._names:
-                    entry = state.copy_to({key: entry[key] for key in entry if key not in EXTRAS}, None)
+                    entry = state.copy_to(apart(entry)[0], None)
+                elif optim_bucket.owners is None:
+                    entry = state.unsplit_entry(entry, owned.get(id(parameter)))
                 self._store(parameter, entry)
         self._listings = {}
         self._group_shards = [self._param_shards_of(group["params"]) for group in self.optimizer.param_groups]
@@ -123,6 +147,23 @@ class OptimizerShards:
         elif self.offload.is_active and wants_masters and gradients.bucket.dtype in SIXTEEN_BITS:
             kind = OffloadedMastersBucket
         return kind(gradients, bucket_shard, wants_masters, self.comm, self.offload)
+
+    def _choose_owners(self) -> None:
+        """A bucket that stays keeps its owners, since its state does not move. New ones even out the loads."""
+        loads: dict[Partition, list[int]] = {}
+        for each in sorted(self.buckets, key=lambda each: each.owners is None):
+            if each.bucket.sharding is Sharding.OWNED and id(each.parameters[0]) in self._splits:
+                splits = [self._splits[id(parameter)] for parameter in each.parameters]
+                load = loads.setdefault(splits[0].axis.partition, [0] * splits[0].axis.size)
+                if each.owners is None:
+                    each.owners = Owners(each.bucket, splits, load)
+                else:
+                    load[:] = map(sum, zip(load, each.owners.loads, strict=True))
+
+    def _unsplit_initial_state(self, owned: Mapping[int, Split]) -> None:
+        for parameter, entry in self.optimizer.state.items():
+            if (split := owned.get(id(parameter))) and state.is_initial_for_slice(entry, split):
+                entry.update(state.unsplit_entry(entry, split))
 
     def _param_shards_of(self, parameters: Sequence[Tensor]) -> list[Tensor]:
         return [
@@ -161,11 +202,16 @@ class OptimizerShards:
             if own and self.offload.is_active:
                 self.optimizer.state[tensor] = self._homes.place(optim_bucket, index, own)
             elif own:
-                self.optimizer.state[tensor] = state.moved_to(own, tensor.device, self._own[id(parameter)][0])
+                owners = optim_bucket.owners
+                stepped = self._own[id(parameter)][0] if owners is None else owners.full_shard(index)
+                self.optimizer.state[tensor] = state.moved_to(own, tensor.device, stepped)
         elif id(parameter) not in self._names:
             self.optimizer.state[parameter] = entry
 
     def _slice(self, parameter: Tensor, entry: StateEntry) -> StateEntry:
+        optim_bucket, index = self._locations[id(parameter)]
+        if optim_bucket.owners is not None:
+            return optim_bucket.owners.slice_entry(index, entry)
         return state.slice_entry(entry, self._own[id(parameter)][0], self._splits.get(id(parameter)))
 
     def has_shard_of(self, parameter: Tensor) -> bool:
@@ -198,7 +244,9 @@ class OptimizerShards:
 
     def own_shard(self, parameter: Tensor, entry: StateEntry) -> StateEntry | None:
         if id(parameter) in self._own:
-            return self._slice(parameter, entry)
+            optim_bucket, index = self._locations[id(parameter)]
+            own = self._slice(parameter, entry)
+            return own if own or optim_bucket.steps(index) else None
         return None if id(parameter) in self._names else unmapped(entry)
 
     def offloaded(self, parameter: Tensor, own: StateEntry, casts: bool) -> StateEntry:
@@ -217,17 +265,24 @@ class OptimizerShards:
         tensor = self._own[id(parameter)][1]
         self.optimizer.state[tensor] = entry | self.optimizer.state[tensor]
 
-    def own_entries(self) -> Iterator[tuple[Tensor, Bucket, ParamShard, Split | None, StateEntry]]:
-        """Yield each parameter that this rank has a shard of, with where that shard lies, and its state and extras.
+    def own_entries(self) -> Iterator[OwnEntry]:
+        """Yield the state and extras of each parameter that this rank has a shard of.
 
         It may communicate, so every rank must exhaust the iterator.
         """
         self.offload.check()
         for optim_bucket in self.buckets:
             entries = self._entries(optim_bucket, self.optimizer.state.get, with_errors=True)
-            for param_shard, entry in zip(optim_bucket.bucket.param_shards, entries, strict=True):
+            for index, (param_shard, entry) in enumerate(zip(optim_bucket.bucket.param_shards, entries, strict=True)):
                 parameter = optim_bucket.parameters[param_shard.position]
-                yield parameter, optim_bucket.bucket, param_shard, self._splits.get(id(parameter)), entry
+                parts = [EntryPart(entry, param_shard, self._splits.get(id(parameter)))]
+                if optim_bucket.owners is not None:
+                    plain, extras = apart(entry)
+                    parts = [
+                        EntryPart(plain, optim_bucket.owners.full_shard(index), None),
+                        parts[0]._replace(values=extras),
+                    ]
+                yield OwnEntry(parameter, optim_bucket.bucket, parts, optim_bucket.steps(index))
 
     def unsharded_state(self) -> dict[Any, Any]:
         param_shards = {id(tensor) for _, tensor in self._own.values()}
@@ -245,8 +300,12 @@ class OptimizerShards:
     def _gather(
         self, optim_bucket: OptimBucket, fetch: Callable[..., Any], with_errors: bool
     ) -> Iterator[tuple[Tensor, StateEntry]]:
+        """A split parameter's entry is that of this rank's local slice, unless the bucket has owners."""
         entries = self._entries(optim_bucket, fetch, with_errors)
-        for position, entry in state.gather(optim_bucket.bucket, entries, optim_bucket.collectives):
+        gather = (
+            partial(state.gather, optim_bucket.bucket) if optim_bucket.owners is None else optim_bucket.owners.gather
+        )
+        for position, entry in gather(entries, optim_bucket.collectives):
             yield optim_bucket.parameters[position], entry
 
     @torch.inference_mode(False)
@@ -260,7 +319,8 @@ class OptimizerShards:
         found = self.unsharded_state() if keep else {}
         for optim_bucket in self.buckets:
             for parameter, entry in self._gather(optim_bucket, self.optimizer.state.get, with_errors=True):
-                entry = state.unsplit_entry(entry, self._splits.get(id(parameter)))
+                if optim_bucket.owners is None:
+                    entry = state.unsplit_entry(entry, self._splits.get(id(parameter)))
                 if keep and copy is not None:
                     found[parameter] = _private_torch.map_plain_tensors(copy, entry)
                 elif keep:
@@ -331,15 +391,23 @@ class OptimizerShards:
         with _private_torch.profiler_range("lightning_zero::step"):
             return windowed.run(buckets, method, self._shards_by_group([], with_replicated), steps)
 
-    def _listing(self, buckets: Sequence[OptimBucket], with_replicated: bool) -> AbstractContextManager[None]:
-        return listing(self.optimizer.param_groups, self._shards_by_group(buckets, with_replicated))
+    @contextmanager
+    def _listing(self, buckets: Sequence[OptimBucket], with_replicated: bool) -> Iterator[None]:
+        with ExitStack() as contexts:
+            for bucket in buckets:
+                if bucket.owners is not None:
+                    contexts.enter_context(bucket.owners.unsplit(dict(enumerate(bucket.shard_tensors))))
+            with listing(self.optimizer.param_groups, self._shards_by_group(buckets, with_replicated)):
+                yield
 
     def _shards_by_group(self, buckets: Sequence[OptimBucket], with_replicated: bool) -> list[list[Tensor]]:
-        if with_replicated and len(buckets) == len(self.buckets):
-            return self._group_shards
         if (key := (with_replicated, *buckets)) not in self._listings:
             chosen = set(buckets)
-            sharded = {id(shard): bucket in chosen for bucket in self.buckets for shard in bucket.shard_tensors}
+            sharded = {
+                id(shard): bucket in chosen and bucket.steps(index)
+                for bucket in self.buckets
+                for index, shard in enumerate(bucket.shard_tensors)
+            }
             self._listings[key] = [
                 [each for each in group if sharded.get(id(each), with_replicated)] for group in self._group_shards
             ]

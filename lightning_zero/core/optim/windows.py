@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeVar
@@ -53,6 +53,10 @@ class _Shard:
     @property
     def tensor(self) -> Tensor:
         return self.bucket.shard_tensors[self.index]
+
+    @property
+    def is_stepped_here(self) -> bool:
+        return self.bucket.steps(self.index)
 
 
 class _Piece(NamedTuple):
@@ -96,6 +100,7 @@ def steps_on_host(optimizer: Optimizer, buckets: Sequence[OptimBucket]) -> bool:
     )
     return (
         isinstance(optimizer, Adam | SGD | Adagrad)
+        and not any(each.owners for each in buckets)
         and all(
             group.get("fused") or (is_exact and group.get("fused") is group.get("foreach") is None) for group in groups
         )
@@ -138,7 +143,8 @@ class WindowedStep:
         """
         shards = self._shards(buckets, steps)
         windows = self._windows(shards)
-        calls = _RepeatedCalls(self._optimizer, [{piece.shard.group for piece in each} for each in windows], others)
+        used = [{piece.shard.group for piece in each if piece.shard.is_stepped_here} for each in windows]
+        calls = _RepeatedCalls(self._optimizer, used, others)
         try:
             ahead = self._fetch(windows[0]) if windows else None
             for number in range(len(windows)):
@@ -148,6 +154,8 @@ class WindowedStep:
                 window.gradients.wait()
                 if self._offload.failure is None:
                     self._update(window, calls, method)
+                elif window.pieces[0].shard.bucket.owners is not None:
+                    self._exchange_without_stepping(window)
                 del window
         finally:
             if windows and ahead is not None:
@@ -175,7 +183,8 @@ class WindowedStep:
                 if gradient is not None or not steps:
                     entry = self._homes.place(bucket, index, self._optimizer.state.get(tensor, {}))
                     shards.append(_Shard(bucket, index, self._groups[id(tensor)], gradient, deferred, entry))
-        return [] if self._is_skipped() and all(shard.before for shard in shards) else shards
+        may_skip = all(shard.before and shard.bucket.owners is None for shard in shards)  # owners must all decide alike
+        return [] if self._is_skipped() and may_skip else shards
 
     def _is_skipped(self) -> bool:
         found_inf = getattr(self._optimizer, "found_inf", None)
@@ -186,8 +195,7 @@ class WindowedStep:
         room = 0
         for piece in (piece for shard in shards for piece in self._pieces(shard)):
             nbytes = (piece.stop - piece.start) * piece.shard.tensor.itemsize
-            # Fused SGD cannot take parameters with and without momentum in one call.
-            if nbytes > room or bool(piece.shard.before) != bool(windows[-1][0].shard.before):
+            if nbytes > room or not _may_share_window(piece.shard, windows[-1][0].shard):
                 windows.append([])
                 room = self._window_bytes
             windows[-1].append(piece)
@@ -238,7 +246,8 @@ class WindowedStep:
         groups: list[list[Tensor]] = [[] for _ in self._optimizer.param_groups]
         state: dict[Any, Any] = {}
         for (piece, homes), tensor in zip(pairs, tensors, strict=True):
-            groups[piece.shard.group].append(tensor)
+            if piece.shard.is_stepped_here:
+                groups[piece.shard.group].append(tensor)
             if homes.state:
                 state[tensor] = {
                     key: self._value(key, value, tensor, window.values) for key, value in homes.state.items()
@@ -246,12 +255,19 @@ class WindowedStep:
         changes = {"fused": True, "foreach": False} if self._on_host else {}
         scaling = {name: getattr(self._optimizer, name, None) for name in _SCALER_ATTRIBUTES}
         scaling = {name: self._beside_optimizer(value) for name, value in scaling.items() if isinstance(value, Tensor)}
-        state = calls.call(method, groups, state, changes, scaling)
+        with _unsplit(window, tensors):
+            state = calls.call(method, groups, state, changes, scaling)
         stores = [(span.home, span.copy) for span in window.updated.spans]
         for (piece, homes), tensor in zip(pairs, tensors, strict=True):
             self._keep_weights(tensor, homes, window.values)
             self._keep_state(piece, state.get(tensor, {}), homes, window.values, stores)
         self._offload.transfers.store(stores)
+
+    def _exchange_without_stepping(self, window: _Window) -> None:
+        """After its disk has failed, a rank still runs the all-to-alls that others wait for, until all raise."""
+        pairs = zip(window.pieces, window.homes, strict=True)
+        with _unsplit(window, [self._tensor_for(piece, homes, window.values) for piece, homes in pairs]):
+            pass
 
     @torch.no_grad()
     def _tensor_for(self, piece: _Piece, homes: _Homes, values: dict[int, Tensor]) -> Tensor:
@@ -347,6 +363,18 @@ class WindowedStep:
             shard.after = {key: of_sliced(key, value) for key, value in entry.items()}
         if shard.after or shard.before:
             self._optimizer.state[shard.tensor] = shard.after
+
+
+def _may_share_window(one: _Shard, other: _Shard) -> bool:
+    if one.bucket.owners or other.bucket.owners:  # the ranks that exchange these must cut the same windows
+        return one.bucket is other.bucket
+    return bool(one.before) == bool(other.before)  # fused SGD cannot take some with momentum and some without
+
+
+def _unsplit(window: _Window, tensors: Sequence[Tensor]) -> AbstractContextManager[None]:
+    if (owners := window.pieces[0].shard.bucket.owners) is None:
+        return nullcontext()
+    return owners.unsplit({piece.shard.index: tensor for piece, tensor in zip(window.pieces, tensors, strict=True)})
 
 
 class _RepeatedCalls:

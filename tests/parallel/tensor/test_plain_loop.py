@@ -61,8 +61,6 @@ def each_stage_and_optimizer():
             return torch.optim.AdamW(parameters, lr=0.01, eps=1e-3, **{setting: True})
 
         assert_trains_like_one_process(build("net"), 2, optimizer=adam)
-    with pytest.raises(SetupError, match="Adafactor"):
-        split(build("net"), optimizer=torch.optim.Adafactor)
 
 
 def random_layers(size):
