@@ -14,6 +14,8 @@ from lightning_zero.core.model_parallel import split_parameters, unsplit_copy
 from lightning_zero.core.params.sharded import sharded_parameters_of
 from lightning_zero.core.slice_checks import check_saved_tensors
 
+_MODEL_STATES = ("state_dict",), ("current_model_state",)  # weight averaging moves the model's own to the second
+
 
 def with_full_modules(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """Replace each sharded or split module, such as a hyperparameter, by a full copy. Every rank calls it."""
@@ -38,7 +40,7 @@ def refuse_local_slices(checkpoint: dict[str, Any], model: nn.Module, device: to
     tensors: dict[str, Tensor] = {}
 
     def note(node: Any, path: KeyPath) -> Any:
-        is_ours = path[:1] == ("optimizer_states",) or (path[:1] == ("state_dict",) and path[-1] not in buffers)
+        is_ours = path[:1] == ("optimizer_states",) or (path[:1] in _MODEL_STATES and path[-1] not in buffers)
         if type(node) in (Tensor, nn.Parameter) and node.layout == torch.strided and not (is_ours or node.is_meta):
             tensors[".".join(map(str, path))] = node
         return node

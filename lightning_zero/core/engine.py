@@ -104,6 +104,7 @@ class Engine:
         self._users_collectives = UsersCollectives(module, self.comm, self._watcher.reached)
         self._infos += find_new_params(module, [], with_quantized=settings.stage == 3)
         self._split_parameters = [info.parameter for info in self._infos if split_of(info.parameter)]
+        self._split_copies: list[Tensor] = []
         self.parameters = self._make_parameters(module)
         overlaps = settings.overlap_param_gather and settings.stage < 3
         self.readers = overlap.find_readers(module) if overlaps else None
@@ -162,7 +163,12 @@ class Engine:
     def guard_slices(self) -> None:
         """Check the user's updates of split parameters, until the next pass."""
         slice_guard.stop()
-        slice_guard.start(self._split_parameters)
+        slice_guard.start([*self._split_parameters, *self._split_copies])
+
+    def guard_copies(self, parameters: list[Tensor]) -> None:
+        """Check the updates of these split parameters of another model too, such as an average of this one."""
+        self._split_copies = parameters
+        self.guard_slices()
 
     @slice_guard.suspended()
     def set_masters(self, originals: Mapping[int, Tensor]) -> None:
@@ -264,6 +270,7 @@ class Engine:
             shards.detach()
         self.plan.buckets = []
         self._shards = {}
+        self._split_copies = []
         self.optimizers = {}
         self.offload.transfers.release()
 

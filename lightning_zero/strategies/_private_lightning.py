@@ -15,6 +15,7 @@ from unittest import mock
 
 import torchmetrics.metric
 from torch import Tensor
+from torch.optim.swa_utils import AveragedModel
 
 from lightning_zero.compatibility import Feature
 
@@ -219,6 +220,23 @@ def hyperparameters_of(module: Any) -> dict[str, Any]:
 
 def do_nothing(*args: Any, **kwargs: Any) -> None:
     pass
+
+
+_AVERAGING = Feature("Averaging the weights of a split model")
+_AVERAGING_CALLBACKS = frozenset({"StochasticWeightAveraging", "WeightAveraging"})
+
+
+def averaged_copies(trainer: Any) -> list[tuple[str, Any]]:
+    """Return the name of each callback that averages weights, with its deep copy of the module, if it has one yet."""
+    copies = []
+    for callback in () if trainer is None else trainer.callbacks:
+        for cls in type(callback).__mro__:
+            package = cls.__module__.partition(".callbacks.")[0]
+            if cls.__name__ in _AVERAGING_CALLBACKS and package in ("pytorch_lightning", "lightning.pytorch"):
+                _AVERAGING.attribute(callback, "_average_model", package)
+                if (copy := callback._average_model) is not None:
+                    copies.append((type(callback).__name__, copy.module if isinstance(copy, AveragedModel) else copy))
+    return copies
 
 
 _METRICS = Feature("A sharded or split model")

@@ -1,6 +1,7 @@
 """The arguments and set-up of `ZeroStrategy`, for both of Lightning's namespaces."""
 
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -14,10 +15,9 @@ from lightning_zero.core.deferred import data_of, is_deferred
 from lightning_zero.core.optim.masters import hint_at_masters
 from lightning_zero.core.replicas import digest
 from lightning_zero.core.settings import STAGES, Compression, OptimizerKind, Settings
-from lightning_zero.errors import SetupError
 from lightning_zero.parallel.tensor.plans import check_plan
 from lightning_zero.runtime import Runtime, topology_of
-from lightning_zero.strategies import _private_lightning
+from lightning_zero.strategies import _private_lightning, averaging
 from lightning_zero.strategies.arguments import (
     StartMethod,
     check_launch_arguments,
@@ -29,8 +29,6 @@ from lightning_zero.strategies.base import StrategyBase
 from lightning_zero.strategies.gradient_access import find_gradient_reader
 from lightning_zero.strategies.report import Memory, describe, memory_of
 from lightning_zero.strategies.resilience import SignalState
-
-_AVERAGING_CALLBACKS = frozenset({"StochasticWeightAveraging", "WeightAveraging"})
 
 
 class BarrierAfterEvaluation:
@@ -207,16 +205,17 @@ class ZeroBase(StrategyBase):
     def _parallelize(self) -> None:
         with self._setup_errors():
             topology = self._topology_for(self._module)
-            if topology == topology_of(self._module):
-                return
-            if topology != Topology():
-                _refuse_averaging(self._trainer)
-            notes = self._runtime.parallelize(self._module, topology, self._tensor_plan, self.root_device)
-        self._log(notes)
+            split = partial(
+                self._runtime.parallelize, topology=topology, tensor_plan=self._tensor_plan, device=self.root_device
+            )
+            if topology != topology_of(self._module):
+                self._log(split(self._module))
+            averaging.split_copies(self._trainer, self._module, split, self.root_device)
 
     @override
     def _unparallelize(self) -> None:
         self._runtime.unparallelize(self._module)
+        averaging.unsplit_copies(self._trainer, self._module)
 
     @override
     def _needs_callback(self, trainer: Any) -> bool:
@@ -243,6 +242,7 @@ class ZeroBase(StrategyBase):
         engine = self._runtime.engine
         assert engine is not None
         engine.set_masters(uncast)
+        engine.guard_copies(averaging.split_parameters_of_copies(trainer))
         self.memory = memory_of(engine, trainer.accumulate_grad_batches)
         hint_at_masters(self.optimizers, settings)
         if self.is_global_zero:
@@ -256,12 +256,3 @@ class ZeroBase(StrategyBase):
             return {}
         plain = (p for p in self.lightning_module.parameters() if type(p) is torch.nn.Parameter or is_deferred(p))
         return {id(p): data_of(p) for p in plain if p.dtype == torch.float32 and not p.is_meta}
-
-
-def _refuse_averaging(trainer: Any) -> None:
-    for callback in () if trainer is None else trainer.callbacks:
-        if not _AVERAGING_CALLBACKS.isdisjoint(cls.__name__ for cls in type(callback).__mro__):
-            raise SetupError(
-                f"{type(callback).__name__} keeps a whole copy of the model, which is split over the ranks here. "
-                'Average saved checkpoints instead, or train with "zero2" or "zero3".'
-            )
