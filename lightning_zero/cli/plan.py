@@ -110,8 +110,6 @@ def run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:
         )
     if question.optimizer_bits and arguments.model is None:
         parser.error("an 8-bit optimizer shards whole tensors: name a model in place of --parameters")
-    if question.optimizer_bits and (question.tensor_parallel_size > 1 or (question.expert_parallel_size or 1) > 1):
-        parser.error("an 8-bit optimizer needs whole tensors, which tensor and expert parallelism split")
     if arguments.model is None and (question.tensor_parallel_size > 1 or question.expert_parallel_size):
         parser.error("splitting needs a model's layers: name one in place of --parameters")
     try:

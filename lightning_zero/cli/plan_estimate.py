@@ -244,8 +244,8 @@ def _stages(question: Question) -> Iterator[int]:
 
 
 def _expert_parallel_size(model: nn.Module, question: Question) -> int:
-    if question.expert_parallel_size is not None or question.optimizer_bits:
-        return question.expert_parallel_size or 1
+    if question.expert_parallel_size is not None:
+        return question.expert_parallel_size
     try:
         find_experts(model)
     except SetupError:

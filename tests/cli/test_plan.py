@@ -138,6 +138,12 @@ def test_split_models_are_planned_as_they_are_laid_out(plan, tensor_size, expert
     assert rows["ddp"]["total"] == real.ddp.total == 4 * sum(parameter.nbytes for parameter in mixture().parameters())
 
 
+def test_an_8_bit_optimizer_is_planned_for_split_models(plan):
+    options = f"--tensor-parallel-size 2 --tensor-parallel-plan {json.dumps(TENSOR_PLAN, separators=',:')}"
+    rows = plan(f"{__name__}:mixture --devices 4 {options} --optimizer-bits 8 --json")["strategies"]
+    assert 0 < rows["moe_ep, stage 2"]["optimizer_state"] < rows["ddp"]["optimizer_state"]
+
+
 def test_slow_network_options(plan):
     exact = plan("--parameters 1B --devices 16 --shard-size 8 --json")["strategies"]["zero2"]
     assert (exact["optimizer_state"], exact["link_traffic"]) == (8e9 / 8, 4e9 / 8)

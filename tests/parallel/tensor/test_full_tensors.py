@@ -12,11 +12,13 @@ from torch import nn
 
 from lightning_zero import MoEStrategy, Topology, ZeroStrategy, parallelize, placement, shard
 from lightning_zero.core.placement import split_of
+from lightning_zero.errors import SetupError
 from lightning_zero.moe import MoE
 from lightning_zero.testing import RunIf
 from tests.checkpoint.tools import At, read
+from tests.core.offload.test_training import failing
 from tests.models import assert_same, quiet_trainer, rank_device
-from tests.parallel.tensor.models import PLAN, WIDTH, Module, build, from_all_ranks, loader, loss_of, sgd, split
+from tests.parallel.tensor.models import PLAN, WIDTH, Module, build, from_all_ranks, loader, loss_of, sgd, split, tokens
 from tests.ranks import on_ranks
 
 KEYS = "state_dict", "optimizer_states", "current_model_state", "averaging_state", "callbacks"
@@ -85,13 +87,12 @@ def tensor_parallel(stage, strategy=ZeroStrategy, plan=PLAN, **arguments):
 
 
 def fit(module, strategy, path, epochs, resume=None, callbacks=(), **arguments):
-    """Take two steps of four samples an epoch, and save after each epoch. Return the last checkpoint."""
+    """Take two steps of four samples an epoch, and save after each epoch."""
     replicas = dist.get_world_size() // (1 if strategy == "ddp" else 2)
     saving = At(on_train_epoch_end=lambda trainer: trainer.save_checkpoint(f"{path}{trainer.current_epoch + 1}"))
     arguments |= {"max_epochs": epochs, "callbacks": [*callbacks, saving], "use_distributed_sampler": True}
-    trainer = quiet_trainer(strategy, **arguments)
-    trainer.fit(module, loader(8, 4 // replicas), loader(4, 4 // replicas), ckpt_path=resume)
-    return trainer
+    loaders = loader(8, 4 // replicas), loader(4, 4 // replicas)
+    quiet_trainer(strategy, **arguments).fit(module, *loaders, ckpt_path=resume)
 
 
 def assert_same_checkpoints(ours, theirs):
@@ -176,6 +177,15 @@ def a_second_optimizer_changes_the_layout():
     )
 
 
+def a_full_disk_raises_on_every_rank(disk):
+    model, optimizer = split(
+        build("net"), optimizer=torch.optim.Adafactor, offload_optimizer=disk, bucket_size_mb=0.002
+    )
+    loss_of(model, tokens(2)).backward()
+    with failing("pwritev"), pytest.raises(SetupError, match=r"On rank 1: .*No space left"):
+        optimizer.step()
+
+
 def moving_averages(folder):
     def ema():
         return [EMAWeightAveraging(decay=0.6)]
@@ -195,10 +205,10 @@ def stochastic_averages(folder):
 
     fit(expected := Validated(), "ddp", folder / "ddp", 3, callbacks=[swa()])
     for stage, resume in (2, None), (3, folder / "ours1"):
-        trainer = fit(module := Validated(), tensor_parallel(stage), folder / "ours", 3, resume, [callback := swa()])
+        fit(module := Validated(), tensor_parallel(stage), folder / "ours", 3, resume, [callback := swa()])
         assert_same(module.state_dict(), expected.state_dict())
         assert_same_checkpoints(folder / "ours3", folder / "ddp3")
-    if trainer.is_global_zero:  # the average is plain again, so one rank may read it
+    if dist.get_rank() == 0:  # the average is plain again, so one rank may read it
         assert_same(callback.state_dict()["average_model_state"], expected.state_dict())
 
 
@@ -219,10 +229,11 @@ def averages_that_cannot_follow(folder):
             fit(Validated(), tensor_parallel(stage), folder / "a", 1, callbacks=[WeightAveraging(avg_fn=normalized)])
 
 
-def optimizers(folder):
+def optimizers(folder, disk):
     tensorwise_optimizers(folder)
     masters_and_one_owner_for_each_tensor()
     a_second_optimizer_changes_the_layout()
+    a_full_disk_raises_on_every_rank(disk)
 
 
 def averages(folder):
@@ -232,8 +243,8 @@ def averages(folder):
 
 
 @pytest.mark.slow
-def test_tensorwise_optimizers(tmp_path, device):
-    on_ranks(optimizers, 4, args=(tmp_path,), device=device)
+def test_tensorwise_optimizers(tmp_path, disk, device):
+    on_ranks(optimizers, 4, args=(tmp_path, disk), device=device)
 
 
 @pytest.mark.slow
