@@ -1,6 +1,7 @@
 import errno
 import io
 import os
+from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -81,6 +82,11 @@ class _FileOnAFullDisk(io.BufferedWriter):
         if self.tell() + len(data) > 3000:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         return super().write(data)
+
+
+def failing(name, code=errno.ENOSPC):
+    error = OSError(code, os.strerror(code))
+    return mock.patch.object(os, name, side_effect=error) if dist.get_rank() == 1 else nullcontext()
 
 
 def full_disk():

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from lightning_zero import _private_torch
 from lightning_zero.comm.collectives import Collectives
+from lightning_zero.comm.sync.consensus import is_fake_backend
 from lightning_zero.core.layout import Bucket, ParamShard, TensorLayout
 from lightning_zero.core.optim import state
 from lightning_zero.core.optim.masters import EXTRAS
@@ -96,7 +97,7 @@ class Owners:
         """Send each rank its list. Return the list that came from each, whose tensors are `shaped` like these."""
         outbox = torch.cat([like.new_empty(0), *(each.reshape(-1) for tensors in sent for each in tensors)])
         sizes = [each.numel() for tensors in shaped for each in tensors]
-        inbox = like.new_empty(sum(sizes))
+        inbox = (like.new_zeros if is_fake_backend() else like.new_empty)(sum(sizes))  # a fake one may not fill it
         in_bytes, out_bytes = ([sum(each.nbytes for each in tensors) for tensors in side] for side in (shaped, sent))
         # As bytes, since gloo lacks some dtypes. On NCCL it joins the current stream, and the host goes on.
         dist.all_to_all_single(inbox.view(torch.uint8), outbox.view(torch.uint8), in_bytes, out_bytes, self.axis.group)

@@ -1,9 +1,8 @@
 """What is particular to offload. `test_same_as_ddp.py`, `test_kinds.py` and `test_differential.py` run under it too."""
 
-import errno
 import os
 from collections import Counter
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from unittest import mock
 
@@ -20,7 +19,7 @@ from lightning_zero._private_torch import plain_tensors
 from lightning_zero.core.offload.stores import DiskStore, allocation_of, disk_of
 from lightning_zero.core.settings import Settings
 from lightning_zero.errors import SetupError
-from tests.checkpoint.tools import At, assert_same_state, fit, read, saving_to
+from tests.checkpoint.tools import At, assert_same_state, failing, fit, read, saving_to
 from tests.models import Net, assert_same, batches, blunt_adam, loss_of, rank_device
 from tests.ranks import on_ranks
 
@@ -255,11 +254,6 @@ def test_an_optimizer_that_needs_all_its_state_is_refused():
                 shard(model, build(model.parameters()), offload_optimizer=True)
 
     on_ranks(body)
-
-
-def failing(name, code=errno.ENOSPC):
-    error = OSError(code, os.strerror(code))
-    return mock.patch.object(os, name, side_effect=error) if dist.get_rank() == 1 else nullcontext()
 
 
 @pytest.mark.parametrize(

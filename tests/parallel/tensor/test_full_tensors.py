@@ -14,9 +14,8 @@ from lightning_zero import MoEStrategy, Topology, ZeroStrategy, parallelize, pla
 from lightning_zero.core.placement import split_of
 from lightning_zero.errors import SetupError
 from lightning_zero.moe import MoE
-from lightning_zero.testing import RunIf
-from tests.checkpoint.tools import At, read
-from tests.core.offload.test_training import failing
+from lightning_zero.testing import RunIf, mock_backend
+from tests.checkpoint.tools import At, failing, read
 from tests.models import assert_same, quiet_trainer, rank_device
 from tests.parallel.tensor.models import PLAN, WIDTH, Module, build, from_all_ranks, loader, loss_of, sgd, split, tokens
 from tests.ranks import on_ranks
@@ -251,3 +250,13 @@ def test_tensorwise_optimizers(tmp_path, disk, device):
 @RunIf(packages=["transformers"])
 def test_weight_averaging(tmp_path, device):
     on_ranks(averages, 4, args=(tmp_path,), device=device)
+
+
+def test_owners_exchange_twice_for_each_bucket():
+    with mock_backend(world_size=2) as record:
+        model, optimizer = split(build("net"), optimizer=torch.optim.Adafactor)
+        loss_of(model, tokens(2)).backward()
+        record.clear()
+        optimizer.step()
+        assert record.names.count("all_to_all") == 2
+        assert all(parameter.isfinite().all() for parameter in model.parameters())
