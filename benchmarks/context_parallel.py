@@ -1,8 +1,9 @@
 """Measure what context parallelism saves on one long sequence, beside one process and DeepSpeed's Ulysses.
 
 Each contender trains a small byte-level Llama on fresh processes, which have one core or one GPU each. *Activation
-memory* is how far a rank's memory rises during a step, as in `activations.py`. The first step is shown apart, since it
-includes the trial of each block.
+memory* is how far a rank's memory rises during a step, as in `activations.py`. For every contender, glibc is told to
+return freed tensors at once, so that the figure counts tensors and not the holes between them. The first step is shown
+apart, since it includes the trial of each block. It needs Linux.
 
 Exits with code 1 if the weights differ from one process's, or if two ranks miss a target.
 """
@@ -29,9 +30,11 @@ from lightning_zero import ZeroStrategy
 from lightning_zero.cli.command import Parser, exit_on_failure, format_table, mebibytes, positive_int, ratio
 from lightning_zero.cli.measure import choose_device_type
 from lightning_zero.cli.text import python_reference
+from lightning_zero.core.heap import libc
 from lightning_zero.launch import Report, launch
 
 MOST_MEMORY, MOST_TIME = 0.6, 0.65
+M_MMAP_THRESHOLD = -3  # from glibc's `malloc.h`
 
 
 class Llama(pl.LightningModule):
@@ -88,6 +91,7 @@ class UlyssesLlama(Llama):
 def train(arguments: argparse.Namespace, contender: str, world: int, report: Report) -> tuple[list[Step], Tensor]:
     """Return the steps, and how far each weight has moved."""
     torch.set_num_threads(1)
+    libc().mallopt(M_MMAP_THRESHOLD, 2**20)
     torch.manual_seed(0)
     module = (UlyssesLlama if contender == "deepspeed" else Llama)(arguments)
     start = torch.nn.utils.parameters_to_vector(module.parameters()).detach()

@@ -7,6 +7,7 @@ import gc
 import logging
 import math
 import multiprocessing.forkserver
+import os
 import sys
 import time
 import uuid
@@ -25,6 +26,8 @@ BACKENDS = {"cpu": "gloo", "cuda": "nccl"}
 CUDA = pytest.param("cuda", marks=RunIf(nccl=True))
 only_on_gpu = pytest.mark.parametrize("device", [CUDA])
 
+MOST_THREADS = 60  # beyond that, fresh ranks are cheaper
+
 deadline = math.inf  # set by `--time-limit`, so that a hang still ends with every rank's stack
 _running = {}
 
@@ -40,7 +43,9 @@ def on_ranks(function, world_size=2, *, args=(), device="cpu", timeout=180):
     outcomes = _running[key].run(partial(leaving_no_trace, function, args), (), time_left(timeout))
     results, group_counts = zip(*outcomes, strict=True)
     if device == "cpu" and max(group_counts) > 1:
-        _running[key].run(renew_the_world, (str(uuid.uuid4()),), timeout)
+        threads = _running[key].run(renew_the_world, (str(uuid.uuid4()),), timeout)
+        if max(threads) > MOST_THREADS:
+            _running.pop(key).close()
     return list(results)
 
 
@@ -60,14 +65,19 @@ def leaving_no_trace(function, args, rank):
     finally:
         logging.disable(logging.NOTSET)
         gc.collect()  # a model that has not been collected still holds its process groups
+        gc.collect()  # its engine becomes garbage only by the first collection
         gc.freeze()  # so that later collections skip what has been imported
 
 
 def renew_the_world(name):
-    """An idle gloo group wakes a hundred times a second, and tests leave many. They end with the default group."""
+    """An idle gloo group wakes a hundred times a second, and tests leave many. They end with the default group.
+
+    Those that an object still refers to live on, so return the number of threads.
+    """
     store, rank, world_size = dist.PrefixStore(name, first_store()), dist.get_rank(), dist.get_world_size()
     dist.destroy_process_group()
     dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size)
+    return len(os.listdir("/proc/self/task")) if sys.platform == "linux" else 0
 
 
 first_store = cache(default_store)

@@ -105,7 +105,7 @@ class LocalShards:
         placeholders: dict[int, ShardedPlaceholder] = {}
         for owner in owners:
             owner.barrier("saving a checkpoint")
-            owner.offload.check()
+            owner.offload.begin_saving()
             placeholders |= self._add_sharded(owner, names)
         placeholders |= self._add_split((p for p in module.parameters() if id(p) not in placeholders), names)
         if is_synchronized:

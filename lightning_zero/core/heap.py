@@ -54,7 +54,8 @@ class HeapTrimmer:
     resident memory has grown.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, tolerated_bytes: int = _TOLERATED_BYTES) -> None:
+        self._tolerated_bytes = tolerated_bytes
         self._least_waste = sys.maxsize
         self._least_resident = 0  # since the heap was last measured
 
@@ -65,7 +66,7 @@ class HeapTrimmer:
             self._least_resident = min(self._least_resident, resident)
             return
         allocated = _allocated_bytes()
-        if resident - allocated - self._least_waste > _TOLERATED_BYTES:
+        if resident - allocated - self._least_waste > self._tolerated_bytes:
             trim_heap()
             resident = _resident_bytes()
             self._least_waste = sys.maxsize

@@ -1,4 +1,5 @@
 import copy
+import gc
 
 import pytest
 import torch
@@ -119,6 +120,7 @@ def test_a_failed_save_raises_everywhere_and_keeps_the_earlier_file(tmp_path):
 
 def test_saving_on_rank_0_alone_is_an_error_once_the_other_rank_has_ended(tmp_path):
     def body(rank):
+        gc.disable()  # the connections must close without the collector's help
         trainer = train(2, tmp_path / "first.ckpt")
         if rank == 0:
             with pytest.raises(RuntimeError, match="rank 1 has ended"):

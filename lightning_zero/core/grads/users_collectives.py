@@ -30,8 +30,8 @@ class UsersCollectives:
         self.exist |= any(each.peers_may_differ for each in model_parallels_of(module.parameters()))
         self.reached = reached
         self._device = comm.device
-        self._group = comm.mesh.group
-        self._backend = _private_torch.backend_name(self._group, comm.device)
+        self._mesh = comm.mesh  # not its group, whose connections must close when the user destroys it
+        self._backend = _private_torch.backend_name(comm.mesh.group, comm.device)
         self._before = 0
 
     def begin_pass(self) -> None:
@@ -43,4 +43,4 @@ class UsersCollectives:
     def _count(self) -> int:
         if self._backend not in ("gloo", "nccl") or is_fake_backend():
             return 0
-        return _private_torch.collectives_started(self._group, self._device, self._backend)
+        return _private_torch.collectives_started(self._mesh.group, self._device, self._backend)

@@ -19,10 +19,13 @@ from torch import Tensor
 
 from lightning_zero.comm.context import CommContext
 from lightning_zero.comm.sync.consensus import fail_together, first_failure
+from lightning_zero.core.heap import HeapTrimmer, trim_heap
 from lightning_zero.core.offload.stores import DiskStore, HostStore, Store
 from lightning_zero.core.offload.transfers import Transfers
 from lightning_zero.core.settings import HOST, Settings
 from lightning_zero.errors import SetupError
+
+_TOLERATED_WASTE = 32 * 2**20
 
 
 def in_memory(tensor: Tensor) -> Tensor:
@@ -52,6 +55,7 @@ class Offload:
             self.parameters = open_store(settings.offload_parameters, "offload_parameters", comm.device)
         self.transfers = Transfers(comm.device)
         self._disks = [store for store in (self.optimizer, self.parameters) if isinstance(store, DiskStore)]
+        self._heap = HeapTrimmer(_TOLERATED_WASTE)
 
     @property
     def is_active(self) -> bool:
@@ -73,6 +77,18 @@ class Offload:
     def set_aside(self, tensor: Tensor) -> Tensor:
         """Return a CPU tensor for later use, without keeping it in memory if the model needs a disk."""
         return self.copy_for_saving(tensor) if self._disks else tensor
+
+    def trim_heap(self) -> None:
+        """With a disk, the host's memory is short. An optimizer's temporary tensors would fragment ever more of it."""
+        if self._disks:
+            self._heap.trim_if_wasteful()
+
+    def begin_saving(self) -> None:
+        """Like `check`. With a disk, it also frees the step's buffers, to make room for a checkpoint's tensors."""
+        self.check()
+        if self._disks:
+            self.transfers.release()
+            trim_heap()
 
     def check(self) -> None:
         """Finish the transfers, and raise on every rank if a disk has failed on any. Every rank calls it.

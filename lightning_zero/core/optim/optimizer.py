@@ -105,11 +105,11 @@ class ShardedOptimizer(Optimizer):
         state_dict = {**state_dict, "state": entries} if entries else state_dict
 
         def keep_own_shard(_: Optimizer, loaded: dict[str, Any]) -> dict[str, Any]:
-            own = loading.own_shard(loaded)
+            own = loading.without_offloaded(loading.own_shard(loaded))
             # An override may read its argument again after torch's load, to undo torch's casts.
             entries.clear()
             entries.update(own["state"])
-            return loading.without_offloaded(own)
+            return own
 
         with restored_on_error(shards.optimizer):
             self._load_own_shard(state_dict, keep_own_shard)

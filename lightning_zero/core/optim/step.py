@@ -23,14 +23,14 @@ from lightning_zero.core.grads.buckets import GradBucket
 from lightning_zero.core.layout import SIXTEEN_BITS, Bucket, ParamShard, Sharding
 from lightning_zero.core.lazy_tensor import unmapped
 from lightning_zero.core.offload import Offload
-from lightning_zero.core.offload.stores import evict
+from lightning_zero.core.offload.stores import DiskStore, evict
 from lightning_zero.core.optim import state
 from lightning_zero.core.optim.buckets import OptimBucket, QuantizedOptimBucket
 from lightning_zero.core.optim.masters import EXTRAS, MASTER
 from lightning_zero.core.optim.offloaded import OffloadedMastersBucket, StateHomes
 from lightning_zero.core.optim.owners import Owners, apart
 from lightning_zero.core.optim.state import ShardedState, StateEntry
-from lightning_zero.core.optim.windows import WindowedStep, listing, steps_on_host
+from lightning_zero.core.optim.windows import MOST_DISK_WINDOW_BYTES, WindowedStep, listing, steps_on_host
 from lightning_zero.core.params import overlap
 from lightning_zero.core.params.base import Parameters
 from lightning_zero.core.placement import Split, split_of
@@ -315,7 +315,7 @@ class OptimizerShards:
 
         `copy` makes each tensor of the result, by default on the parameter's device.
         """
-        self.offload.check()
+        self.offload.begin_saving()
         found = self.unsharded_state() if keep else {}
         for optim_bucket in self.buckets:
             for parameter, entry in self._gather(optim_bucket, self.optimizer.state.get, with_errors=True):
@@ -386,6 +386,8 @@ class OptimizerShards:
         assert self.engine is not None
         on_host = is_torchs and self.offload.optimizer.is_offloaded and steps_on_host(self.optimizer, self.buckets)
         size = self.engine.settings.bucket_bytes or self.comm.collectives.bucket_bytes
+        if isinstance(self.offload.optimizer, DiskStore):
+            size = min(size, MOST_DISK_WINDOW_BYTES)
         windowed = WindowedStep(self.optimizer, self._group_shards, self.offload, self._homes, size, on_host)
         self.is_half_stepped = True
         with _private_torch.profiler_range("lightning_zero::step"):

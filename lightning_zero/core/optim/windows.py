@@ -34,6 +34,8 @@ from lightning_zero.core.optim.state import StateEntry
 
 T = TypeVar("T")
 
+# With a disk the host's memory is short too, and the staging buffers hold about a dozen times a window's weights.
+MOST_DISK_WINDOW_BYTES = 4 * 2**20
 _CUT_AT = 64  # elements; CPU kernels round the last few of a tensor in another way than those that they vectorize
 _SCALER_ATTRIBUTES = "grad_scale", "found_inf"  # by which `GradScaler` talks to a fused optimizer
 
@@ -157,6 +159,7 @@ class WindowedStep:
                 elif window.pieces[0].shard.bucket.owners is not None:
                     self._exchange_without_stepping(window)
                 del window
+                self._offload.trim_heap()
         finally:
             if windows and ahead is not None:
                 ahead.updated.wait()

@@ -79,6 +79,7 @@ def gather_state_dict(
         manager = owner.manager
         if units := manager.units_of(state.values()):
             _barrier_on(manager, call, [unit.name for unit in units], patient)
+            owner.offload.begin_saving()
         for unsharded in (each for unit in units for each in unit.start_all_gather().wait()):
             for parameter, view in zip(unsharded.bucket_shard.parameters, unsharded.views, strict=True):
                 collect(parameter, view, owner.offload)
