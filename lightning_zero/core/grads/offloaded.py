@@ -71,6 +71,7 @@ class OffloadedGradBucket(ShardedGradBucket):
             self._recorded_norms = self._norms_of(self._views())
         self._transfers.store([(self._home, self._bucket_shard)])
         self._bucket_shard = self._home
+        self._offload.trim_heap()
 
     def _views(self) -> list[Tensor]:
         return [param_shard.of_bucket_shard(self._bucket_shard) for param_shard in self.bucket.param_shards]

@@ -79,7 +79,7 @@ class Offload:
         return self.copy_for_saving(tensor) if self._disks else tensor
 
     def trim_heap(self) -> None:
-        """With a disk, the host's memory is short. An optimizer's temporary tensors would fragment ever more of it."""
+        """With a disk, the host's memory is short. Temporary tensors would fragment ever more of it."""
         if self._disks:
             self._heap.trim_if_wasteful()
 

@@ -58,7 +58,7 @@ class _Undecided(NamedTuple):
 class StagingPool:
     """Reuses staging buffers, since pinning memory is slow. One is free again once nobody has a view of it."""
 
-    _MOST_WASTE = 4  # a buffer serves requests down to this fraction of its size
+    _MOST_WASTE = 6  # a buffer serves requests down to this fraction of its size
 
     def __init__(self, device: torch.device) -> None:
         self._store = HostStore(device)
@@ -188,6 +188,7 @@ class Transfers:
         self._copy_anywhere(copies, handle)
         if on_disk := [Span(home, staged.get(id(home), copy)) for home, copy in spans if disk_of(home)]:
             handle.then(self._in_thread(_write, on_disk))
+            self._stores.drain()  # one write keeps the disk busy, and each further one would hold a staging buffer
         self._stores.add(handle)
 
     def write(self, home: Tensor, values: Tensor) -> None:

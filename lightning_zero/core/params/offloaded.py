@@ -39,6 +39,7 @@ class OffloadedBucketShard(BucketShard):
 
     @override
     def on_device(self) -> Tensor:
+        self.offload.trim_heap()
         self.offload.transfers.decide(self.flat)
         self.read_ahead()
         assert self._ahead is not None
