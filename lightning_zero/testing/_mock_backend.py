@@ -41,7 +41,8 @@ _OPERATORS: dict[str, tuple[str, str | None]] = {
     "monitored_barrier_": ("barrier", None),
 }
 
-# The operators whose output an older fake backend does not write, with their output and input arguments.
+# The operators whose output an older fake backend does not write, with their output and input arguments. A newer one
+# still leaves out what an all-to-all receives beyond what it sends.
 _UNWRITTEN_OUTPUTS = {
     "_reduce_scatter_base_": ("output_tensor", "input_tensor"),
     "alltoall_base_": ("output", "input"),
@@ -81,7 +82,8 @@ def mock_backend(world_size: int = 2, rank: int = 0) -> Iterator[Record]:
 
     def observe(operator: str, arguments: dict[str, Any]) -> None:
         record.collectives.append(_describe(operator, arguments))
-        if _IS_OLDER_BACKEND and operator in _UNWRITTEN_OUTPUTS:
+        is_uneven = operator == "alltoall_base_" and arguments["output"].shape != arguments["input"].shape
+        if (_IS_OLDER_BACKEND or is_uneven) and operator in _UNWRITTEN_OUTPUTS:
             _initialize_output(*(arguments[name].detach() for name in _UNWRITTEN_OUTPUTS[operator]))
 
     with (
