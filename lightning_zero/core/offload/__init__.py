@@ -17,6 +17,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from lightning_zero.comm import streams
 from lightning_zero.comm.context import CommContext
 from lightning_zero.comm.sync.consensus import fail_together, first_failure
 from lightning_zero.core.heap import HeapTrimmer, trim_heap
@@ -82,6 +83,12 @@ class Offload:
         """With a disk, the host's memory is short. Temporary tensors would fragment ever more of it."""
         if self._disks:
             self._heap.trim_if_wasteful()
+
+    def end_step(self) -> None:
+        """Finish the transfers. The passes need staging buffers of other sizes, so free these unless pinned."""
+        self.transfers.drain()
+        if not streams.has_streams(self._comm.device):
+            self.transfers.release()
 
     def begin_saving(self) -> None:
         """Like `check`. With a disk, it also frees the step's buffers, to make room for a checkpoint's tensors."""

@@ -164,7 +164,7 @@ class WindowedStep:
             if windows and ahead is not None:
                 ahead.updated.wait()
                 ahead.gradients.wait()
-            self._offload.transfers.drain()
+            self._offload.end_step()
         for bucket in buckets:
             bucket.note_stepped({shard.index for shard in shards if shard.bucket is bucket})
         return calls.finish(method)
