@@ -2,6 +2,7 @@ import contextlib
 import copy
 import gc
 import pickle
+import time
 import warnings
 import weakref
 
@@ -396,8 +397,9 @@ def test_models_are_freed_and_their_process_groups_reused():
             optimizer.step()
             weight = weakref.ref(model.first.weight)
             del model, optimizer
-            gc.collect()
-            gc.collect()
+            deadline = time.monotonic() + 10  # the step's all-gather holds the weights until it has ended
+            while weight() is not None and time.monotonic() < deadline:
+                gc.collect()
             assert weight() is None
             counts.append(dist.get_pg_count())
         assert len(set(counts)) == 1

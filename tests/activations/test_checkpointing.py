@@ -151,6 +151,7 @@ def blocks_with_side_effects():
     assert_trains_alike(Net, stages=(3,), activation_checkpointing=[Layer, "layers.*.norm"], units="layers.*.linear")
 
 
+@pytest.mark.slow
 def test_blocks_with_side_effects(device):
     on_ranks(blocks_with_side_effects, device=device)
 

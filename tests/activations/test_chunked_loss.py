@@ -72,6 +72,7 @@ def families():
         trains_alike(partial(tiny, family, **options), usual, stages=(2,))
 
 
+@pytest.mark.slow
 def test_families_train_as_with_their_own_loss(device):
     on_ranks(families, device=device)
 

@@ -19,7 +19,7 @@ from tests.models import assert_same, momentum_sgd, quiet_trainer, rank_device
 from tests.pretrained.models import FineTuner, never_copied_whole, save_llama, token_batches, with_lora
 from tests.ranks import on_ranks
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")]
 
 
 @pytest.fixture(scope="module")

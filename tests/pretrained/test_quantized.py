@@ -36,6 +36,8 @@ FORMATS = {
     "int8": {"load_in_8bit": True},
 }
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):

@@ -16,6 +16,8 @@ from tests.checkpoint.tools import FIXTURES
 from tests.models import INPUTS, OUTPUTS, Module, assert_same, batches, loss_of, quiet_trainer
 from tests.ranks import on_ranks
 
+pytestmark = pytest.mark.slow
+
 
 def wide():
     """Both packages quantize the state of tensors from 4,096 elements on."""

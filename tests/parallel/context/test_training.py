@@ -331,6 +331,7 @@ def on_four_ranks():
         assert_trains_like_one_process(build("mixtral"), 3, Topology(2, 2, 2))
 
 
+@pytest.mark.slow
 def test_two_ranks_with_one_batch(device):
     on_ranks(on_two_ranks, timeout=400, device=device)
 
