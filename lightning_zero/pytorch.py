@@ -6,11 +6,12 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from lightning_zero.core.params.meta_loading import load_remembered
 from lightning_zero.strategies._private_lightning import before_moving
+from lightning_zero.strategies.auto import AutoBase
 from lightning_zero.strategies.bagua import AverageFirst, BaguaBase
 from lightning_zero.strategies.moe import MoEBase
 from lightning_zero.strategies.zero import BarrierAfterEvaluation, ZeroBase
 
-__all__ = ["BaguaStrategy", "MoEStrategy", "ZeroStrategy"]
+__all__ = ["AutoStrategy", "BaguaStrategy", "MoEStrategy", "ZeroStrategy"]
 
 
 class _BarrierAfterEvaluation(BarrierAfterEvaluation, Callback):
@@ -29,6 +30,10 @@ class MoEStrategy(MoEBase, ZeroStrategy):  # type: ignore[misc]
     """Expert parallelism with ZeRO for `lightning.pytorch.Trainer`: DDP's weights and checkpoints."""
 
 
+class AutoStrategy(AutoBase, ZeroStrategy):  # type: ignore[misc]
+    """The fastest ZeRO layout that fits, for `lightning.pytorch.Trainer`: DDP's weights and checkpoints."""
+
+
 class _AverageFirst(AverageFirst, Callback):
     pass
 
@@ -42,6 +47,7 @@ class BaguaStrategy(BaguaBase, DDPStrategy):  # type: ignore[misc]
 
 
 before_moving(LightningModule, load_remembered)
+AutoStrategy.register_strategies(StrategyRegistry)
 BaguaStrategy.register_strategies(StrategyRegistry)
 MoEStrategy.register_strategies(StrategyRegistry)
 ZeroStrategy.register_strategies(StrategyRegistry)

@@ -35,6 +35,13 @@ def check(module: nn.Module) -> None:
         ACTIVATIONS.attribute(module, name, "torch")
 
 
+def class_of(value: object) -> type:
+    """A fake tensor counts as the ordinary one that it stands for, so that a traced step takes the real one's paths."""
+    if type(value).__name__ != "FakeTensor":
+        return type(value)
+    return nn.Parameter if isinstance(value, nn.Parameter) else torch.Tensor
+
+
 def hook_table(module: nn.Module, name: str) -> dict[int, Callable[..., Any]]:
     return vars(module)[name]
 

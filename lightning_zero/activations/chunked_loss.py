@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_zero.activations._private_torch import class_of
 from lightning_zero.activations.formula import HeadCall, Projection
 from lightning_zero.activations.logits import LazyLogits, ModelCall
 from lightning_zero.activations.saved import VersionWatch
@@ -64,7 +65,7 @@ def _outputs_of(layer: nn.Linear) -> int:
 
 def _is_plain_linear(layer: Any) -> bool:
     weight = dict(layer.named_parameters(recurse=False)).get("weight")
-    is_plain = type(weight) is nn.Parameter or type(weight).__module__.startswith("lightning_zero.")
+    is_plain = class_of(weight) is nn.Parameter or type(weight).__module__.startswith("lightning_zero.")
     is_own = getattr(layer.forward, "__func__", None) is nn.Linear.forward or _split_forward(layer.forward) is not None
     return is_plain and is_own and layer.weight.is_floating_point()
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_zero import _private_torch
+from lightning_zero.activations._private_torch import class_of
 from lightning_zero.core.params.saved_weights import pack_plain, unpack_plain
 
 
@@ -29,7 +30,7 @@ def enclosing_hooks() -> Hooks:
 def is_dense(tensor: Tensor) -> bool:
     """Whether it is an ordinary tensor, whose values lie in its storage just as its strides say."""
     return (
-        type(tensor) in (Tensor, torch.nn.Parameter)
+        class_of(tensor) in (Tensor, torch.nn.Parameter)
         and tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta or tensor.is_conj() or tensor.is_neg())
     )
@@ -59,7 +60,7 @@ class VersionWatch:
 
     def __init__(self, tensor: Tensor) -> None:
         self._alias = tensor
-        if type(tensor) is Tensor and is_dense(tensor) and not tensor.is_inference():
+        if class_of(tensor) is Tensor and is_dense(tensor) and not tensor.is_inference():
             self._alias = tensor.detach()
             self._alias.data = tensor.new_empty(0)  # this keeps the version counter that the two share
         self.expected = self.current

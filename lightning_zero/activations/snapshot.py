@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_zero import _private_torch
-from lightning_zero.activations._private_torch import BUFFERS, FORWARD_TABLES, MODULE_INTERNALS, PARAMETERS
+from lightning_zero.activations._private_torch import BUFFERS, FORWARD_TABLES, MODULE_INTERNALS, PARAMETERS, class_of
 from lightning_zero.activations.saved import PLAIN, Hooks, VersionWatch, copy_with_strides, is_dense, version_of
 from lightning_zero.activations.structure import ATOMS, Placeholder, StructureCopy
 from lightning_zero.core.patch import class_names
@@ -234,7 +234,7 @@ def _is_small(tensor: Tensor) -> bool:
 
 
 def _is_activation(value: object) -> bool:
-    return type(value) is Tensor and value.is_floating_point()
+    return class_of(value) is Tensor and value.is_floating_point()
 
 
 def _differs(tensor: Tensor, copy: Tensor | None) -> bool:

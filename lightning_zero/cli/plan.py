@@ -2,34 +2,23 @@
 
 import argparse
 import json
-import re
-from collections.abc import Mapping
-from decimal import Decimal
+from dataclasses import fields
 from functools import partial
 
 from lightning_zero.cli.command import positive_int
-from lightning_zero.cli.plan_estimate import (
-    WEIGHT_DTYPES,
-    Question,
-    UnusableModelError,
-    build_model,
-    estimate,
-    model_of_size,
-)
+from lightning_zero.cli.plan_estimate import Question, estimate
+from lightning_zero.cli.plan_model import UnusableModelError, build_model, llama_of_size, model_of_size
 from lightning_zero.cli.plan_output import as_json, as_text
 from lightning_zero.errors import SetupError
 from lightning_zero.parallel.tensor.plans import check_plan
+from lightning_zero.planning.budget import parse_quantity, parse_size
+from lightning_zero.planning.peak import WEIGHT_DTYPES
 
-SUMMARY = "work out each strategy's memory and traffic per rank for a model, without a GPU"
+SUMMARY = "work out which strategy fits a model, and its memory and traffic per rank, without a GPU"
 
 _COUNT_SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
-_SIZE_UNITS = {"m": 10**6, "g": 10**9, "t": 10**12, "mi": 2**20, "gi": 2**30, "ti": 2**40}
-_SIZE_SUFFIXES = {"": 10**9} | {unit + end: size for unit, size in _SIZE_UNITS.items() for end in ("", "b")}
-_QUANTITY = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,2})?) *([a-z]*)")
-_THOUSANDS = re.compile(r"[1-9]\d{0,2}(?:,\d{3})+(?![\d,])")  # any other comma may be a decimal one
-_LARGEST_BARE_SIZE = 2000  # in GB; a larger number is surely MiB, as nvidia-smi prints them, or bytes
 _PRECISION_ALIASES = {"64": "64-true", "32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}  # the Trainer's
-_LARGEST_QUANTITY = 10**14  # above this, byte counts are no longer exact
+_LONGEST_SEQUENCE = 2**24
 _MOST_DEVICES = 2**17  # every bucket stores a shard boundary per rank, so more would be slow to plan
 
 
@@ -59,10 +48,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--memory", type=_size, metavar="SIZE", help="of one device: 80GB, 24GiB, ...")
     parser.add_argument("--master-weights", action="store_true", help="keep float32 masters of 16-bit weights")
+    _add_batch_options(parser)
     _add_fine_tuning_options(parser)
     _add_layout_options(parser)
     parser.add_argument("--json", action="store_true", help="print JSON, with sizes in bytes")
     parser.set_defaults(run=partial(run, parser))
+
+
+def _add_batch_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group(
+        "to count activations too, and get the line of code for the best layout"
+    ).add_argument
+    add("--sequence-length", type=_length, metavar="N", help="tokens in a sample: 4096, 32k, ...")
+    add("--micro-batch", type=positive_int, metavar="N", help="samples in a rank's forward pass (default: 1)")
+    add("--accelerator", type=_accelerator, choices=["cuda", "cpu"], default="cuda", help="(default: %(default)s)")
 
 
 def _add_fine_tuning_options(parser: argparse.ArgumentParser) -> None:
@@ -85,37 +84,25 @@ def _add_layout_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:
-    question = Question(
-        arguments.model,
-        arguments.devices,
-        arguments.precision,
-        arguments.accumulate,
-        arguments.master_weights,
-        arguments.memory,
-        arguments.tensor_parallel_size,
-        arguments.tensor_parallel_plan,
-        arguments.expert_parallel_size,
-        arguments.shard_size,
-        arguments.compression,
-        arguments.bagua,
-        arguments.offload,
-        arguments.lora_rank,
-        arguments.weight_bits,
-        arguments.optimizer_bits,
-        arguments.context_parallel_size,
-    )
+    if arguments.sequence_length and not arguments.micro_batch:
+        arguments.micro_batch = 1
+    question = Question(**{each.name: getattr(arguments, each.name) for each in fields(Question)})
+    is_count = arguments.model is None and not question.micro_batch  # with a batch, a Llama takes its place
     if question.weight_bits and not question.lora_rank:
         parser.error("--weight-bits needs --lora-rank, since quantized weights cannot train")
-    if question.lora_rank and (arguments.model is None or question.tensor_parallel_size > 1):
+    if question.lora_rank and (is_count or question.tensor_parallel_size > 1):
         parser.error(
             "--lora-rank needs a model's whole layers, so it takes neither --parameters nor --tensor-parallel-size"
         )
-    if question.optimizer_bits and arguments.model is None:
+    if question.optimizer_bits and is_count:
         parser.error("an 8-bit optimizer shards whole tensors: name a model in place of --parameters")
-    if arguments.model is None and (question.tensor_parallel_size > 1 or question.expert_parallel_size):
+    if is_count and (question.tensor_parallel_size > 1 or question.expert_parallel_size):
         parser.error("splitting needs a model's layers: name one in place of --parameters")
     try:
-        model = model_of_size(arguments.parameters) if arguments.model is None else build_model(arguments.model)
+        if arguments.model is None:
+            model = (model_of_size if is_count else llama_of_size)(arguments.parameters)
+        else:
+            model = build_model(arguments.model)
         answer = estimate(model, question)
     except (UnusableModelError, SetupError) as error:
         parser.error(str(error))
@@ -125,7 +112,7 @@ def run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:
 def _model_name(value: str) -> str:
     if not value.strip():
         raise argparse.ArgumentTypeError("the name is empty")
-    if _quantity(value, _COUNT_SUFFIXES):
+    if parse_quantity(value, _COUNT_SUFFIXES):
         raise argparse.ArgumentTypeError(f"for a parameter count, write --parameters {value}")
     return value
 
@@ -140,9 +127,22 @@ def _tensor_plan(value: str) -> dict[str, str]:
 
 
 def _count(value: str) -> int:
-    if (count := _quantity(value, _COUNT_SUFFIXES)) is None:
+    if (count := parse_quantity(value, _COUNT_SUFFIXES)) is None:
         raise argparse.ArgumentTypeError(f"expected a count up to 100T, such as 7.5B or 350M, but got {value!r}")
     return count
+
+
+def _length(value: str) -> int:
+    if (length := parse_quantity(value, {"": 1, "k": 2**10, "m": 2**20})) is None or length > _LONGEST_SEQUENCE:
+        raise argparse.ArgumentTypeError(
+            f"expected a number of tokens up to 16M, such as 4096 or 32k, but got {value!r}"
+        )
+    return length
+
+
+def _accelerator(value: str) -> str:
+    name = value.strip().lower()
+    return "cuda" if name == "gpu" else name
 
 
 def _precision(value: str) -> str:
@@ -151,24 +151,13 @@ def _precision(value: str) -> str:
 
 
 def _size(value: str) -> int:
-    if (bare := _quantity(value, {"": 1})) is not None and bare > _LARGEST_BARE_SIZE:
-        raise argparse.ArgumentTypeError(f"{value!r} needs a unit, as in 81920MiB or 80GB: a bare number is in GB")
-    if (size := _quantity(value, _SIZE_SUFFIXES)) is None:
-        raise argparse.ArgumentTypeError(f"expected a size up to 100TB, such as 80GB or 24GiB, but got {value!r}")
-    return size
+    try:
+        return parse_size(value)
+    except SetupError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _devices(value: str) -> int:
     if (devices := positive_int(value)) > _MOST_DEVICES:
         raise argparse.ArgumentTypeError(f"expected at most {_MOST_DEVICES}, but got {value!r}")
     return devices
-
-
-def _quantity(value: str, suffixes: Mapping[str, int]) -> int | None:
-    text = value.strip().lower().replace("_", "")
-    match = _QUANTITY.fullmatch(text.replace(",", "") if _THOUSANDS.match(text) else text)
-    if match is None or match[2] not in suffixes:
-        return None
-    amount = Decimal(match[1]) * suffixes[match[2]]
-    is_whole_enough = amount == int(amount) or amount > 10**6  # refuses a bare "7.5", but allows "79.6GiB"
-    return int(amount) if is_whole_enough and 1 <= amount <= _LARGEST_QUANTITY else None

@@ -19,6 +19,7 @@ from lightning_zero.core.layout import SIXTEEN_BITS, Bucket, BucketEntry
 from lightning_zero.core.optim.optimizer import plain_class
 from lightning_zero.core.placement import split_of
 from lightning_zero.core.routes import can_be_quantized
+from lightning_zero.core.settings import Settings
 
 ADAM_MOMENTS = 2
 _QUANTIZED_WIDTH = ROW_BYTES / BLOCK
@@ -83,7 +84,7 @@ class ModelState:
 
     layout: Sequence[Bucket]
     parameter_bytes: int
-    state_tensors: Mapping[int, int] | None
+    state_tensors: Mapping[int, float] | None
     master_weights: bool = False
     other_slices_bytes: int = 0  # the slices of split parameters that other ranks hold
     has_8_bit_state: bool = False
@@ -117,6 +118,22 @@ class RunConfig:
     gathers_in_16_bits: bool = False
     offloads_optimizer: bool = False
     offloads_parameters: bool = False
+
+    @classmethod
+    def of(cls, settings: Settings, world_size: int, accumulation: int, full_gradients: bool) -> RunConfig:
+        return cls(
+            settings.stage,
+            world_size,
+            accumulation,
+            full_gradients,
+            settings.comm_dtype,
+            settings.shard_size,
+            settings.compression,
+            settings.reshard_after_forward,
+            settings.gather_dtype in SIXTEEN_BITS,
+            settings.offload_optimizer is not None,
+            settings.offload_parameters is not None,
+        )
 
     def shards_gradients(self, bucket: Bucket) -> bool:
         return bucket.is_sharded and (not self.full_gradients or bucket.entries[0].replicas is not None)

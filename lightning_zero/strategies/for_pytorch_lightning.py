@@ -6,6 +6,7 @@ from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from lightning_zero.core.params.meta_loading import load_remembered
 from lightning_zero.strategies._private_lightning import before_moving
+from lightning_zero.strategies.auto import AutoBase
 from lightning_zero.strategies.bagua import AverageFirst, BaguaBase
 from lightning_zero.strategies.moe import MoEBase
 from lightning_zero.strategies.zero import BarrierAfterEvaluation, ZeroBase
@@ -27,6 +28,10 @@ class MoEStrategy(MoEBase, ZeroStrategy):
     """Expert parallelism with ZeRO for `pytorch_lightning.Trainer`: DDP's weights and checkpoints."""
 
 
+class AutoStrategy(AutoBase, ZeroStrategy):
+    """The fastest ZeRO layout that fits, for `pytorch_lightning.Trainer`: DDP's weights and checkpoints."""
+
+
 class _AverageFirst(AverageFirst, Callback):
     pass
 
@@ -40,6 +45,7 @@ class BaguaStrategy(BaguaBase, DDPStrategy):
 
 
 before_moving(LightningModule, load_remembered)
+AutoStrategy.register_strategies(StrategyRegistry)
 BaguaStrategy.register_strategies(StrategyRegistry)
 MoEStrategy.register_strategies(StrategyRegistry)
 ZeroStrategy.register_strategies(StrategyRegistry)

@@ -16,7 +16,6 @@ from lightning_zero.core.footprint import (
     sharded_footprint,
     state_tensors_of,
 )
-from lightning_zero.core.layout import SIXTEEN_BITS
 from lightning_zero.core.settings import HOST
 
 
@@ -37,19 +36,7 @@ def memory_of(engine: Engine, accumulation: int) -> Memory:
     assert module is not None
     own, others = parameter_bytes(module)
     model = ModelState(plan.layout, own, _state_tensors(engine), settings.master_weights, others)
-    config = RunConfig(
-        settings.stage,
-        size,
-        accumulation,
-        plan.access.full,
-        settings.comm_dtype,
-        settings.shard_size,
-        settings.compression,
-        settings.reshard_after_forward,
-        settings.gather_dtype in SIXTEEN_BITS,
-        settings.offload_optimizer is not None,
-        settings.offload_parameters is not None,
-    )
+    config = RunConfig.of(settings, size, accumulation, plan.access.full)
     return Memory(sharded_footprint(model, config), ddp_footprint(model, size))
 
 

@@ -1,0 +1,79 @@
+"""The private torch APIs that only this package needs."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_zero._private_torch import flatten
+from lightning_zero.compatibility import Feature
+
+TRACING = Feature("Tracing a step")
+
+FakeTensor = TRACING.needs("torch._subclasses.fake_tensor:FakeTensor")
+_FakeTensorMode = TRACING.needs("torch._subclasses.fake_tensor:FakeTensorMode")
+_work_from_future = TRACING.needs("torch:_C._distributed_c10d._create_work_from_future")
+
+
+def new_fake_mode() -> Any:
+    TRACING.check()
+    return _FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+
+
+@contextmanager
+def without_fake_tensors_log() -> Iterator[None]:
+    """torch logs a traceback for each operator that fails on fake tensors, even if the caller has another way."""
+    logger = logging.getLogger(FakeTensor.__module__)
+    was_disabled = logger.disabled
+    logger.disabled = True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
+
+
+@contextmanager
+def without_parameters(model: nn.Module) -> Iterator[None]:
+    """Hide the parameters from `Module.to`, which cannot convert fake ones."""
+    tables = [(each._parameters, dict(each._parameters)) for each in model.modules()]
+    for table, _ in tables:
+        table.update(dict.fromkeys(table))
+    try:
+        yield
+    finally:
+        for table, parameters in tables:
+            table.update(parameters)
+
+
+def named_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip((argument.name for argument in operator._schema.arguments), args, strict=False)) | kwargs
+
+
+def written_tensors(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    if not operator._schema.is_mutable:
+        return []
+    given = named_arguments(operator, args, kwargs)
+    names = (each.name for each in operator._schema.arguments if each.alias_info and each.alias_info.is_write)
+    return [each for each in flatten([given.get(name) for name in names]) if isinstance(each, Tensor)]
+
+
+def results_of_write(operator: Any, written: list[Tensor]) -> Any:
+    """Return what an in-place operator would: the tensors that it writes to, or nothing."""
+    return _as_returned(written[: len(operator._schema.returns)])
+
+
+def results_of_collective(operator: Any, outputs: Any) -> Any:
+    """Return what a `c10d` operator would: its outputs, a finished `Work`, both or nothing."""
+    future: torch.futures.Future[Any] = torch.futures.Future()
+    future.set_result(flatten(outputs))
+    work = _work_from_future(future).boxed()
+    return _as_returned([work if "Work" in str(each.type) else outputs for each in operator._schema.returns])
+
+
+def _as_returned(results: list[Any]) -> Any:
+    return tuple(results) if len(results) > 1 else next(iter(results), None)
