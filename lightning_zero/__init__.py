@@ -28,6 +28,7 @@ __all__ = [
     "shard",
 ]
 
+_importlib.import_module("lightning_zero.fabric")
 _moved.register_old_modules()
 _meta_loading.remember_loads_into_meta()
 

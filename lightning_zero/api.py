@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
@@ -35,6 +36,8 @@ from lightning_zero.runtime import Runtime
 
 Model = TypeVar("Model", bound=nn.Module)
 Optimizers = TypeVar("Optimizers", bound=Optimizer | Sequence[Optimizer])
+
+is_in_gathered = ContextVar("is_in_gathered", default=False)  # where ranks may run different code
 
 
 def parallelize(
@@ -125,7 +128,7 @@ def shard(
     if weights is not None:
         check_weights(module, weights)
     for each in optimizers:
-        _forget_meta_state(each)
+        forget_meta_state(each)
     device = _device_of(module, device)
     if on_any_rank(weights is None, device) and weights is not None:  # not every rank can read its own shards
         remember_weights(module, weights)
@@ -152,7 +155,7 @@ def shard(
 
 def no_sync(model: nn.Module) -> AbstractContextManager[None]:
     """At stage 1, backward passes in this context accumulate gradients locally, as under DDP. Stage 2 still reduces."""
-    engine = engines.get(_private_torch.uncompiled(model))
+    engine = engines.get(unwrapped(model))
     if engine is None:
         raise SetupError("no_sync() takes a model that was passed to shard(). A Trainer accumulates by itself.")
     return engine.no_sync()
@@ -163,7 +166,7 @@ def full_state_dict(model: nn.Module, *, rank_zero_only: bool = False) -> dict[s
 
     With `rank_zero_only`, the other ranks get an empty dict, and never hold the model.
     """
-    module = _private_torch.uncompiled(model)
+    module = unwrapped(model)
     keep = not (rank_zero_only and dist.is_initialized() and dist.get_rank() > 0)
     state = gather_state_dict(module, keep=keep, patient=False, copy=keep, call="`full_state_dict()`")
     return state if keep else {}
@@ -183,13 +186,22 @@ def gathered(module: nn.Module) -> Iterator[None]:
         for owner in sharded_parameters_of(parameters):
             blocks.enter_context(summon_full_params(owner, parameters))
         blocks.enter_context(unsplit(module))
+        blocks.callback(is_in_gathered.reset, is_in_gathered.set(True))
         yield
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """Return the user's own module from inside the wrappers of `torch.compile`, Fabric and our strategies."""
+    module: Any = _private_torch.uncompiled(model)
+    is_lightnings = type(module).__module__.partition(".")[0] in ("lightning", "lightning_fabric", "lightning_zero")
+    is_wrapper = is_lightnings and type(module).__name__ in ("_FabricModule", "ShardedModule")
+    return unwrapped(module.module) if is_wrapper else module
 
 
 def _checked(model: nn.Module, optimizers: list[Any]) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise SetupError(f"shard() takes a torch.nn.Module first, not a {type(model).__name__}.")
-    module = _private_torch.uncompiled(model)
+    module = unwrapped(model)
     if isinstance(module, nn.parallel.DistributedDataParallel):
         raise SetupError("shard() takes the place of DistributedDataParallel. Pass it the model without that wrapper.")
     if module in engines:
@@ -206,7 +218,7 @@ def _checked(model: nn.Module, optimizers: list[Any]) -> nn.Module:
     return module
 
 
-def _forget_meta_state(optimizer: Optimizer) -> None:
+def forget_meta_state(optimizer: Optimizer) -> None:
     """Drop optimizer state that was made on the meta device, or refuse an optimizer that cannot rebuild it.
 
     torch's Adagrad makes its state in its constructor. Newer versions make it again in a step that finds none.

@@ -21,6 +21,7 @@ _TESTED_VERSIONS = {
     "torch": "2.8 to 2.13",
     "pytorch_lightning": "2.6",
     "lightning": "2.6",
+    "lightning_fabric": "2.6",
     "torchmetrics": "1.0 to 1.9",
 }
 

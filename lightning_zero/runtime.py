@@ -1,6 +1,6 @@
 """The lifecycle of one model's distributed training: parallelize, shard, attach optimizers, run steps, and close.
 
-It knows nothing of Lightning. Both the strategies and the plain-loop functions of `api.py` drive it.
+It knows nothing of Lightning. The strategies, for the Trainer and for Fabric, and `api.py` drive it.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from torch.utils.hooks import RemovableHandle
 from lightning_zero import _private_torch
 from lightning_zero.activations.options import ActivationOptions
 from lightning_zero.comm.mesh import Mesh, Topology
+from lightning_zero.comm.sync.timeouts import Timeouts
 from lightning_zero.core import slice_guard
 from lightning_zero.core.engine import Engine, engines
 from lightning_zero.core.grads.plan import GradientAccess
@@ -172,8 +173,20 @@ class Runtime:
         if self.engine is not None and not trains:
             self.engine.guard_slices()
 
-    def begin_backward(self, loss: Tensor) -> None:
-        """Mark the coming backward pass of `loss` as part of training, so that its gradients are reduced."""
+    @contextmanager
+    def forward_pass(self, module: nn.Module, batch: Any) -> Iterator[None]:
+        """Wrap a call of the model in the user's own loop. Unlike a `step`, it may come from some ranks alone."""
+        slice_guard.stop()
+        if (sync := self._input_sync) is None:
+            yield
+            return
+        what = f"A forward pass of {type(module).__name__}"
+        limit = Timeouts(self.settings.rank_timeout).for_forward(torch.is_grad_enabled(), sync.mesh.batch.rank > 0)
+        with sync.around(what, batch, module.training, (what, module.training), limit):
+            yield
+
+    def check_loss(self, loss: Tensor) -> None:
+        """Count a backward pass, and refuse a loss that takes this rank's slices or tokens for the whole."""
         if (engine := self.engine) is None:
             return
         self._backward_passes += 1
@@ -184,6 +197,12 @@ class Runtime:
                 check_no_local_tokens(loss)
             for model_parallel in model_parallels_of(module.parameters()):
                 check_same_loss(loss, module, model_parallel.mesh.batch)
+
+    def begin_backward(self, loss: Tensor) -> None:
+        """Mark the coming backward pass of `loss` as part of training, so that its gradients are reduced."""
+        if (engine := self.engine) is None:
+            return
+        self.check_loss(loss)
         self.end_backward()
         engine.listening = True
         if loss.requires_grad:

@@ -17,7 +17,7 @@ LAYERS = [
     ["cli", "testing"],
     ["launch"],
     ["__init__"],
-    ["pytorch", "_moved"],
+    ["pytorch", "fabric", "_moved"],
     ["strategies"],
     ["api"],
     ["runtime"],

@@ -87,6 +87,7 @@ class LazyLogits(Tensor):
     _modes: Modes
     _whole: Tensor | None
     _has_aliases: bool
+    _expected: frozenset[Any] = frozenset()  # see `expect_wrapper`
 
     @staticmethod
     def of(formula: Formula, vocabulary: int, dtype: torch.dtype, call: ModelCall) -> LazyLogits:
@@ -106,6 +107,20 @@ class LazyLogits(Tensor):
         """Serve C++ code, which autograd has by now connected to `_Logits`."""
         args, kwargs = _replace_lazy(lambda each: each._computed(func).detach(), (args, kwargs or {}))
         return func(*args, **kwargs)
+
+    def expect_wrapper(self) -> LazyLogits:
+        """Stay lazy through Fabric's wrapper, which casts each output once and then hooks its gradient."""
+        self._expected = frozenset([Tensor.to, Tensor.register_hook])
+        return self
+
+    def _pass_wrapper(self, function: Any, args: Any, kwargs: Any) -> Any:
+        self._expected = frozenset()
+        if function is Tensor.register_hook:  # Fabric checks how backward was called, and does so for the loss too
+            return None
+        if (result := _converted(function, args, kwargs)) is None:
+            return _run(function, args, kwargs)
+        vars(result).update(_modes=self._modes, _expected=frozenset([Tensor.register_hook] * self.requires_grad))
+        return result
 
     def _computed(self, function: Any) -> Tensor:
         if self._call.is_running:
@@ -167,6 +182,8 @@ def _run(function: Any, args: Any, kwargs: Any) -> Any:
     if function in _NEEDS_NO_VALUES:
         with _private_torch.without_torch_function():
             return function(*args, **kwargs)
+    if args and isinstance(args[0], LazyLogits) and function in args[0]._expected:
+        return args[0]._pass_wrapper(function, args, kwargs)
     if function in _GRADIENT_HOOKS:
         raise RuntimeError(
             "With `chunked_loss`, the gradient of a model's own loss does not pass through its logits. Call the model "

@@ -15,7 +15,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from lightning_zero.checkpoint.borrowed import CAN_MAP, BorrowedTensors
-from lightning_zero.checkpoint.reader import ShardedCheckpoint
+from lightning_zero.checkpoint.reader import LazyKeys, ShardedCheckpoint
 from lightning_zero.checkpoint.save import RunState
 from lightning_zero.checkpoint.storage import StoragePath
 from lightning_zero.comm.sync.consensus import fail_together
@@ -37,7 +37,8 @@ _WHOLE_CHECKPOINT = "Give every rank a whole checkpoint."
 class Loader:
     """Loads a checkpoint in steps: `read`, `load_model`, `load_optimizers` if it resumes training, and `end`.
 
-    `release` follows once the caller has dropped the checkpoint's dict.
+    For a dict with the user's own keys, as in Fabric, `restoring` takes the place of the two in the middle. `release`
+    follows once the caller has dropped the checkpoint's dict.
 
     Args:
         shards_model: The model will be sharded or split, so a rank keeps only some of each weight.
@@ -61,18 +62,22 @@ class Loader:
         run: RunState,
         is_torch_file: bool,
         read_otherwise: Callable[[], dict[str, Any]],
+        lazy: LazyKeys | None = None,
     ) -> dict[str, Any]:
-        """Open a checkpoint. `is_torch_file` is False if the user's own plugin has written it."""
+        """Open a checkpoint. `is_torch_file` is False if the user's own plugin has written it.
+
+        `lazy` has the keys of the models and optimizers to restore, unless the checkpoint is a Trainer's.
+        """
         self._sharded = None
         with self._together(f"{path} could not be read", _WHOLE_CHECKPOINT, run):
-            checkpoint = self._read_lazily(path, weights_only) if is_torch_file else None
+            checkpoint = self._read_lazily(path, weights_only, lazy) if is_torch_file else None
             if checkpoint is None:
                 checkpoint = read_otherwise()
-            if self.is_restoring:
+            if self.is_restoring and lazy is None:
                 _check_contents(checkpoint)
         return checkpoint
 
-    def _read_lazily(self, path: str | Path, weights_only: bool | None) -> dict[str, Any] | None:
+    def _read_lazily(self, path: str | Path, weights_only: bool | None, lazy: LazyKeys | None) -> dict[str, Any] | None:
         """While restoring, tensors stay on the disk until it is known which shards this rank keeps."""
         if str(path).startswith(("http://", "https://")):
             return None
@@ -80,10 +85,11 @@ class Loader:
         if not self.is_restoring:
             return ShardedCheckpoint(source).load(weights_only) if source.is_directory() else None
         if source.is_directory():
-            lazy = ["optimizer_states", "state_dict"] if self._shards_model else ["optimizer_states"]
+            if lazy is None:
+                lazy = ["optimizer_states", "state_dict"] if self._shards_model else ["optimizer_states"]
             self._sharded = ShardedCheckpoint(source, self._borrowed.lazy)
             return self._sharded.load(weights_only, lazy)
-        if CAN_MAP and source.is_local and zipfile.is_zipfile(source.path):
+        if CAN_MAP and lazy != [] and source.is_local and zipfile.is_zipfile(source.path):
             return self._borrowed.load_mapped(source.path, weights_only)
         return None
 
@@ -129,6 +135,17 @@ class Loader:
                 undo.enter_context(restored_on_error(optimizer))
                 states.append(state if is_sharded else unmapped(state))
             load({**checkpoint, "optimizer_states": states})
+
+    @contextmanager
+    def restoring(self, modules: Sequence[nn.Module], optimizers: Sequence[Optimizer], run: RunState) -> Iterator[None]:
+        """A context in which the caller loads these objects. If that fails, they get their earlier state back."""
+        way_out = "Build what saved it in the same way, or pass `strict=False` to allow missing keys."
+        with slice_guard.suspended(), ExitStack() as undo:
+            self._backup = [(tensor, host_copy(tensor)) for module in modules for tensor in _local_tensors(module)]
+            with self._together("The checkpoint does not fit", way_out, run):
+                for optimizer in optimizers:
+                    undo.enter_context(restored_on_error(optimizer))
+                yield
 
     def end(self) -> None:
         self.is_restoring = False

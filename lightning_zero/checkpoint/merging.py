@@ -22,7 +22,6 @@ from lightning_zero.errors import SetupError
 
 MEMORY_BYTES = 2**31  # a container's limit may lie far below the machine's memory
 
-_LARGE = ("state_dict", "optimizer_states")
 _ALIGNMENT = 64
 _SAFETENSORS_DTYPES = {
     torch.float64: "F64",
@@ -46,7 +45,7 @@ _SAFETENSORS_DTYPES = {
 
 def merge_checkpoint(source: ShardedCheckpoint, target: StoragePath, weights_only: bool) -> None:
     """Write the full format. `torch.save` needs all tensors at once, so a large checkpoint's go in a mapped file."""
-    checkpoint = source.load(weights_only, lazy=_LARGE)
+    checkpoint = source.load(weights_only, lazy=True)
     saved = source.index.tensors.values()
     nbytes = sum(_aligned(math.prod(tensor.shape) * tensor.dtype.itemsize) for tensor in saved)
     with _scratch_storage(nbytes, target) as scratch:
@@ -67,8 +66,8 @@ def merge_checkpoint(source: ShardedCheckpoint, target: StoragePath, weights_onl
 
 
 def merge_weights(source: ShardedCheckpoint, target: StoragePath, weights_only: bool) -> None:
-    """Write `state_dict` as safetensors, one tensor at a time. A tied tensor is written under each of its names."""
-    weights = source.load(weights_only, lazy=_LARGE)["state_dict"]
+    """Write the model as safetensors, one tensor at a time. A tied tensor is written under each of its names."""
+    weights = _weights_in(source.load(weights_only, lazy=True))
     for name, value in weights.items():
         if not isinstance(value, Tensor) or value.is_sparse or value.dtype not in _SAFETENSORS_DTYPES:
             raise SetupError(f"safetensors cannot hold `{name}`. Merge to a .ckpt file instead.")
@@ -79,6 +78,22 @@ def merge_weights(source: ShardedCheckpoint, target: StoragePath, weights_only: 
             full = value.read() if isinstance(value, LazyTensor) else value.detach()
             if full.numel():
                 file.write(full.contiguous().view(-1).view(torch.uint8).numpy().data)
+
+
+def _weights_in(checkpoint: dict[str, Any]) -> Mapping[str, Any]:
+    """Return a Trainer's `state_dict`. In Fabric's checkpoints the user has chosen the keys."""
+
+    def has_only_tensors(value: object) -> bool:
+        return isinstance(value, Mapping) and bool(value) and all(isinstance(each, Tensor) for each in value.values())
+
+    if has_only_tensors(checkpoint):
+        return checkpoint
+    usual = [key for key in ("state_dict", "model") if isinstance(checkpoint.get(key), Mapping)]
+    keys = usual[:1] or [key for key, value in checkpoint.items() if has_only_tensors(value)]
+    if len(keys) != 1:
+        found = f"several models ({', '.join(map(str, keys))})" if keys else "no model"
+        raise SetupError(f"it has {found}, and safetensors takes one. Merge to a .ckpt file instead.")
+    return checkpoint[keys[0]]
 
 
 def _safetensors_header(weights: Mapping[str, Tensor]) -> bytes:

@@ -7,9 +7,9 @@ import pickle
 import weakref
 import zipfile
 import zlib
-from collections.abc import Collection, Sequence
+from collections.abc import Container, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -19,6 +19,8 @@ from lightning_zero.checkpoint.storage import METADATA, StoragePath
 from lightning_zero.core.layout import TensorLayout
 from lightning_zero.core.lazy_tensor import Block, LazyTensor, LazyTensors
 from lightning_zero.errors import SetupError
+
+LazyKeys = Container[Any] | Literal[True]  # some keys of the checkpoint's dict, or all
 
 
 class ShardedCheckpoint:
@@ -41,7 +43,7 @@ class ShardedCheckpoint:
         self.index = compact.load(lambda start: folder.files.cat_file(path, start=start or None), sizes[METADATA])
         self.index.check(sizes)
 
-    def load(self, weights_only: bool | None = None, lazy: Collection[str] = ()) -> dict[str, Any]:
+    def load(self, weights_only: bool | None = None, lazy: LazyKeys = ()) -> dict[str, Any]:
         """Return the checkpoint's dict as DDP has it. Tensors under the keys in `lazy` are read only when used."""
         tensors: dict[tuple[str, bool], torch.Tensor] = {}  # so that tied tensors stay tied
 
@@ -51,7 +53,7 @@ class ShardedCheckpoint:
             # A module's extra state goes to the user's own code, which may keep it.
             is_extra = any(str(name).endswith("_extra_state") for name in path)
             key = node[REFERENCE]
-            waits = path[0] in lazy and not is_extra
+            waits = (lazy is True or path[0] in lazy) and not is_extra
             if key not in self.index.tensors:
                 raise SetupError(f"its `{METADATA}` is damaged: it does not list `{key}`.")
             if (key, waits) not in tensors:

@@ -1,7 +1,7 @@
 """Saves in either format, which succeed on every rank or fail on every rank.
 
-A save has two halves. First the caller collects the checkpoint's dict, with `model_state` and `optimizer_state`. Then
-`save_full` writes it from rank 0, or `save_sharded` has every rank write its own shards.
+A save has two halves. First the caller collects the checkpoint's dict, with `begin`, `model_state` and
+`optimizer_state`. Then `save_full` writes it from rank 0, or `save_sharded` has every rank write its own shards.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ from lightning_zero.checkpoint.writer import Coordinator, SavePlan, Writer
 from lightning_zero.comm.mesh import Mesh
 from lightning_zero.comm.sync.consensus import fail_together, first_failure, is_fake_backend
 from lightning_zero.core.optim.optimizer import ShardedOptimizer, gather_optimizer_state
-from lightning_zero.core.params.full_params import gather_state_dict
+from lightning_zero.core.params.full_params import Selection, gather_state_dict
 from lightning_zero.errors import SetupError
 
 CheckpointFormat = Literal["full", "sharded"]
@@ -43,20 +43,26 @@ class RunState(NamedTuple):
     device: torch.device
     is_running: bool  # all ranks are known to come, however late
     is_interrupted: bool  # after an exception, the other ranks may be anywhere
+    is_collective: bool = True  # False for a call that one rank may make alone
 
     @property
     def can_communicate(self) -> bool:
-        return dist.is_initialized() and not self.is_interrupted
+        return dist.is_initialized() and self.is_collective and not self.is_interrupted
 
 
 class Saver:
-    """Saves checkpoints in one format. Every rank has one, and makes the same calls on it."""
+    """Saves checkpoints in one format. Every rank has one, and makes the same calls on it.
 
-    def __init__(self, checkpoint_format: CheckpointFormat = "full") -> None:
+    Args:
+        call: The user's call that saves, for error messages.
+    """
+
+    def __init__(self, checkpoint_format: CheckpointFormat = "full", call: str = "`trainer.save_checkpoint()`") -> None:
         if checkpoint_format not in get_args(CheckpointFormat):
             raise SetupError(f'`checkpoint_format` must be "full" or "sharded", not {checkpoint_format!r}.')
         self.format = checkpoint_format
-        self._shards: LocalShards | None = None  # from `model_state` until the sharded save that follows it
+        self._call = call
+        self._shards: LocalShards | None = None  # from `begin` until the sharded save that follows it
         self._background: BackgroundSaver | None = None  # exists on every rank or on none
 
     @property
@@ -87,18 +93,23 @@ class Saver:
 
     # The checkpoint's dict
 
-    def model_state(self, module: nn.Module, run: RunState, is_synchronized: bool) -> dict[str, Any]:
+    def begin(self, run: RunState) -> None:
+        self._shards = LocalShards(run.mesh) if self.is_sharded else None
+
+    def model_state(
+        self, module: nn.Module, run: RunState, is_synchronized: bool, key: str = "", select: Selection | None = None
+    ) -> dict[str, Any]:
         """Return the model's state dict: full tensors on rank 0, or for the sharded format placeholders on every rank.
 
         `is_synchronized` promises that replicated parameters are equal on all ranks, so any rank may write them.
+        `key` tells the models of one checkpoint apart. Entries that `select` rejects may be left out.
         """
-        if not self.is_sharded:
-            return gather_state_dict(module, keep=run.mesh.rank == 0, patient=run.is_running)
-        self._shards = LocalShards(run.mesh)
-        return self._shards.state_dict(module, is_synchronized)
+        if self._shards is None:
+            return gather_state_dict(module, run.mesh.rank == 0, run.is_running, self._call, select=select)
+        return self._shards.state_dict(module, is_synchronized, key)
 
     def optimizer_state(self, optimizer: ShardedOptimizer, run: RunState) -> dict[str, Any]:
-        optimizer._shards.comm.barrier("`trainer.save_checkpoint()`", _ON_EVERY_RANK, patient=run.is_running)
+        optimizer._shards.comm.barrier(self._call, _ON_EVERY_RANK, patient=run.is_running)
         if self._shards is not None:
             return self._shards.optimizer_state(optimizer)
         return gather_optimizer_state(optimizer, run.mesh.rank == 0, optimizer._shards.offload.copy_for_saving)

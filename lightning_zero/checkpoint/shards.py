@@ -93,15 +93,15 @@ class LocalShards:
     # The model
 
     @slice_guard.suspended()
-    def state_dict(self, module: nn.Module, is_synchronized: bool) -> dict[str, Any]:
+    def state_dict(self, module: nn.Module, is_synchronized: bool, key: str = "") -> dict[str, Any]:
         """Return the module's state dict, with placeholders for sharded and split parameters.
 
         With `is_synchronized`, replicated parameters are equal on all ranks, so the ranks share the writing of those
-        too.
+        too. `key` tells the models of one checkpoint apart.
         """
         owners = sharded_parameters_of(module.parameters())
         state = deferred_state_dict(module, owners)
-        names = {id(p): name for name, p in module.named_parameters()}
+        names = {id(p): f"{key}/{name}" for name, p in module.named_parameters()}
         placeholders: dict[int, ShardedPlaceholder] = {}
         for owner in owners:
             owner.barrier("saving a checkpoint")

@@ -63,6 +63,7 @@ class Engine:
     Attributes:
         listening: Whether backward passes are part of training. If not, their gradients are not reduced.
         syncing: False inside `no_sync`.
+        forward_syncs: What a wrapper has decided in the forward pass, as DDP does. It overrides `syncing`.
         readers: Who waits for each parameter's all-gather after a step, or None if the step itself does.
         after_reduction: Runs at the end of each backward pass in which DDP would reduce.
     """
@@ -91,6 +92,7 @@ class Engine:
         self.plan = BucketPlan(settings, self.comm, self.offload, make_grad_bucket, self.agree)
         self.optimizers: dict[Optimizer, OptimizerKind] = {}
         self.listening = self.syncing = True
+        self.forward_syncs: bool | None = None
         self.after_reduction: Callable[[], None] = lambda: None
         self.module = weakref.ref(module)  # weak, or the entry in `engines` would keep its own key alive
         self.has_buffers = settings.broadcast_buffers and bool(replicas.synchronized_buffers(module))
@@ -367,16 +369,21 @@ class Engine:
         """Choose how to handle a backward pass. The autograd hooks call this when the pass begins."""
         if not self.listening:
             return self.parameters.local_backward()
-        if not (self.syncing or self.reduces_every_backward):  # stage 1 accumulates on each rank, as DDP does
+        if not (self._backward_syncs or self.reduces_every_backward):  # stage 1 accumulates on each rank, as DDP does
             for grad_bucket in self._active_buckets():
                 grad_bucket.unreduced = True
             return self.parameters.local_backward()
         schedule = self.parameters.reduce_schedule()
         self.refresh()
         buckets = self._active_buckets()
+        accumulates = not self._backward_syncs
         return Reducer(
-            buckets, self._infos, self.comm, schedule, self._users_collectives, not self.syncing, self._end_backward
+            buckets, self._infos, self.comm, schedule, self._users_collectives, accumulates, self._end_backward
         )
+
+    @property
+    def _backward_syncs(self) -> bool:
+        return self.syncing if self.forward_syncs is None else self.forward_syncs
 
     def _active_buckets(self) -> list[GradBucket]:
         return [
@@ -389,7 +396,7 @@ class Engine:
         if observations:
             self.plan.learn(self._infos, observations)
             self._replan()
-        if self.syncing:
+        if self._backward_syncs:
             self.after_reduction()
 
 

@@ -356,13 +356,14 @@ def unsplit_copy(module: nn.Module) -> nn.Module:
     """Return a plain deep copy of a sharded or split module, with its parameters on the CPU. Every rank calls it."""
     if slices := split_parameters(module):
         require_all_ranks(slices[0][1], "Saving a module", patient=True)
-    full_tensors = {id(parameter): _full_copy(parameter) for parameter in module.parameters()}
+    full_tensors = {id(parameter): full_copy(parameter) for parameter in module.parameters()}
     with _replaced(module, full_tensors):
         memo = {key: full for old, full in full_tensors.items() for key in (old, id(full))}
         return copy.deepcopy(module, memo)
 
 
-def _full_copy(parameter: nn.Parameter) -> nn.Parameter:
+def full_copy(parameter: nn.Parameter) -> nn.Parameter:
+    """Return a plain copy of a sharded or split parameter, on the CPU. Every rank calls it."""
     if is_quantized(parameter):  # its scales are attributes
         return copy.deepcopy(parameter).cpu()  # type: ignore[return-value]
     full = split.all_gather(parameter) if (split := split_of(parameter)) else parameter.detach()

@@ -250,7 +250,8 @@ def around_metric_gathers(before: Callable[[], None], step: int) -> Iterator[Non
     built at any time and kept anywhere, and some copy themselves, so configuring each one would miss some.
     """
     names = vars(torchmetrics.metric)
-    original = _METRICS.resolve("torchmetrics.metric:gather_all_tensors")
+    earlier = _METRICS.resolve("torchmetrics.metric:gather_all_tensors")
+    original = getattr(earlier, "unpatched", earlier)  # Fabric's patch has no end of a run, so it may still be there
 
     def gather(result: Tensor, group: Any = None) -> list[Tensor]:
         if group is not None:
@@ -258,8 +259,9 @@ def around_metric_gathers(before: Callable[[], None], step: int) -> Iterator[Non
         before()
         return original(result, group)[::step]
 
+    vars(gather)["unpatched"] = original
     names["gather_all_tensors"] = gather
     try:
         yield
     finally:
-        names["gather_all_tensors"] = original
+        names["gather_all_tensors"] = earlier

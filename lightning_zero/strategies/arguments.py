@@ -9,6 +9,7 @@ from datetime import timedelta
 from functools import partial
 from typing import Any, Literal, TypeVar, cast, get_args
 
+from lightning_zero.core.settings import STAGES
 from lightning_zero.errors import SetupError
 from lightning_zero.strategies import _private_lightning
 
@@ -130,13 +131,27 @@ def check_launch_arguments(timeout: object, start_method: object) -> None:
 _START_METHODS = {"_spawn": "spawn", "_fork": "fork", "_notebook": "fork"}
 
 
-def register_with_aliases(registry: Any, name: str, cls: type[Any], description: str, **arguments: Any) -> None:
+def register_with_aliases(registry: Any, name: str, cls: Any, description: str, **arguments: Any) -> None:
     name = name.lower()  # as the Trainer does before it looks
     registry.register(name, cls, description=description, override=True, **arguments)
     factory = cls if "start_method" in inspect.signature(cls).parameters else partial(_build, cls)
     for suffix, start_method in _START_METHODS.items():
         text = f"{description}, started by {start_method}"
         registry.register(name + suffix, factory, text, override=True, start_method=start_method, **arguments)
+
+
+def register_stages(registry: Any, cls: type[Any], base: type[Any]) -> None:
+    """Register the names of the stages for our own class, and its `strategy_name` for a user's subclass."""
+    require_own_name(cls, base)
+    if cls.strategy_name != base.strategy_name:
+        register_with_aliases(registry, cls.strategy_name, cls, cls.__name__)
+        return
+    for stage in STAGES:
+        register_with_aliases(registry, f"zero{stage}", cls, f"ZeRO stage {stage}", stage=stage)
+    for stage in (2, 3):
+        offload = {"offload_optimizer": True, "offload_parameters": stage == 3}
+        description = f"ZeRO stage {stage}, offloaded to the host's memory"
+        register_with_aliases(registry, f"zero{stage}_offload", cls, description, stage=stage, **offload)
 
 
 def require_own_name(cls: type[Any], base: type[Any]) -> None:

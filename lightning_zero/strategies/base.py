@@ -81,7 +81,8 @@ class StrategyBase(DDPStrategy):
         # Lightning prints this when it refuses a strategy that was made for its other namespace.
         other = "lightning_zero.pytorch" if self._trainer_package == "pytorch_lightning" else "lightning_zero"
         return (
-            f"<{type(self).__name__} for {self._trainer_package}.Trainer; for the other Trainer, import from {other}>"
+            f"<{type(self).__name__} for {self._trainer_package}.Trainer; for the other Trainer, import from {other}, "
+            "and for Fabric from lightning_zero.fabric>"
         )
 
     # The process group
@@ -334,7 +335,7 @@ class StrategyBase(DDPStrategy):
     @override
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         if isinstance(tensor, Tensor):
-            if _is_world(group):
+            if is_world(group):
                 self._shared_batches.count_once(tensor, reduce_op, self.global_rank)
             if group is None:
                 self._before_collective("a reduction")
@@ -351,7 +352,7 @@ class StrategyBase(DDPStrategy):
 
     @override
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        if _is_world(group):
+        if is_world(group):
             self._before_collective("an all-gather")
             group = self._shared_batches.data_parallel_group(self.root_device) or group
         liveness.count(group)
@@ -377,6 +378,7 @@ class StrategyBase(DDPStrategy):
 
     @override
     def lightning_module_state_dict(self) -> dict[str, Any]:
+        self._saver.begin(self._run_state)
         return self._saver.model_state(self._module, self._run_state, is_synchronized=self._runtime.engine is not None)
 
     @override
@@ -551,11 +553,11 @@ class StrategyBase(DDPStrategy):
     @property
     def _innermost_io(self) -> Any:
         plugin: Any = self.checkpoint_io
-        return plugin.checkpoint_io if _is_lightnings(plugin, "AsyncCheckpointIO") else plugin
+        return plugin.checkpoint_io if is_lightnings(plugin, "AsyncCheckpointIO") else plugin
 
     @property
     def _has_lightnings_io(self) -> bool:
-        return _is_lightnings(self._innermost_io, "TorchCheckpointIO")
+        return is_lightnings(self._innermost_io, "TorchCheckpointIO")
 
     @contextmanager
     def _setup_errors(self) -> Iterator[None]:
@@ -570,7 +572,7 @@ class StrategyBase(DDPStrategy):
             logging.getLogger(f"{self._trainer_package}.strategies").info(line)
 
 
-def _is_world(group: Any) -> bool:
+def is_world(group: Any) -> bool:
     return group is None or group is dist.group.WORLD
 
 
@@ -579,7 +581,7 @@ def _stays_distributed(module: Any) -> bool:
     return module in engines or has_meta_tensors(module) or bool(model_parallels_of(module.parameters()))
 
 
-def _is_lightnings(plugin: object, name: str) -> bool:
+def is_lightnings(plugin: object, name: str) -> bool:
     """Whether the plugin is exactly Lightning's class `name`. A subclass may write files in a way of its own."""
     package = type(plugin).__module__.partition(".")[0]
     return type(plugin).__name__ == name and package in ("lightning", "lightning_fabric", "pytorch_lightning")

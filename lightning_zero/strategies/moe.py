@@ -15,6 +15,17 @@ from lightning_zero.parallel.expert.dispatch import (
 from lightning_zero.strategies.arguments import register_with_aliases, require_own_name
 from lightning_zero.strategies.zero import ZeroBase
 
+EXPERTS_STAY_WHOLE = "Experts: whole on every rank, since no larger `expert_parallel_size` fits within a host."
+
+
+def with_experts(topology: Topology, module: nn.Module, size: int | None, ranks_per_host: int) -> Topology:
+    """Add the expert-parallel size: the given one if it suits the module, and for None the default."""
+    data_size = Mesh.of(topology).replica_size
+    if size is None:
+        size = default_expert_parallel_size(module, data_size, ranks_per_host // topology.tensor_parallel_size)
+    check_expert_parallel_size(module, size, data_size)
+    return replace(topology, expert_parallel_size=size)
+
 
 class MoEBase(ZeroBase):
     """What `MoEStrategy` adds to `ZeroStrategy`: the choice of the expert-parallel size."""
@@ -45,17 +56,11 @@ class MoEBase(ZeroBase):
 
     @override
     def _topology_for(self, module: nn.Module) -> Topology:
-        data_size = Mesh.of(self._topology).replica_size
-        size = self._expert_parallel_size
-        if size is None:
-            per_host = self.num_processes // self._topology.tensor_parallel_size
-            size = default_expert_parallel_size(module, data_size, per_host)
-        check_expert_parallel_size(module, size, data_size)
-        return replace(self._topology, expert_parallel_size=size)
+        return with_experts(self._topology, module, self._expert_parallel_size, self.num_processes)
 
     @override
     def _shard_model(self) -> Engine:
         engine = super()._shard_model()
         if self._runtime.experts is None and self._expert_parallel_size is None and self.world_size > 1:
-            self._log(["Experts: whole on every rank, since no larger `expert_parallel_size` fits within a host."])
+            self._log([EXPERTS_STAY_WHOLE])
         return engine

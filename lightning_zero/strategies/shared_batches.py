@@ -1,4 +1,4 @@
-"""What a Trainer must do differently when the ranks of a tensor- or context-parallel group share each batch.
+"""What a strategy must do differently when the ranks of a tensor- or context-parallel group share each batch.
 
 They need the same samples and random numbers, and logs and metrics must count each sample once.
 """
@@ -27,7 +27,7 @@ class SharedBatches:
     def __init__(self, topology: Topology, trainer_package: str) -> None:
         self.size = topology.tensor_parallel_size * topology.context_parallel_size
         self._topology = topology
-        self._fabric = "lightning_fabric" if trainer_package == "pytorch_lightning" else "lightning.fabric"
+        self._fabric = "lightning.fabric" if trainer_package == "lightning.pytorch" else "lightning_fabric"
 
     def start(self, trainer: Any, runtime: Runtime, device: torch.device) -> None:
         if self.size == 1:
@@ -45,7 +45,9 @@ class SharedBatches:
     def seed_workers(self, dataloader: object, rank: int) -> None:
         """Seed a loader's workers by data-parallel rank, where `seed_everything(workers=True)` uses the global one."""
         seeds_workers = self.size > 1 and int(os.environ.get("PL_SEED_WORKERS", 0))
-        if seeds_workers and getattr(dataloader, "worker_init_fn", False) is None:
+        given = getattr(dataloader, "worker_init_fn", False)
+        is_fabrics = isinstance(given, partial) and getattr(given.func, "__name__", "") == "pl_worker_init_function"
+        if seeds_workers and (given is None or is_fabrics):
             seed_worker = importlib.import_module(f"{self._fabric}.utilities.seed").pl_worker_init_function
             vars(dataloader)["worker_init_fn"] = partial(seed_worker, rank=rank // self.size)
 

@@ -6,15 +6,13 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
 from typing_extensions import override
 
 from lightning_zero.checkpoint.save import CheckpointFormat, Saver
 from lightning_zero.comm.mesh import Topology
-from lightning_zero.core.deferred import data_of, is_deferred
-from lightning_zero.core.optim.masters import hint_at_masters
+from lightning_zero.core.optim.masters import float32_weights, hint_at_masters
 from lightning_zero.core.replicas import digest
-from lightning_zero.core.settings import STAGES, Compression, OptimizerKind, Settings
+from lightning_zero.core.settings import Compression, OptimizerKind, Settings
 from lightning_zero.parallel.tensor.plans import check_plan
 from lightning_zero.runtime import Runtime, topology_of
 from lightning_zero.strategies import _private_lightning, averaging
@@ -22,8 +20,7 @@ from lightning_zero.strategies.arguments import (
     StartMethod,
     check_launch_arguments,
     explains_unknown_arguments,
-    register_with_aliases,
-    require_own_name,
+    register_stages,
 )
 from lightning_zero.strategies.base import StrategyBase
 from lightning_zero.strategies.gradient_access import find_gradient_reader
@@ -187,18 +184,7 @@ class ZeroBase(StrategyBase):
     @classmethod
     @override
     def register_strategies(cls, strategy_registry: Any) -> None:
-        require_own_name(cls, ZeroBase)
-        if cls.strategy_name != ZeroBase.strategy_name:
-            register_with_aliases(strategy_registry, cls.strategy_name, cls, cls.__name__)
-        else:
-            for stage in STAGES:
-                register_with_aliases(strategy_registry, f"zero{stage}", cls, f"ZeRO stage {stage}", stage=stage)
-            for stage in (2, 3):
-                offload = {"offload_optimizer": True, "offload_parameters": stage == 3}
-                description = f"ZeRO stage {stage}, offloaded to the host's memory"
-                register_with_aliases(
-                    strategy_registry, f"zero{stage}_offload", cls, description, stage=stage, **offload
-                )
+        register_stages(strategy_registry, cls, ZeroBase)
 
     def _topology_for(self, module: torch.nn.Module) -> Topology:
         return self._topology
@@ -239,7 +225,7 @@ class ZeroBase(StrategyBase):
     @override
     def _set_up_fit(self, trainer: Any) -> None:
         settings = self._runtime.settings
-        uncast = self._float32_weights() if settings.master_weights else {}
+        uncast = float32_weights(self._module, self.precision_plugin.precision) if settings.master_weights else {}
         super()._set_up_fit(trainer)
         engine = self._runtime.engine
         assert engine is not None
@@ -250,11 +236,3 @@ class ZeroBase(StrategyBase):
         if self.is_global_zero:
             self._log(describe(engine, find_gradient_reader(self._module, trainer), trainer.accumulate_grad_batches))
             self._log(self._runtime.activations.notes if self._runtime.activations else ())
-
-    def _float32_weights(self) -> dict[int, Tensor]:
-        """Capture the float32 weights before the precision plugin rounds them, as the initial master weights."""
-        assert self.lightning_module is not None
-        if self.precision_plugin.precision not in ("bf16-true", "16-true"):
-            return {}
-        plain = (p for p in self.lightning_module.parameters() if type(p) is torch.nn.Parameter or is_deferred(p))
-        return {id(p): data_of(p) for p in plain if p.dtype == torch.float32 and not p.is_meta}

@@ -26,7 +26,8 @@ from lightning_zero.comm.sync.store import BRIEF_SECONDS, Store, StoreLostError,
 from lightning_zero.errors import RanksAbsentError
 
 _CHECK_EVERY = timedelta(seconds=0.25)
-_LIBRARIES = {"lightning_zero", "torch", "contextlib", "copy", "lightning", "pytorch_lightning", "lightning_utilities"}
+_LIGHTNING = {"lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities"}
+_LIBRARIES = {"lightning_zero", "torch", "contextlib", "copy", *_LIGHTNING}
 
 
 class SyncPoint:

@@ -42,7 +42,11 @@ class GradientAccess(NamedTuple):
 
 
 class BucketPlan:
-    """Holds the current layout, and a `GradBucket` for each of its buckets that trains."""
+    """Holds the current layout, and a `GradBucket` for each of its buckets that trains.
+
+    Attributes:
+        expects_optimizers: Optimizers come one at a time, so a stage-3 parameter that none holds yet stays sharded.
+    """
 
     def __init__(
         self,
@@ -59,6 +63,7 @@ class BucketPlan:
         self.access = GradientAccess(full=False, norms=False)
         self.bucket_bytes = settings.bucket_bytes or collectives.bucket_bytes
         self.routes = Routes(settings, comm)
+        self.expects_optimizers = False
         self._mesh = comm.mesh
         self._settings = settings
         self._offload = offload
@@ -82,7 +87,8 @@ class BucketPlan:
             *(infos[key] for key in self._order),
             *(info for info in infos if info.unit is not None and not info.planned),
         ]
-        entries = [_entry(info, holders.get(id(info.parameter), {}), list(optimizers)) for info in listed]
+        are_all = bool(optimizers) and not self.expects_optimizers
+        entries = [_entry(info, holders.get(id(info.parameter), {}), list(optimizers), are_all) for info in listed]
         return [
             entry._replace(divisor=entry.divisor or self._mesh.world_size)
             for entry in entries
@@ -141,13 +147,15 @@ class BucketPlan:
         return kind(*arguments, [info.name for info in own], status, self._agree, self._offload)
 
 
-def _entry(info: ParamInfo, holders: Mapping[int, Sharding], optimizers: Sequence[Optimizer]) -> BucketEntry:
-    """Choose a parameter's sharding.
+def _entry(
+    info: ParamInfo, holders: Mapping[int, Sharding], optimizers: Sequence[Optimizer], are_all: bool
+) -> BucketEntry:
+    """Choose a parameter's sharding. `are_all` says that no other optimizer is to come.
 
     One that trains outside every optimizer stays replicated, with its full gradient: the user may update it by hand.
     """
     is_split = split_of(info.parameter) is not None
-    is_loose = is_split or (info.unit is not None and not (info.planned and bool(optimizers)))
+    is_loose = is_split or (info.unit is not None and not (info.planned and are_all))
     loose = Sharding.SLICED if is_loose else Sharding.REPLICATED
     sharding = max(info.finest_sharding, max(holders.values(), default=loose))
     if is_split and info.planned and sharding >= Sharding.REPLICATED:

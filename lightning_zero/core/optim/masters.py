@@ -7,10 +7,11 @@ from collections.abc import Iterable, Sequence
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_zero import _private_torch
+from lightning_zero.core.deferred import data_of, is_deferred
 from lightning_zero.core.layout import SIXTEEN_BITS, BucketEntry, Sharding
 from lightning_zero.core.param_info import ParamInfo
 from lightning_zero.core.settings import Settings
@@ -47,6 +48,17 @@ def weight_error(exact: Tensor, weight: Tensor) -> Tensor:
 def copy_to_weights(masters: Sequence[Tensor], weights: Sequence[Tensor]) -> None:
     if masters:
         _private_torch.foreach_copy_(list(weights), list(masters))
+
+
+def float32_weights(module: nn.Module, precision: str) -> dict[int, Tensor]:
+    """Capture the weights that Lightning's `precision` is about to round, by the id of their parameter.
+
+    They are the initial masters.
+    """
+    if precision not in ("bf16-true", "16-true"):
+        return {}
+    plain = (p for p in module.parameters() if type(p) is nn.Parameter or is_deferred(p))
+    return {id(p): data_of(p) for p in plain if p.dtype == torch.float32 and not p.is_meta}
 
 
 def check_masters(entries: Sequence[BucketEntry], infos: Sequence[ParamInfo], settings: Settings) -> None:

@@ -477,7 +477,7 @@ class OptimizerShards:
                 "The optimizer was asked to step with gradients that differ between ranks. Under DDP the replicas "
                 "would drift apart; a sharded optimizer cannot follow that. Run the last backward pass before a step "
                 "outside `no_sync`, through `self.manual_backward(loss)` in a LightningModule, or average the "
-                "gradients that you compute yourself."
+                "gradients that you compute yourself. In Fabric, call the model that `fabric.setup` has returned."
             )
 
     # Schedule-free optimizers

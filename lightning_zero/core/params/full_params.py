@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -16,6 +16,9 @@ from lightning_zero.core.params.overlap import wait_for_gathers
 from lightning_zero.core.params.sharded import ShardedParameters, sharded_parameters_of
 from lightning_zero.core.placement import split_of
 from lightning_zero.core.replicas import DIFFERENT_WRITES, checksum, digest
+from lightning_zero.core.sharded_param import is_sharded
+
+Selection = Callable[[str, Any], bool]  # whether to keep an entry of a state dict
 
 
 @contextmanager
@@ -56,14 +59,18 @@ def deferred_state_dict(model: nn.Module, owners: Iterable[ShardedParameters]) -
 
 @slice_guard.suspended()
 def gather_state_dict(
-    model: nn.Module, keep: bool, patient: bool, copy: bool = False, call: str = "`trainer.save_checkpoint()`"
+    model: nn.Module, keep: bool, patient: bool, call: str, copy: bool = False, select: Selection | None = None
 ) -> dict[str, Any]:
     """`model.state_dict()`, with sharded and split parameters gathered to the CPU a few at a time.
 
-    Ranks that don't `keep` them get meta tensors. With `copy`, all other tensors are copied to the CPU too.
+    Ranks that don't `keep` them get meta tensors. With `copy`, all other tensors are copied to the CPU too. The sharded
+    parameters that `select` rejects are left out, and so are never gathered.
     """
     owners = sharded_parameters_of(model.parameters())
     state = deferred_state_dict(model, owners)
+    for name, value in list(state.items()):
+        if select is not None and is_sharded(value) and not split_of(value) and not select(name, value):
+            del state[name]
     full_tensors: dict[int, Tensor] = {}
     listed = {id(value) for value in state.values()}
 

@@ -386,5 +386,6 @@ def _explain_absence(what: str, absence: str) -> str:
     return (
         f"{what} needs every rank, since the parameters are sharded: {absence}. Run it on every rank; or enter "
         "`with lightning_zero.gathered(model):` on every rank, and run it inside on some. Before a collective of your "
-        "own, call `trainer.strategy.barrier()`. For transformers' `generate`, pass `synced_gpus=True`."
+        "own, call `trainer.strategy.barrier()` or `fabric.barrier()`. For transformers' `generate`, pass "
+        "`synced_gpus=True`."
     )

@@ -1,0 +1,149 @@
+"""The module inside Fabric's own wrapper, where "ddp" has a `DistributedDataParallel`.
+
+Fabric tells a strategy little of the loop, so this is where a backward pass is known to belong to training: as under
+DDP, by the forward pass that came before it.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any
+
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor, nn
+
+from lightning_zero import _private_torch
+from lightning_zero.activations.logits import LazyLogits
+from lightning_zero.api import is_in_gathered
+from lightning_zero.comm.sync.consensus import AllReduceMax
+from lightning_zero.core.engine import Engine
+from lightning_zero.runtime import Runtime
+
+copies: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # the modules inside copies of a wrapper
+
+
+class ShardedModule(nn.Module):
+    """Has DDP's `module` and `no_sync`. In a copy, or once its model has been set up again, it only passes calls on.
+
+    Args:
+        on_forward: Called before each forward pass that other ranks may have to serve.
+    """
+
+    def __init__(self, module: nn.Module, runtime: Runtime, on_forward: Callable[[ShardedModule], None]) -> None:
+        super().__init__()
+        assert runtime.engine is not None
+        self.module = module
+        self.runtime: Runtime | None = runtime
+        self.bucket_bytes_cap = max(runtime.engine.plan.bucket_bytes, 2**20)  # the least that the compiler accepts
+        self.passes = _Passes(runtime.engine)
+        self._on_forward = on_forward
+        weakref.finalize(self, runtime.remove_patches).atexit = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"runtime": None, "passes": None, "_on_forward": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        copies.add(self.module)
+
+    def no_sync(self) -> AbstractContextManager[None]:
+        return nullcontext() if self.runtime is None else self.passes.engine.no_sync()
+
+    @torch.compiler.disable(recursive=False)  # Fabric compiles this wrapper, and only the module is worth tracing
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self.runtime is None:
+            return self.module(*args, **kwargs)
+        contexts, args, kwargs = self._enter(args, kwargs)
+        try:
+            output = self.module(*args, **kwargs)
+        finally:
+            _close(contexts)
+        return self._leave(output)
+
+    @torch.compiler.disable
+    def _enter(self, args: Any, kwargs: Any) -> tuple[ExitStack, Any, Any]:
+        assert self.runtime is not None
+        args, kwargs = _on_device((args, kwargs), self.passes.engine.comm.device)
+        with ExitStack() as contexts:
+            if not is_in_gathered.get():
+                self._on_forward(self)
+                contexts.enter_context(self.runtime.forward_pass(self.module, (args, kwargs)))
+            self.passes.begin_forward(evaluates=not (self.module.training or torch.is_grad_enabled()))
+            contexts.enter_context(_private_torch.split_compiled_graphs(self))
+            return contexts.pop_all(), args, kwargs
+
+    @torch.compiler.disable
+    def _leave(self, output: Any) -> Any:
+        if self.passes.engine.settings.chunked_loss:
+            apply_to_collection(output, LazyLogits, LazyLogits.expect_wrapper)
+        return output
+
+
+@torch.compiler.disable
+def _close(contexts: ExitStack) -> None:
+    contexts.close()
+
+
+def _on_device(inputs: Any, device: torch.device) -> Any:
+    """DDP moves its inputs to its GPU, and programs rely on that."""
+    leaves = () if device.type == "cpu" else _private_torch.flatten(inputs)
+    if any(isinstance(leaf, Tensor) and leaf.device != device for leaf in leaves):
+        return _private_torch.map_tensors(lambda tensor: tensor.to(device), inputs)
+    return inputs
+
+
+class _Passes:
+    """Decides, as DDP does, which backward passes are reduced, and before which forward passes buffers are sent."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self._is_reduction_due = False  # a forward pass outside `no_sync` has had no backward pass yet
+        self._are_buffers_due = True
+        self._sync_point = engine.comm.new_sync_point()
+        this = weakref.ref(self)  # a cycle would keep a dropped model's memory until the next garbage collection
+
+        def end_reduction() -> None:
+            if (passes := this()) is not None:
+                passes._is_reduction_due = False
+
+        engine.after_reduction = end_reduction
+        engine.listening = False
+
+    def begin_forward(self, evaluates: bool) -> None:
+        engine = self.engine
+        trains = torch.is_grad_enabled()
+        if engine.has_buffers and not is_in_gathered.get():
+            if self._are_buffers_due:
+                self._broadcast_buffers(evaluates)
+            self._are_buffers_due = trains and engine.syncing
+        if trains:
+            self._is_reduction_due |= engine.syncing
+            engine.forward_syncs = self._is_reduction_due
+            engine.listening = True
+
+    def end_step(self) -> None:
+        """From here to the next forward pass, gradients stay on their rank, as for a saliency map on rank 0."""
+        self.engine.listening = self._is_reduction_due
+
+    def _broadcast_buffers(self, evaluates: bool) -> None:
+        comm = self.engine.comm
+        if self.engine.parameters.is_sharded:
+            self.engine.parameters.barrier("the broadcast of buffers")
+        elif comm.size > 1:
+            # A rank that evaluates alone would hang in the broadcast. It waits here instead, where it can give up.
+            self._sync_point.enter(comm.group)
+            arrival = AllReduceMax([0], comm.device, comm.group)
+            if evaluates:
+                self._sync_point.wait_for(arrival.work, comm.group, comm.device, "A forward pass", None, _explain)
+            arrival.discard()
+        self.engine.broadcast_buffers()
+
+
+def _explain(absence: str) -> str:
+    return (
+        f"This forward pass needs every rank, since it broadcasts the model's buffers as under DDP, but {absence}. "
+        "Run it on every rank, or call `model.module` on one."
+    )
