@@ -229,6 +229,13 @@ class LazyTensor(Tensor):
         return f"<tensor of a sharded checkpoint, shape {tuple(self.shape)}, {self.dtype}>"
 
 
+def as_tensor(value: Any) -> Any:
+    """Read an object that only acts as a tensor, as those of Lightning's lazy load do. Any other value is returned."""
+    if isinstance(value, Tensor) or not torch.overrides.is_tensor_like(value):
+        return value
+    return torch.empty(value.shape, dtype=value.dtype, device="cpu").copy_(value)
+
+
 def shard_of(full: Tensor, param_shard: ParamShard) -> Tensor:
     return full.read_shard(param_shard) if isinstance(full, LazyTensor) else param_shard.of_full(full)
 

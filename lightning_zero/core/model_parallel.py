@@ -25,7 +25,7 @@ from lightning_zero.comm.mesh import Mesh, MeshAxis, group_for_users
 from lightning_zero.comm.sync.consensus import same_everywhere
 from lightning_zero.core import slice_guard
 from lightning_zero.core.deferred import broadcast_buffer, is_deferred
-from lightning_zero.core.lazy_tensor import drop_pages, local_slice_of
+from lightning_zero.core.lazy_tensor import as_tensor, drop_pages, local_slice_of
 from lightning_zero.core.placement import PLACEMENT, Placement, Split, split_of
 from lightning_zero.core.quantized import is_quantized
 from lightning_zero.core.replicas import DIFFERENT_WRITES, check_replicas, checksum
@@ -257,7 +257,7 @@ class _Hook:
     ) -> Iterator[tuple[str, Tensor, Split]]:
         for name, split in self._splits.items():
             parameter = getattr(module, name)
-            if isinstance(state.get(prefix + name), Tensor) and parameter.shape != split.full_shape:
+            if torch.overrides.is_tensor_like(state.get(prefix + name)) and parameter.shape != split.full_shape:
                 yield prefix + name, parameter, split
 
     def __deepcopy__(self, memo: Any) -> _Hook:
@@ -285,7 +285,7 @@ class _SliceHook(_Hook):
     @slice_guard.suspended()
     def __call__(self, module: nn.Module, state: dict[str, Any], prefix: str, *reports: Any) -> None:
         for key, _, split in self._split_entries(module, state, prefix):
-            if (full := state[key]).shape == split.full_shape:
+            if (full := as_tensor(state[key])).shape == split.full_shape:
                 state[key] = local_slice_of(full, split)
                 drop_pages(full)
             else:

@@ -20,7 +20,7 @@ from torch.utils.hooks import RemovableHandle
 from lightning_zero import _private_torch
 from lightning_zero.core import slice_guard
 from lightning_zero.core.deferred import is_deferred
-from lightning_zero.core.lazy_tensor import LazyTensor, drop_pages
+from lightning_zero.core.lazy_tensor import LazyTensor, as_tensor, drop_pages
 from lightning_zero.core.params.manager import ParamManager
 from lightning_zero.core.params.prefetch import ExecutionOrder
 from lightning_zero.core.params.rounding import autocast_dtype
@@ -199,8 +199,10 @@ class ParamAccess:
 
     def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         manager = self.manager
-        if function is Tensor.copy_ and is_deferred(args[1]):
-            args[1].become_plain()
+        if function is Tensor.copy_:
+            args = args[0], as_tensor(args[1]), *args[2:]
+            if is_deferred(args[1]):
+                args[1].become_plain()
         if args and manager.manages(args[0]) and (result := self._without_gather(function, args, kwargs)):
             return result[0]
         sharded = sharded_among((args, kwargs))

@@ -98,7 +98,8 @@ def _initialize(module: nn.Module, missing: set[int], inherited: Callable[[nn.Mo
     own = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
     for child in module.children():
         _initialize(child, missing, inherited)
-    for adapter, layer in getattr(module, "lora_B", {}).items():  # peft's B matrices must start at zero
+    adapters = getattr(module, "lora_B", None)  # peft's B matrices must start at zero. Others have a parameter there.
+    for adapter, layer in adapters.items() if isinstance(adapters, nn.ModuleDict) else ():
         if id(layer.weight) in missing:
             with gathered_on_use(module):
                 module.reset_lora_parameters(adapter, True)  # type: ignore[operator]
@@ -108,7 +109,8 @@ def _initialize(module: nn.Module, missing: set[int], inherited: Callable[[nn.Mo
             reset = getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
             if reset is not None:
                 reset()
-            if inherited is not None and not hasattr(module, "lora_B"):
+            is_chosen = "reset_parameters" in vars(module)  # the user has given this very layer an initializer
+            if inherited is not None and not (is_chosen or hasattr(module, "lora_B")):
                 inherited(module)
 
 

@@ -18,7 +18,7 @@ from lightning_zero import _private_torch
 from lightning_zero.comm.mesh import Mesh
 from lightning_zero.comm.sync.consensus import gather_objects, is_fake_backend, on_any_rank
 from lightning_zero.core.deferred import defer_copy, forget_source, is_in_file
-from lightning_zero.core.lazy_tensor import is_mapped
+from lightning_zero.core.lazy_tensor import as_tensor, is_mapped
 from lightning_zero.core.placement import split_of
 from lightning_zero.errors import SetupError
 
@@ -38,7 +38,7 @@ def remember_weights(model: nn.Module, weights: Mapping[str, Any]) -> None:
 
 def _remember(module: nn.Module, state: Mapping[str, Any], prefix: str) -> None:
     for name, tensor in _own_tensors(module):
-        value = state.get(prefix + name)
+        value = as_tensor(state.get(prefix + name)) if tensor.is_meta else state.get(prefix + name)
         if not isinstance(value, Tensor) or nn.parameter.is_lazy(tensor):
             continue
         if tensor.is_meta and not value.is_meta and value.shape == tensor.shape:

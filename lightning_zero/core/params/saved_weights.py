@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -72,6 +73,7 @@ class _ForCheckpoint:
     manager: ParamManager
     pack: Callable[[Tensor], Any]
 
+    @torch.compiler.disable
     def __call__(self, tensor: Tensor) -> Any:
         if self.manager.manages(tensor):
             with _private_torch.hidden_from_transforms():
@@ -96,21 +98,24 @@ def _is_for_checkpoint(pack: Callable[[Tensor], Any]) -> bool:
     return is_ours or _private_torch.is_checkpoint_hook(pack)
 
 
-def _packer(manager: ParamManager, otherwise: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
-    def pack(tensor: Tensor) -> Any:
-        found = manager.locate(tensor) or (tensor.dtype in SIXTEEN_BITS and _locate_cast(manager, tensor))
-        if not found:
-            return otherwise(tensor)
-        location, offset = found
-        parameter = location.parameter
-        version = _version_of(parameter)
-        if tensor is parameter:
-            shape, stride, dtype = location.entry.layout
-            return _SavedWeight(manager, location.module, parameter, version, dtype, shape, stride, 0, None)
-        assignments = location.module.assignments.get(id(parameter), 0)
-        layout = tensor.dtype, tensor.shape, tensor.stride(), offset
-        return _SavedWeight(manager, location.module, parameter, version, *layout, assignments)
+@torch.compiler.disable  # the compiler takes every frame below one that it has given up on, as at a break in a loop
+def _pack(manager: ParamManager, otherwise: Callable[[Tensor], Any], tensor: Tensor) -> Any:
+    found = manager.locate(tensor) or (tensor.dtype in SIXTEEN_BITS and _locate_cast(manager, tensor))
+    if not found:
+        return otherwise(tensor)
+    location, offset = found
+    parameter = location.parameter
+    version = _version_of(parameter)
+    if tensor is parameter:
+        shape, stride, dtype = location.entry.layout
+        return _SavedWeight(manager, location.module, parameter, version, dtype, shape, stride, 0, None)
+    assignments = location.module.assignments.get(id(parameter), 0)
+    layout = tensor.dtype, tensor.shape, tensor.stride(), offset
+    return _SavedWeight(manager, location.module, parameter, version, *layout, assignments)
 
+
+def _packer(manager: ParamManager, otherwise: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
+    pack = partial(_pack, manager, otherwise)
     vars(pack)["manager"] = manager
     return pack
 
