@@ -1,4 +1,4 @@
-"""Lets a Trainer have more CUDA ranks than there are GPUs, in ranks that the demo or a test has started."""
+"""Lets a Trainer or a Fabric have more CUDA ranks than there are GPUs, in ranks that the demo or a test has started."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import torch
 
 from lightning_zero.comm.loopback import gpu_of, shares_gpus
 
-_NAMESPACES = ("pytorch_lightning", "lightning.pytorch")
+_NAMESPACES = ("pytorch_lightning", "lightning.pytorch", "lightning_fabric", "lightning.fabric")
 
 
 class _RepeatedDevices:
@@ -31,4 +31,5 @@ def let_trainers_share_gpus(world_size: int) -> None:
     for namespace in filter(sys.modules.__contains__, _NAMESPACES):
         accelerators = sys.modules[namespace].accelerators
         accelerator = type("SharedCUDAAccelerator", (_RepeatedDevices, accelerators.CUDAAccelerator), {})
-        accelerators.AcceleratorRegistry.register("cuda", accelerator, override=True)
+        registry = accelerators.ACCELERATOR_REGISTRY if "fabric" in namespace else accelerators.AcceleratorRegistry
+        registry.register("cuda", accelerator, override=True)

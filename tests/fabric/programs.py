@@ -27,7 +27,7 @@ def program(tolerance=1e-5, stages=(1, 2, 3), **fabric_arguments):
 
 
 def set_up(fabric, model=None, optimizer=momentum_sgd):
-    model = model or Net()
+    model = Net() if model is None else model
     return fabric.setup(model, optimizer(model.parameters()))
 
 
@@ -177,12 +177,14 @@ def frozen_layers_and_a_filter(fabric, folder):
 @program()
 def a_second_phase_with_a_new_setup(fabric, folder):
     net = Net()
-    train(fabric, *set_up(fabric, net))
+    model, first = set_up(fabric, net)
+    train(fabric, model, first, steps=[0])
     model, optimizer = set_up(fabric, net, blunt_adam)
-    train(fabric, model, optimizer)
     last = fabric.setup_optimizers(momentum_sgd(model.last.parameters()))
-    train(fabric, model, last)
-    return saved(fabric, folder, {"model": model, "optimizer": optimizer, "last": last})
+    for each in optimizer, first, last:
+        train(fabric, model, each, steps=[1])
+    head = usual(fabric, folder, nn.Sequential(copy.deepcopy(model.first), nn.Linear(WIDTH, OUTPUTS)), steps=[0])
+    return head, saved(fabric, folder, {"model": model, "first": first, "optimizer": optimizer, "last": last})
 
 
 def normalized():
@@ -314,7 +316,8 @@ class Constants(Net):
     def __init__(self):
         super().__init__()
         self.scale = nn.Parameter(torch.full((OUTPUTS,), 0.5))
-        self.shift = nn.Parameter(nn.init.normal_(torch.empty(OUTPUTS)))
+        self.shift = nn.Parameter(torch.empty(OUTPUTS))
+        nn.init.normal_(self.shift)
         self.register_buffer("offset", torch.arange(OUTPUTS), persistent=False)
         self.dropout = nn.Dropout(0.2)
 

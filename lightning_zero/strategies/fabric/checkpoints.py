@@ -22,12 +22,11 @@ from lightning_zero.comm.sync.consensus import fail_together
 from lightning_zero.core import slice_guard
 from lightning_zero.core.engine import engines
 from lightning_zero.core.lazy_tensor import unmapped
-from lightning_zero.core.model_parallel import full_copy, split_parameters
+from lightning_zero.core.model_parallel import full_copy, model_parallels_of, split_parameters
 from lightning_zero.core.optim.optimizer import ShardedOptimizer
 from lightning_zero.core.params.full_params import Selection
 from lightning_zero.core.params.overlap import wait_for_gathers
 from lightning_zero.core.params.sharded import sharded_parameters_of
-from lightning_zero.core.placement import split_of
 from lightning_zero.core.replicas import require_same
 from lightning_zero.core.sharded_param import is_sharded
 
@@ -96,7 +95,7 @@ def _in_full(values: State) -> State:
     def replace(node: Any, _: KeyPath) -> Any:
         if isinstance(node, ShardedOptimizer):
             return copy.deepcopy(node)
-        if isinstance(node, nn.Parameter) and (is_sharded(node) or split_of(node)):
+        if isinstance(node, nn.Parameter) and (is_sharded(node) or model_parallels_of([node])):
             return full[id(node)] if id(node) in full else full.setdefault(id(node), full_copy(node))
         return node
 

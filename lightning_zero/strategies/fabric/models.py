@@ -5,6 +5,7 @@ Each model has a `Runtime` of its own. Models and optimizers may come in any ord
 
 from __future__ import annotations
 
+import gc
 import logging
 import warnings
 import weakref
@@ -17,7 +18,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_zero import _private_torch
 from lightning_zero.api import forget_meta_state
 from lightning_zero.comm.mesh import Mesh, Topology
 from lightning_zero.comm.sync.consensus import same_everywhere
@@ -29,6 +29,7 @@ from lightning_zero.core.optim.optimizer import ShardedOptimizer
 from lightning_zero.core.params.init import has_meta_tensors
 from lightning_zero.core.placement import split_of
 from lightning_zero.core.settings import OptimizerKind, Settings
+from lightning_zero.core.sharded_param import is_sharded
 from lightning_zero.errors import SetupError
 from lightning_zero.runtime import Runtime, topology_of
 from lightning_zero.strategies.fabric import empty_init
@@ -91,6 +92,7 @@ class Models:
         self._latest = None
         self._unchecked = {}
         self._count += 1
+        _refuse_shared_parameters(module)
         runtime = Runtime(self._settings)
         self._end_earlier_setup(module, runtime)
         notes = self._place(module, runtime)
@@ -106,24 +108,17 @@ class Models:
         wrapper = _wrappers[id(module)] = ShardedModule(module, runtime, self._begin_forward)
         copies.discard(module)
         self._models[wrapper] = _Pending(notes + runtime.activations.notes, weights)
-        self._note_use(runtime)
-        for optimizer in list(self._optimizers):
-            if _numel_in(optimizer, module):
+        self._note_use(wrapper)
+        # Those of an earlier set-up wait for their next step, since the user may have dropped them.
+        for optimizer, match in list(self._optimizers.items()):
+            if _numel_in(optimizer, module) and match.models() is not None:
                 self.add_optimizer(optimizer)
         return wrapper
 
     def _end_earlier_setup(self, module: nn.Module, runtime: Runtime) -> None:
         """A model may be set up again, as for a second phase of training."""
-        own = {id(parameter): name for name, parameter in module.named_parameters()}
-        for other in (each for each in list(_wrappers.values()) if each.module is not module):
-            if name := next((own[id(p)] for p in other.module.parameters() if id(p) in own), None):
-                raise SetupError(
-                    f"`{name}` also belongs to a {type(other.module).__name__} that has been set up, and a parameter "
-                    f"can be sharded only once. {_ONE_MODULE}."
-                )
         if (earlier := _wrappers.pop(id(module), None)) is not None and earlier.runtime is not None:
-            self._models.pop(earlier, None)
-            earlier.runtime.remove_patches()
+            earlier.runtime.close(interrupted=True)  # which leaves a stage-3 model sharded
             earlier.runtime = None
         if (engine := engines.get(module)) is not None and not engine.parameters.is_sharded:
             engine.close()  # a new one broadcasts rank 0's weights, as a new DDP would
@@ -177,7 +172,8 @@ class Models:
                 "a copy are not averaged. Copy `model.module` instead, and set that up."
             )
         forget_meta_state(optimizer)
-        sizes = {wrapper: size for wrapper in self._models if (size := _numel_in(optimizer, wrapper.module))}
+        current = (wrapper for wrapper in self._models if wrapper.runtime is not None)
+        sizes = {wrapper: size for wrapper in current if (size := _numel_in(optimizer, wrapper.module))}
         self._optimizers[optimizer] = _Match(_group_sizes(optimizer), list(map(weakref.ref, sizes)))
         if not sizes:
             return
@@ -222,7 +218,7 @@ class Models:
 
     def _begin_forward(self, wrapper: ShardedModule) -> None:
         assert wrapper.runtime is not None
-        self._note_use(wrapper.runtime)
+        self._note_use(wrapper)
         if torch.is_grad_enabled():
             if self._topology != Topology() or wrapper.runtime.experts is not None:
                 self._unchecked[wrapper.runtime] = None
@@ -241,23 +237,22 @@ class Models:
     @contextmanager
     def stepping(self, optimizer: Optimizer, has_closure: bool) -> Iterator[None]:
         match = self._optimizers.get(optimizer)
-        if match is not None and match.group_sizes != _group_sizes(optimizer):  # a new group may be another model's
-            self.add_optimizer(optimizer)
+        if match is not None and (match.group_sizes != _group_sizes(optimizer) or match.models() is None):
+            self.add_optimizer(optimizer)  # a new group may be another model's
             match = self._optimizers[optimizer]
         yield
         self._unchecked = {}
-        for wrapper in (reference() for reference in match.wrappers) if match is not None else ():
-            if wrapper is not None and wrapper.runtime is not None:
-                if has_closure and not isinstance(optimizer, ShardedOptimizer):
-                    _engine_of(wrapper).end_unsharded_step()
-                wrapper.passes.end_step()
-                self._note_use(wrapper.runtime)
+        for wrapper in (match and match.models()) or ():
+            if has_closure and not isinstance(optimizer, ShardedOptimizer):
+                _engine_of(wrapper).end_unsharded_step()
+            wrapper.passes.end_step()
+            self._note_use(wrapper)
         for pending in self._models.values() if self._settings.master_weights else ():
             pending.float32_weights = {}
 
-    def _note_use(self, runtime: Runtime) -> None:
-        if self._settings.stage == 3 or runtime.experts is not None:
-            self._latest = runtime
+    def _note_use(self, wrapper: ShardedModule) -> None:
+        if wrapper.runtime is not None and (self._settings.stage == 3 or wrapper.runtime.experts is not None):
+            self._latest = wrapper.runtime
 
     def serve_until(self, what: str) -> None:
         """Call it before a collective that is not ours, since other ranks may still need this rank's shards or experts.
@@ -268,9 +263,9 @@ class Models:
             self._latest.barrier(what, evaluates=True)
 
     def log(self, lines: Callable[[], list[str]]) -> None:
-        with _private_torch.without_torch_function():
-            for line in lines() if dist.get_rank() == 0 else ():
-                self._logger.info(line)
+        """Log on rank 0, which alone computes the lines."""
+        for line in lines() if dist.get_rank() == 0 else ():
+            self._logger.info(line)
 
 
 @dataclass
@@ -279,6 +274,28 @@ class _Match:
 
     group_sizes: list[int]
     wrappers: list[weakref.ref[ShardedModule]]
+
+    def models(self) -> list[ShardedModule] | None:
+        """Return them, or None if one has since been dropped or set up again."""
+        current = [each for reference in self.wrappers if (each := reference()) and each.runtime is not None]
+        return current if len(current) == len(self.wrappers) else None
+
+
+def _refuse_shared_parameters(module: nn.Module) -> None:
+    def find() -> str | None:
+        taken = {id(p) for other in list(engines) if other is not module for p in other.parameters()}
+        is_new = module not in engines
+        return next(
+            (name for name, p in module.named_parameters() if id(p) in taken or (is_new and is_sharded(p))), None
+        )
+
+    if find():
+        gc.collect()  # the other model may have been dropped
+    if name := find():
+        raise SetupError(
+            f"`{name}` also belongs to a model that has been set up, and a parameter can be sharded only once. "
+            f"{_ONE_MODULE}. To reuse a part of an earlier model, take a `copy.deepcopy` of it on every rank."
+        )
 
 
 def _engine_of(wrapper: ShardedModule) -> Engine:

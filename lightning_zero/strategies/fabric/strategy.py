@@ -215,7 +215,7 @@ class FabricZeroBase(EitherNamespace):
     @override
     def module_to_device(self, module: nn.Module) -> None:
         """Leave a model that is being set up to `setup_module`. Any other comes from `fabric.to_device`."""
-        if not (self._shards_model and self._models is not None and self._conversion.has_converted(module)):
+        if self._models is None or not self._conversion.has_converted(module):
             super().module_to_device(module)
 
     @override

@@ -131,7 +131,11 @@ class _Passes:
     def _broadcast_buffers(self, evaluates: bool) -> None:
         comm = self.engine.comm
         if self.engine.parameters.is_sharded:
-            self.engine.parameters.barrier("the broadcast of buffers")
+            try:
+                self.engine.parameters.barrier("the broadcast of buffers")
+            except RuntimeError as error:
+                error.add_note(_explain("some are elsewhere"))
+                raise
         elif comm.size > 1:
             # A rank that evaluates alone would hang in the broadcast. It waits here instead, where it can give up.
             self._sync_point.enter(comm.group)
