@@ -101,3 +101,17 @@ def test_the_large_example_saves_what_it_has_trained(tmp_path, tiny_gpt2, method
         model.load_adapter(tmp_path / "out")
     _, blocks = example.read_blocks(text, AutoTokenizer.from_pretrained(tmp_path / "out"), 32)
     assert model(blocks, labels=blocks).loss.item() == pytest.approx(after, abs=1e-4)
+
+
+def test_the_fabric_example_resumes_to_the_losses_of_ddp(tmp_path):
+    (tmp_path / "text.txt").write_text(topics["specialnames"], encoding="utf-8")
+
+    def run(strategy, steps, name):
+        arguments = [tmp_path / "text.txt", "--strategy", strategy, "--steps", steps, "--checkpoint", tmp_path / name]
+        with mock.patch("sys.argv", ["", *map(str, arguments)]), redirect_stdout(io.StringIO()) as output:
+            runpy.run_path(str(EXAMPLES / "train_fabric.py"), run_name="__main__")
+        return [float(loss) for loss in re.findall(r"loss (\S+)", output.getvalue())]
+
+    ours, expected = on_ranks(lambda: (run("zero3", 5, "ours") + run("zero2", 10, "ours"), run("ddp", 10, "ddp")))[0]
+    assert ours == pytest.approx(expected, abs=1e-3)
+    assert expected[1] < expected[0]

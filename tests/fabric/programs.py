@@ -159,6 +159,17 @@ def a_teacher_and_an_average(fabric, folder):
 
 
 @program()
+def a_loss_through_a_frozen_model(fabric, folder):
+    critic = fabric.setup(nn.Sequential(nn.Linear(OUTPUTS, WIDTH), Layer())).requires_grad_(False)
+
+    def loss(fabric, model, batch):
+        x, y = fabric.to_device(batch)
+        return F.mse_loss(critic(model(x)), critic(y))
+
+    return usual(fabric, folder, loss=loss)
+
+
+@program()
 def frozen_layers_and_a_filter(fabric, folder):
     net = Net()
     net.layers[:2].requires_grad_(False)

@@ -1,5 +1,7 @@
 """litgpt's models and helpers, in the order in which its scripts use them, train as under Fabric's "ddp"."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -59,6 +61,20 @@ def test_pretraining_and_its_resume(tmp_path):
             assert_same(actual, expected, path=f"stage {stage}")
 
     on_ranks(check)
+
+
+def test_without_its_own_reset_the_model_gets_litgpts_initial_values_unit_by_unit():
+    def check():
+        from litgpt import pretrain
+
+        with launched("zero3", lightning) as fabric, mock.patch.object(pretrain, "reset_parameters"):
+            with fabric.init_module(empty_init=True):
+                model = litgpt.GPT(litgpt.Config(**SIZES, **LLAMA))
+            pretrain.initialize_weights(fabric, model, n_layer=4, n_embd=16)
+            return {name: float(each.std()) for name, each in fabric.setup(model).state_dict().items() if each.ndim > 1}
+
+    deviations = on_ranks(check)[0]
+    assert deviations == pytest.approx({name: 1 / 16 if ".proj" in name else 40**-0.5 for name in deviations}, rel=0.2)
 
 
 def finetune(strategy, folder, with_lora):

@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import torchmetrics
+from lightning_fabric.utilities.load import _lazy_load
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, DistributedSampler
@@ -154,3 +155,17 @@ def test_experts_get_values_after_an_empty_init():
     first, second = on_ranks(check)
     assert_same(first, second, 0)
     assert all(0.01 < each.std() < 1 for each in first.values() if each.ndim > 1)
+
+
+def test_lightnings_lazy_tensors_load_into_split_sharded_and_meta_parameters(tmp_path):
+    def check():
+        with launched(ZeroStrategy(3, **TENSOR)) as fabric:
+            fabric.save(tmp_path / "weights", weights := fabric.broadcast(Net().state_dict()))
+            with torch.device("meta"):
+                early = Net()
+            late = fabric.setup(Net())
+            for model in early, late:
+                model.load_state_dict(_lazy_load(tmp_path / "weights"))
+            assert_same([full_state_dict(late), full_state_dict(fabric.setup(early))], [weights] * 2, 0)
+
+    on_ranks(check)

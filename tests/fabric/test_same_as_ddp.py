@@ -26,11 +26,25 @@ def compare(name, folder, options):
         assert_same(run(name, zero(**each), folder), expected, tolerance, str(each))
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
+RARE = {
+    "a_closure",
+    "a_gradient_penalty",
+    "a_later_group_from_another_model",
+    "a_loss_through_a_frozen_model",
+    "a_second_phase_with_a_new_setup",
+    "a_teacher_and_an_average",
+    "an_optimizer_that_is_never_set_up",
+    "float64",
+    "sharded_objects_inside_other_values",
+}
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name in RARE)) for name in PROGRAMS])
 def test_a_program_gives_ddps_result(name, tmp_path, device):
     on_ranks(compare, args=(name, tmp_path, None), device=device)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [

@@ -62,7 +62,7 @@ def test_each_namespace_trains_and_reports(namespace):
 
     def check():
         expected = run("ddp")
-        with mock.patch.object(logging.getLogger(f"{namespace}.strategies"), "info") as info:
+        with mock.patch.object(logging.getLogger(f"{namespace}.strategies.ddp"), "info") as info:
             assert_same(run("zero2"), expected)
         return [call.args[0] for call in info.mock_calls]
 

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import functools
 import importlib
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from lightning_fabric.strategies import DDPStrategy
-from torch import nn
 
 from lightning_zero.comm.support import check_device, check_distributed
 from lightning_zero.strategies._private_lightning import STRATEGY
 
-_NAMES = ("_backward_sync_control", "_get_process_group_backend", "_start_method", "_timeout")
+_STRATEGY_NAMES = (
+    "_backward_sync_control",
+    "_configure_launcher",
+    "_get_process_group_backend",
+    "_start_method",
+    "_timeout",
+)
 
 
 class _BackwardSyncControl:
@@ -31,15 +35,9 @@ class EitherNamespace(DDPStrategy):
 
     def __init__(self, **arguments: Any) -> None:
         super().__init__(**arguments)
-        for name in _NAMES:
+        for name in _STRATEGY_NAMES:
             STRATEGY.attribute(self, name, self._trainer_package)
         self._backward_sync_control = _BackwardSyncControl()  # type: ignore[assignment]
-
-    @property
-    def _namespace(self) -> str:
-        """Fabric takes only an accelerator of its own namespace."""
-        is_unified = any(cls.__module__.startswith("lightning.") for cls in type(self.accelerator).__mro__)
-        return "lightning.fabric" if is_unified else "lightning_fabric"
 
     def _configure_launcher(self) -> None:
         """Fabric's constructor calls this once it has chosen the devices, so a refusal comes early."""
@@ -47,24 +45,11 @@ class EitherNamespace(DDPStrategy):
         for device in self.parallel_devices or ():
             check_device(getattr(device, "type", ""))
         # A launcher recognizes only the accelerators of its own namespace.
-        _ddp_strategy_of(self._namespace)._configure_launcher(self)
-
-    @property
-    def backward(self) -> Callable[..., None]:
-        """Fabric forbids `loss.backward()` if this method is overridden, unless the override wraps its own."""
-        plain = _ddp_strategy_of(self._namespace).backward
-
-        @functools.wraps(plain, assigned=(), updated=())
-        def backward(tensor: Any, module: nn.Module | None, *args: Any, **kwargs: Any) -> None:
-            self._before_backward(tensor)
-            plain(self, tensor, module, *args, **kwargs)
-
-        return backward
-
-    def _before_backward(self, loss: Any) -> None:
-        raise NotImplementedError
+        ddp_strategy_of(type(self.accelerator))._configure_launcher(self)
 
 
 @functools.cache
-def _ddp_strategy_of(namespace: str) -> Any:
-    return importlib.import_module(f"{namespace}.strategies").DDPStrategy
+def ddp_strategy_of(accelerator: Any) -> Any:
+    """Return the `DDPStrategy` of the namespace in use. Fabric takes only an accelerator of its own namespace."""
+    is_unified = any(cls.__module__.startswith("lightning.") for cls in accelerator.__mro__)
+    return importlib.import_module(f"lightning{'.' if is_unified else '_'}fabric.strategies").DDPStrategy

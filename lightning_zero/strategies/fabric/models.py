@@ -29,7 +29,6 @@ from lightning_zero.core.optim.optimizer import ShardedOptimizer
 from lightning_zero.core.params.init import has_meta_tensors
 from lightning_zero.core.placement import split_of
 from lightning_zero.core.settings import OptimizerKind, Settings
-from lightning_zero.core.sharded_param import is_sharded
 from lightning_zero.errors import SetupError
 from lightning_zero.runtime import Runtime, topology_of
 from lightning_zero.strategies.fabric import empty_init
@@ -284,10 +283,7 @@ class _Match:
 def _refuse_shared_parameters(module: nn.Module) -> None:
     def find() -> str | None:
         taken = {id(p) for other in list(engines) if other is not module for p in other.parameters()}
-        is_new = module not in engines
-        return next(
-            (name for name, p in module.named_parameters() if id(p) in taken or (is_new and is_sharded(p))), None
-        )
+        return next((name for name, p in module.named_parameters() if id(p) in taken), None)
 
     if find():
         gc.collect()  # the other model may have been dropped

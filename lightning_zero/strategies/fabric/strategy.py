@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import fields
 from datetime import timedelta
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -47,7 +47,7 @@ from lightning_zero.strategies.arguments import (
 )
 from lightning_zero.strategies.base import is_lightnings, is_world
 from lightning_zero.strategies.fabric import checkpoints
-from lightning_zero.strategies.fabric._private_fabric import EitherNamespace
+from lightning_zero.strategies.fabric._private_fabric import EitherNamespace, ddp_strategy_of
 from lightning_zero.strategies.fabric.empty_init import SkipInitializers
 from lightning_zero.strategies.fabric.models import Models
 from lightning_zero.strategies.fabric.wrapper import ShardedModule
@@ -179,7 +179,7 @@ class FabricZeroBase(EitherNamespace):
         if self._save_barrier.has_others:
             watch_plain_loop(self._save_barrier.name, timeout.total_seconds(), device)
         if self._models is None:  # `launch` may be called again
-            logger = logging.getLogger(f"{self._namespace}.strategies")
+            logger = logging.getLogger(ddp_strategy_of(type(self.accelerator)).__module__)
             arguments = self._topology, self._tensor_plan, self._topology_for, self.classify_optimizer
             self._models = Models(self._settings, *arguments, device, logger)
         if not isinstance(self.precision.convert_module, _Conversion):
@@ -248,10 +248,18 @@ class FabricZeroBase(EitherNamespace):
 
     # Steps. Fabric's own clipping works as it is, since a sharded gradient knows the norm of the full one.
 
-    @override
-    def _before_backward(self, loss: Any) -> None:
-        if self._models is not None:
-            self._models.check_loss(loss)
+    @property
+    def backward(self) -> Callable[..., None]:
+        """Fabric forbids `loss.backward()` if this method is overridden, unless the override wraps its own."""
+        plain = ddp_strategy_of(type(self.accelerator)).backward
+
+        @wraps(plain, assigned=(), updated=())
+        def backward(tensor: Tensor, module: nn.Module | None, *args: Any, **kwargs: Any) -> None:
+            if self._models is not None:
+                self._models.check_loss(tensor)
+            plain(self, tensor, module, *args, **kwargs)
+
+        return backward
 
     @override
     def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:

@@ -20,6 +20,7 @@ from lightning_zero.activations.logits import LazyLogits
 from lightning_zero.api import is_in_gathered
 from lightning_zero.comm.sync.consensus import AllReduceMax
 from lightning_zero.core.engine import Engine
+from lightning_zero.errors import RanksAbsentError
 from lightning_zero.runtime import Runtime
 
 copies: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # the modules inside copies of a wrapper
@@ -59,6 +60,9 @@ class ShardedModule(nn.Module):
         contexts, args, kwargs = self._enter(args, kwargs)
         try:
             output = self.module(*args, **kwargs)
+        except RanksAbsentError as error:
+            error.add_note("Of several models, a rank that waits for others serves only the one that it used last.")
+            raise
         finally:
             _close(contexts)
         return self._leave(output)
