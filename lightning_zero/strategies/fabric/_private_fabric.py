@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import importlib
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -45,11 +44,10 @@ class EitherNamespace(DDPStrategy):
         for device in self.parallel_devices or ():
             check_device(getattr(device, "type", ""))
         # A launcher recognizes only the accelerators of its own namespace.
-        ddp_strategy_of(type(self.accelerator))._configure_launcher(self)
+        ddp_strategy_of(self.accelerator)._configure_launcher(self)
 
 
-@functools.cache
 def ddp_strategy_of(accelerator: Any) -> Any:
     """Return the `DDPStrategy` of the namespace in use. Fabric takes only an accelerator of its own namespace."""
-    is_unified = any(cls.__module__.startswith("lightning.") for cls in accelerator.__mro__)
+    is_unified = any(cls.__module__.startswith("lightning.") for cls in type(accelerator).__mro__)
     return importlib.import_module(f"lightning{'.' if is_unified else '_'}fabric.strategies").DDPStrategy

@@ -179,7 +179,7 @@ class FabricZeroBase(EitherNamespace):
         if self._save_barrier.has_others:
             watch_plain_loop(self._save_barrier.name, timeout.total_seconds(), device)
         if self._models is None:  # `launch` may be called again
-            logger = logging.getLogger(ddp_strategy_of(type(self.accelerator)).__module__)
+            logger = logging.getLogger(ddp_strategy_of(self.accelerator).__module__)
             arguments = self._topology, self._tensor_plan, self._topology_for, self.classify_optimizer
             self._models = Models(self._settings, *arguments, device, logger)
         if not isinstance(self.precision.convert_module, _Conversion):
@@ -251,7 +251,7 @@ class FabricZeroBase(EitherNamespace):
     @property
     def backward(self) -> Callable[..., None]:
         """Fabric forbids `loss.backward()` if this method is overridden, unless the override wraps its own."""
-        plain = ddp_strategy_of(type(self.accelerator)).backward
+        plain = ddp_strategy_of(self.accelerator).backward
 
         @wraps(plain, assigned=(), updated=())
         def backward(tensor: Tensor, module: nn.Module | None, *args: Any, **kwargs: Any) -> None:
