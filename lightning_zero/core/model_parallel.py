@@ -25,7 +25,7 @@ from lightning_zero.comm.mesh import Mesh, MeshAxis, group_for_users
 from lightning_zero.comm.sync.consensus import same_everywhere
 from lightning_zero.core import slice_guard
 from lightning_zero.core.deferred import broadcast_buffer, is_deferred
-from lightning_zero.core.lazy_tensor import drop_pages, local_slice_of
+from lightning_zero.core.lazy_tensor import as_tensor, drop_pages, local_slice_of
 from lightning_zero.core.placement import PLACEMENT, Placement, Split, split_of
 from lightning_zero.core.quantized import is_quantized
 from lightning_zero.core.replicas import DIFFERENT_WRITES, check_replicas, checksum
@@ -257,7 +257,7 @@ class _Hook:
     ) -> Iterator[tuple[str, Tensor, Split]]:
         for name, split in self._splits.items():
             parameter = getattr(module, name)
-            if isinstance(state.get(prefix + name), Tensor) and parameter.shape != split.full_shape:
+            if torch.overrides.is_tensor_like(state.get(prefix + name)) and parameter.shape != split.full_shape:
                 yield prefix + name, parameter, split
 
     def __deepcopy__(self, memo: Any) -> _Hook:
@@ -285,7 +285,7 @@ class _SliceHook(_Hook):
     @slice_guard.suspended()
     def __call__(self, module: nn.Module, state: dict[str, Any], prefix: str, *reports: Any) -> None:
         for key, _, split in self._split_entries(module, state, prefix):
-            if (full := state[key]).shape == split.full_shape:
+            if (full := as_tensor(state[key])).shape == split.full_shape:
                 state[key] = local_slice_of(full, split)
                 drop_pages(full)
             else:
@@ -356,13 +356,14 @@ def unsplit_copy(module: nn.Module) -> nn.Module:
     """Return a plain deep copy of a sharded or split module, with its parameters on the CPU. Every rank calls it."""
     if slices := split_parameters(module):
         require_all_ranks(slices[0][1], "Saving a module", patient=True)
-    full_tensors = {id(parameter): _full_copy(parameter) for parameter in module.parameters()}
+    full_tensors = {id(parameter): full_copy(parameter) for parameter in module.parameters()}
     with _replaced(module, full_tensors):
         memo = {key: full for old, full in full_tensors.items() for key in (old, id(full))}
         return copy.deepcopy(module, memo)
 
 
-def _full_copy(parameter: nn.Parameter) -> nn.Parameter:
+def full_copy(parameter: nn.Parameter) -> nn.Parameter:
+    """Return a plain copy of a sharded or split parameter, on the CPU. Every rank calls it."""
     if is_quantized(parameter):  # its scales are attributes
         return copy.deepcopy(parameter).cpu()  # type: ignore[return-value]
     full = split.all_gather(parameter) if (split := split_of(parameter)) else parameter.detach()
