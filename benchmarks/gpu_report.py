@@ -90,6 +90,8 @@ TESTS = {
         "parallel/tensor/test_trainer.py",
         "parallel/tensor/test_hugging_face.py",
         "parallel/tensor/test_compile.py",
+        "parallel/tensor/test_attention.py",
+        "parallel/tensor/test_full_tensors.py",
     ],
     "context": ["parallel/context"],
     "bagua": ["algorithms", "strategies/test_bagua_training.py"],

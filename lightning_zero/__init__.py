@@ -10,9 +10,10 @@ from lightning_zero.api import full_state_dict, gathered, no_sync, parallelize, 
 from lightning_zero.comm.mesh import Topology
 from lightning_zero.core.params import meta_loading as _meta_loading
 from lightning_zero.core.placement import placement
-from lightning_zero.strategies.for_pytorch_lightning import BaguaStrategy, MoEStrategy, ZeroStrategy
+from lightning_zero.strategies.for_pytorch_lightning import AutoStrategy, BaguaStrategy, MoEStrategy, ZeroStrategy
 
 __all__ = [
+    "AutoStrategy",
     "BaguaStrategy",
     "MoEStrategy",
     "QAdamOptimizer",

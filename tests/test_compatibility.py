@@ -21,6 +21,7 @@ from lightning_zero.compatibility import Feature
 from lightning_zero.errors import SetupError
 from lightning_zero.moe import MoE
 from lightning_zero.moe._private_torch import MOE_LAYER
+from lightning_zero.planning._private_torch import TRACING
 from lightning_zero.testing import mock_backend
 from lightning_zero.testing._private_torch import MOCK_BACKEND
 from tests.models import Module, Net, momentum_sgd, quiet_trainer
@@ -43,6 +44,7 @@ SET_UPS = {
     SHARDED_FORMAT: lambda: fit(checkpoint_format="sharded"),
     MOE_LAYER: lambda: MoE(4, 4, 2),
     ACTIVATIONS: lambda: fit(activation_checkpointing=True),
+    TRACING: lambda: quiet_trainer("zero_auto", max_steps=1).fit(Module()),
     MOCK_BACKEND: None,
 }
 
@@ -120,6 +122,7 @@ UNCHECKED |= {
     "_slots",
     "_first_file",
 }
+UNCHECKED |= {"_iterator"}  # a DataLoader's, which is only set
 UNCHECKED |= {"_extra_dispatch_keys"}  # an argument of a function that is checked
 UNCHECKED |= {"_is_param"}  # only instances have it, and `tests/core/test_deferred.py` fails if it changes
 

@@ -56,7 +56,10 @@ def test_every_kind_of_part_passes(gpu_report, monkeypatch, capfd):
     assert {"ddp", "zero1", "zero2", "zero3", "moe_ep", *gpu_report.ALGORITHMS} <= trained.keys()
     assert (trained["zero3"], trained["bytegrad"]) == ("exact", "lossy")
     for part in "one-rank", "all-gpus":
-        assert list(results_in(parts[part][1])) == ["ddp", "fsdp2", "zero1", "zero2", "zero3"]
+        assert list(results_in(parts[part][1])) == [
+            *("ddp", "fsdp2", "zero1", "zero2", "zero3"),
+            *("zero2_offload", "zero3_offload", "zero3_activations"),
+        ]
     assert "3 passed" in parts["core"][1]
     output = capfd.readouterr().out
     assert without_gloos_lines(output) == Path("gpu-report.md").read_text()

@@ -14,13 +14,15 @@ ROOT = Path(__file__).parents[1] / "lightning_zero"
 # rows below, but not the others in its row.
 LAYERS = [
     ["__main__"],
-    ["cli", "testing"],
+    ["cli"],
+    ["testing"],
     ["launch"],
     ["__init__"],
     ["pytorch", "fabric", "_moved"],
     ["strategies"],
     ["api"],
     ["runtime"],
+    ["planning"],
     ["activations"],
     ["parallel"],
     ["moe", "algorithms", "checkpoint"],

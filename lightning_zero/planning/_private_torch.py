@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_zero._private_torch import flatten
+from lightning_zero.activations._private_torch import PARAMETERS
 from lightning_zero.compatibility import Feature
 
 TRACING = Feature("Tracing a step")
@@ -40,7 +41,7 @@ def without_fake_tensors_log() -> Iterator[None]:
 @contextmanager
 def without_parameters(model: nn.Module) -> Iterator[None]:
     """Hide the parameters from `Module.to`, which cannot convert fake ones."""
-    tables = [(each._parameters, dict(each._parameters)) for each in model.modules()]
+    tables = [(vars(each)[PARAMETERS], dict(vars(each)[PARAMETERS])) for each in model.modules()]
     for table, _ in tables:
         table.update(dict.fromkeys(table))
     try:

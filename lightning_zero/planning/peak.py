@@ -30,7 +30,7 @@ from lightning_zero.core.footprint import (
 )
 from lightning_zero.core.layout import LARGE_BYTES, SIXTEEN_BITS, Bucket, BucketEntry, Sharding, plan_buckets
 from lightning_zero.core.optim.masters import check_masters
-from lightning_zero.core.optim.step import _growing_batches as growing_batches
+from lightning_zero.core.optim.step import growing_batches
 from lightning_zero.core.optim.windows import MOST_DISK_WINDOW_BYTES
 from lightning_zero.core.param_info import ParamInfo, find_new_params
 from lightning_zero.core.params.sharded import assign_units

@@ -16,6 +16,7 @@ from unittest import mock
 import torchmetrics.metric
 from torch import Tensor
 from torch.optim.swa_utils import AveragedModel
+from torch.utils.data import DataLoader
 
 from lightning_zero.compatibility import Feature
 
@@ -220,6 +221,47 @@ def hyperparameters_of(module: Any) -> dict[str, Any]:
 
 def do_nothing(*args: Any, **kwargs: Any) -> None:
     pass
+
+
+_DRY_RUN = Feature('"zero_auto"')
+_LOOP_NAMES = ("_request_dataloader", "_process_dataloader")
+_DRY_RUN_NAMES = (
+    "fit_loop._data_source",
+    "lightning_module._on_before_batch_transfer",
+    "lightning_module._apply_batch_transfer_handler",
+)
+
+
+def check_dry_run(trainer: Any, package: str) -> None:
+    for name in _LOOP_NAMES:
+        _DRY_RUN.resolve(f"{package}.loops.fit_loop:{name}")
+    for name in _DRY_RUN_NAMES:
+        _DRY_RUN.attribute(trainer, name, package)
+
+
+def training_source(trainer: Any) -> object:
+    """Return what leads to the module, the data module or the loaders that the training batches come from."""
+    return trainer.fit_loop._data_source
+
+
+def new_training_loader(trainer: Any, package: str) -> Any:
+    """Build the `CombinedLoader` as the fit loop does. It changes the user's loaders, so roll those back afterwards."""
+    loop = importlib.import_module(f"{package}.loops.fit_loop")
+    loader = loop._request_dataloader(training_source(trainer))
+    combined = loader if isinstance(loader, loop.CombinedLoader) else loop.CombinedLoader(loader, "max_size_cycle")
+    process = functools.partial(loop._process_dataloader, trainer, trainer.state.fn, loop.RunningStage.TRAINING)
+    combined.flattened = list(map(process, combined.flattened))
+    for each in combined.flattened:
+        if isinstance(each, DataLoader):
+            each._iterator = None  # the persistent workers of an earlier run must keep their state
+    return combined
+
+
+def transferred(trainer: Any, batch: Any) -> Any:
+    """Pass a batch through the precision plugin and the user's hooks, and move it to the device."""
+    module = trainer.lightning_module
+    batch = module._on_before_batch_transfer(trainer.precision_plugin.convert_input(batch))
+    return module._apply_batch_transfer_handler(batch, trainer.strategy.root_device)
 
 
 _AVERAGING = Feature("Averaging the weights of a split model")

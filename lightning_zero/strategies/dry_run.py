@@ -1,6 +1,6 @@
 """Looks at a Trainer's first batch, optimizers and training step before the run, and leaves no trace of that.
 
-Lightning has no way to call a module's hooks outside its loops, so this stands in for the loop through private names.
+Lightning has no way to call a module's hooks outside its loops, so this stands in for the loop.
 """
 
 from __future__ import annotations
@@ -16,29 +16,21 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader
 
 from lightning_zero._private_torch import flatten, map_tensors, plain_tensors
-from lightning_zero.compatibility import Feature
 from lightning_zero.core.footprint import ADAM_MOMENTS, state_tensors_of
-from lightning_zero.core.grads.plan import _SHARDINGS
+from lightning_zero.core.grads.plan import SHARDINGS
 from lightning_zero.core.optim.kinds import check_streamable
 from lightning_zero.core.settings import Settings
 from lightning_zero.errors import SetupError
+from lightning_zero.planning._private_torch import TRACING
 from lightning_zero.planning.fake_tensors import FakeExecution
 from lightning_zero.planning.peak import WEIGHT_DTYPES, Update
 from lightning_zero.planning.rollback import Rollback
 from lightning_zero.planning.trace import Trace, faked, first_line, trace_step
+from lightning_zero.strategies import _private_lightning
 from lightning_zero.strategies._private_lightning import do_nothing, is_placeholder
 
-DRY_RUN = Feature('"zero_auto"')
-
-_PACKAGE_NAMES = ("loops.fit_loop:_request_dataloader", "loops.fit_loop:_process_dataloader")
-_TRAINER_NAMES = (
-    "fit_loop._data_source",
-    "lightning_module._on_before_batch_transfer",
-    "lightning_module._apply_batch_transfer_handler",
-)
 _START_HOOKS = "on_fit_start", "on_train_start", "on_train_epoch_start"
 _MANY_BATCHES = 10**4  # for a scheduler that asks how long training will be
 
@@ -52,10 +44,8 @@ class DryRun:
     """
 
     def __init__(self, trainer: Any, package: str) -> None:
-        for name in _PACKAGE_NAMES:
-            DRY_RUN.resolve(f"{package}.{name}")
-        for name in _TRAINER_NAMES:
-            DRY_RUN.attribute(trainer, name, package)
+        TRACING.check()
+        _private_lightning.check_dry_run(trainer, package)
         self.failure: str | None = None
         self.can_offload = True
         self.dtype = WEIGHT_DTYPES.get(trainer.precision)
@@ -95,7 +85,7 @@ class DryRun:
             foreach = group.get("foreach", False)
             kernel: Any = "fused" if group.get("fused") else {True: "foreach", False: "loop", None: "default"}[foreach]
             for parameter in group["params"]:
-                yield id(parameter), Update(number, _SHARDINGS[kind], sizes.get(id(parameter), ADAM_MOMENTS), kernel)
+                yield id(parameter), Update(number, SHARDINGS[kind], sizes.get(id(parameter), ADAM_MOMENTS), kernel)
 
     # The step
 
@@ -129,8 +119,7 @@ class DryRun:
                 trainer.strategy.setup_optimizers(trainer)
             for name in _START_HOOKS if self._runs_start_hooks else ():
                 getattr(module, name)()
-            batch = module._on_before_batch_transfer(trainer.precision_plugin.convert_input(batch))
-            batch = module._apply_batch_transfer_handler(batch, self._device)
+            batch = _private_lightning.transferred(trainer, batch)
             if self._runs_start_hooks:
                 module.on_train_batch_start(batch, 0)
             return trace_step(execution, module, settings, self._device, batch, lambda: self._step(batch))
@@ -149,25 +138,13 @@ class DryRun:
 
     @cached_property
     def _first_batch(self) -> Any:
-        trainer = self._trainer
-        loops = importlib.import_module(f"{self._package}.loops.fit_loop")
-        source = trainer.fit_loop._data_source
+        source = _private_lightning.training_source(self._trainer)
         with warnings.catch_warnings(action="ignore"), Rollback(self._device, source, shallow=self._shallow):
-            loader = loops._request_dataloader(source)
-            combined = (
-                loader if isinstance(loader, loops.CombinedLoader) else loops.CombinedLoader(loader, "max_size_cycle")
-            )
-            stage = loops.RunningStage.TRAINING
-            combined.flattened = [
-                loops._process_dataloader(trainer, trainer.state.fn, stage, each) for each in combined.flattened
-            ]
-            for each in combined.flattened:
-                if isinstance(each, DataLoader):
-                    vars(each)["_iterator"] = None  # persistent workers of an earlier run must keep their state
+            loader = _private_lightning.new_training_loader(self._trainer, self._package)
             try:
-                return map_tensors(Tensor.clone, next(iter(combined))[0])
+                return map_tensors(Tensor.clone, next(iter(loader))[0])
             finally:
-                combined.reset()
+                loader.reset()
 
     @contextmanager
     def _standing_in(self, *others: object) -> Iterator[FakeExecution]:

@@ -31,7 +31,7 @@ from lightning_zero.errors import SetupError
 
 GradBucketFactory = Callable[[Bucket, list[Tensor], Collectives, torch.dtype | None], GradBucket]
 
-_SHARDINGS = {"elementwise": Sharding.SLICED, "tensorwise": Sharding.OWNED, "global": Sharding.REPLICATED}
+SHARDINGS = {"elementwise": Sharding.SLICED, "tensorwise": Sharding.OWNED, "global": Sharding.REPLICATED}
 
 
 class GradientAccess(NamedTuple):
@@ -82,7 +82,7 @@ class BucketPlan:
         for number, (optimizer, kind) in enumerate(optimizers.items()):
             for group in optimizer.param_groups:
                 for parameter in group["params"]:
-                    holders.setdefault(id(parameter), {})[number] = _SHARDINGS[kind]
+                    holders.setdefault(id(parameter), {})[number] = SHARDINGS[kind]
         listed = [
             *(infos[key] for key in self._order),
             *(info for info in infos if info.unit is not None and not info.planned),

@@ -344,7 +344,7 @@ class OptimizerShards:
         assert self.engine is not None
         in_forward_order = self.buckets[::-1]
         divides = is_divisible and not self.engine.parameters.is_sharded and self.comm.size > 1
-        batches = _growing_batches(in_forward_order) if divides else [in_forward_order]
+        batches = growing_batches(in_forward_order) if divides else [in_forward_order]
         gathers = []
         for batch in batches:
             if self.offload.is_active:
@@ -524,7 +524,7 @@ class OptimizerShards:
         self.switched = set(self._names)
 
 
-def _growing_batches(buckets: list[OptimBucket]) -> list[list[OptimBucket]]:
+def growing_batches(buckets: list[T]) -> list[list[T]]:
     """Cut the list into batches of 1, 2, 4 and so on. A step outruns its all-gather, so the link stays busy."""
     starts = [2**power - 1 for power in range(len(buckets).bit_length())]
     return [buckets[start : 2 * start + 1] for start in starts] or [[]]
