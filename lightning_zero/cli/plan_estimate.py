@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import NamedTuple
 
 import torch
 from torch import nn
+from torch.autograd.graph import get_gradient_edge
 
 from lightning_zero.algorithms.catalog import ALGORITHMS, cost_of
 from lightning_zero.cli.plan_model import UnusableModelError, add_adapters, example_batch, loss_of, quantize
@@ -288,12 +289,11 @@ def _trace(question: Question, model: nn.Module, settings: Settings) -> Trace | 
     dtype = _AUTOCAST_DTYPES.get(question.precision)
 
     def step() -> None:
-        with ExitStack() as contexts:
-            contexts.enter_context(torch.autocast("cpu", dtype, enabled=dtype is not None))
-            if question.accelerator != "cpu":
-                contexts.enter_context(GpuKernels())
-            loss = loss_of(model, batch)
-        loss.backward()
+        with nullcontext() if question.accelerator == "cpu" else GpuKernels():
+            with torch.autocast("cpu", dtype, enabled=dtype is not None):
+                loss = loss_of(model, batch)
+            # `loss.backward()` would pass through the mode, which would then be off while blocks are recomputed.
+            torch.autograd.backward(get_gradient_edge(loss), torch.ones_like(loss))
 
     try:
         with faked(model, _CPU) as execution:

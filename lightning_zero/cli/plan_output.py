@@ -72,10 +72,16 @@ def _heading(answer: Answer) -> str:
 
 
 def _peak_table(answer: Answer) -> str:
-    titles = ["model state", "activations", "buffers", "peak", "sent per step", "offloaded"]
+    """A layout with offload appears only if it is smaller than all faster ones."""
+    titles = ["state", "activations", "buffers", "peak", "sent", "offloaded"]
     rows = [["per rank, fastest first", *titles, "rank" if answer.question.memory else ""]]
-    ranks = {layout.name: str(rank) for rank, layout in enumerate(answer.ranking, 1)}
-    for layout in answer.layouts:
+    shown = [
+        layout
+        for place, layout in enumerate(answer.layouts)
+        if not layout.peak.offloaded or all(layout.peak.total < each.peak.total for each in answer.layouts[1:place])
+    ]
+    ranks = {layout.name: str(rank) for rank, layout in enumerate(filter(answer.fits, shown[1:]), 1)}
+    for layout in shown:
         peak = layout.peak
         cells = map(format_bytes, (peak.model_state, peak.activations, peak.buffers, peak.total, peak.traffic))
         verdict = {True: "fits", False: "too large", None: ""}[answer.fits(layout)]

@@ -42,13 +42,15 @@ def without_fake_tensors_log() -> Iterator[None]:
 def without_parameters(model: nn.Module) -> Iterator[None]:
     """Hide the parameters from `Module.to`, which cannot convert fake ones."""
     tables = [(vars(each)[PARAMETERS], dict(vars(each)[PARAMETERS])) for each in model.modules()]
-    for table, _ in tables:
-        table.update(dict.fromkeys(table))
+    # A recurrent layer lists its weights again after a conversion.
+    tables += [(vars(each), dict(vars(each))) for each in model.modules() if isinstance(each, nn.RNNBase)]
+    for each in model.modules():
+        vars(each)[PARAMETERS].update(dict.fromkeys(vars(each)[PARAMETERS]))
     try:
         yield
     finally:
-        for table, parameters in tables:
-            table.update(parameters)
+        for table, content in tables:
+            table.update(content)
 
 
 def named_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -13,8 +13,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
-from lightning_zero._private_torch import DispatchMode, flatten, map_leaves, map_tensors, storage_id_of
+from lightning_zero._private_torch import (
+    DispatchMode,
+    flatten,
+    map_leaves,
+    map_tensors,
+    storage_id_of,
+    without_dispatch_modes,
+)
 from lightning_zero.planning import _private_torch
 from lightning_zero.planning._private_torch import FakeTensor
 
@@ -46,7 +54,7 @@ class FakeExecution(DispatchMode):
         kwargs = kwargs or {}
         if func is torch.ops.prim.device.default:
             return args[0].fake_device
-        if any(each is not FakeTensor for each in types):
+        if any(each not in (Tensor, FakeTensor) for each in types):
             return NotImplemented
         result = self._run(func, args, kwargs)
         self.observe(func, args, kwargs, result)
@@ -95,10 +103,10 @@ class FakeExecution(DispatchMode):
             return func(*args, **kwargs)
 
     def _on_values(self, func: Any, args: Any, kwargs: Any) -> Any:
-        args, kwargs = map_tensors(self._with_values, (args, kwargs))
+        args, kwargs = map_tensors(self.with_values, (args, kwargs))
         return self._own(func(*args, **kwargs))
 
-    def _with_values(self, tensor: Tensor) -> Tensor:
+    def with_values(self, tensor: Tensor) -> Tensor:
         """Zero is a valid index, and a number between 0 and 1 a valid probability."""
         if not is_fake(tensor):
             return tensor
@@ -116,7 +124,7 @@ class FakeExecution(DispatchMode):
     def _as_indices(self, index: Tensor | None) -> tuple[Tensor | None, ...]:
         """With indices in place of a mask, the size of the result is known without the indexed tensor's values."""
         is_mask = index is not None and index.dtype == torch.bool and index.ndim > 0
-        return self._with_values(index).nonzero().unbind(1) if index is not None and is_mask else (index,)
+        return self.with_values(index).nonzero().unbind(1) if index is not None and is_mask else (index,)
 
     def _echo(self, func: Any, args: Any, kwargs: Any) -> Any:
         """Answer a collective as if all ranks had sent what this one does."""
@@ -141,6 +149,20 @@ class FakeExecution(DispatchMode):
             with suppress(NotImplementedError):  # a sparse tensor has no storage
                 self._own_storages.add(storage_id_of(tensor))
         return result
+
+
+class ValuesOnRequest(TorchFunctionMode):
+    """Gives random values to code that takes a fake tensor out of torch, as a metric from scikit-learn does."""
+
+    def __init__(self, execution: FakeExecution) -> None:
+        super().__init__()
+        self._execution = execution
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.numpy, Tensor.tolist, Tensor.__array__):
+            with without_dispatch_modes():
+                return func(self._execution.with_values(args[0]), *args[1:], **kwargs or {})
+        return func(*args, **kwargs or {})
 
 
 def is_fake(tensor: Tensor) -> bool:

@@ -314,8 +314,9 @@ class _Replay:
         if settings.offload_optimizer or settings.offload_parameters:
             window = settings.bucket_bytes or self._job.collectives.bucket_bytes
             window = window if settings.offload_optimizer in (None, HOST) else min(window, MOST_DISK_WINDOW_BYTES)
-            window = min(window, sum(_largest_shard(bucket) * bucket.dtype.itemsize for bucket in buckets))
-            return _WINDOWS * window * (2 + ADAM_MOMENTS) * (2 if settings.master_weights else 1)
+            weights = min(_WINDOWS * window, sum(_largest_shard(bucket) * bucket.dtype.itemsize for bucket in buckets))
+            state = max((update.state_tensors for update in self._job.updates.values()), default=0)
+            return int(weights * (2 + state) * (2 if settings.master_weights else 1))
         divides = settings.stage < 3 and self._job.world_size > 1
         return max(map(self._temporaries, growing_batches(buckets) if divides else [buckets]))
 

@@ -15,7 +15,7 @@ import socket
 import sys
 import sysconfig
 import threading
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from itertools import chain
@@ -25,9 +25,11 @@ from typing import Any, NoReturn, Self
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_zero.activations.context import RandomState
+from lightning_zero.activations.saved import is_dense
 
 _LONGEST_VISITED = 1000  # a longer container is data: its order is restored, but not what is inside its members
 _MOST_COPIED_BYTES = 2**26  # of arrays and tensors, in all
@@ -126,7 +128,7 @@ class Rollback(ExitStack):
         """A sampler may shuffle its indices in place, and a data set may change the rows that it returns."""
         if type(array) is np.ndarray and array.flags.writeable:
             values = array
-        elif type(array) is Tensor and array.is_cpu and array.layout is torch.strided and not array.requires_grad:
+        elif type(array) is Tensor and array.is_cpu and not array.requires_grad and _has_memory(array):
             values = array.data
         else:
             return
@@ -141,6 +143,8 @@ class Rollback(ExitStack):
             self._tables.append(container)
             for key, value in _items(container) if len(content) <= _LONGEST_VISITED else ():
                 self._follow(value, functools.partial(container.__setitem__, key))
+        elif len(content) <= _LONGEST_VISITED:
+            self._pending += content
 
     def _follow(self, value: object, assign: Any) -> None:
         if _is_unrepeatable(value):
@@ -174,7 +178,10 @@ class Rollback(ExitStack):
 
 
 def _items(table: Any) -> list[tuple[Any, Any]]:
-    return list(dict.items(table) if isinstance(table, dict) else enumerate(table))
+    """Read it as its built-in base does, since a subclass may compute or load its values."""
+    if isinstance(table, dict):
+        return list(OrderedDict.items(table) if isinstance(table, OrderedDict) else dict.items(table))
+    return list(enumerate(list.__iter__(table)))
 
 
 def _refill(container: Any, content: Any) -> None:
@@ -191,6 +198,11 @@ def _refill(container: Any, content: Any) -> None:
 
 def _are_same(now: Collection[object], before: Collection[object]) -> bool:
     return len(now) == len(before) and all(map(operator.is_, now, before))
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    """A sharding library may have freed a tensor's storage, and reading it would then end the process."""
+    return is_dense(tensor) and tensor.untyped_storage().nbytes() >= tensor.nbytes > 0
 
 
 def _put_back(array: Any, values: Any) -> None:
@@ -218,6 +230,8 @@ def _has_own_attributes(value: object) -> bool:
         return False
     if issubclass(kind, nn.Module | Dataset | DataLoader):
         return True
+    if kind.__module__.startswith(("lightning_zero.core.", "lightning_zero.comm.")) and not issubclass(kind, Optimizer):
+        return False
     return not any(issubclass(type(each), _CONCURRENT) for each in list(vars(value).values()))
 
 

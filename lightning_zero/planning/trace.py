@@ -27,7 +27,7 @@ from lightning_zero.activations.options import ActivationOptions
 from lightning_zero.core.params.wrap_policy import find_blocks
 from lightning_zero.core.settings import Settings
 from lightning_zero.planning._private_torch import named_arguments, without_fake_tensors_log, without_parameters
-from lightning_zero.planning.fake_tensors import FakeExecution, aten, tensors_in
+from lightning_zero.planning.fake_tensors import FakeExecution, ValuesOnRequest, aten, tensors_in
 from lightning_zero.planning.rollback import Rollback
 
 
@@ -84,6 +84,8 @@ def faked(
         others: More objects to roll back.
         shallow: As for `Rollback`.
     """
+    if any(isinstance(each, torch.jit.ScriptModule) for each in model.modules()):
+        raise NotImplementedError("a TorchScript module keeps its tensors where they cannot be rolled back")
     execution = FakeExecution()
     with ExitStack() as contexts:
         contexts.enter_context(warnings.catch_warnings(action="ignore"))
@@ -101,6 +103,7 @@ def faked(
         rollback.replace(fakes)
         with without_parameters(model):
             model.to(device=device, **({"dtype": dtype} if dtype else {}))
+        contexts.enter_context(ValuesOnRequest(execution))
         yield execution
 
 
@@ -153,9 +156,8 @@ class _Recorder:
                     hook = partial(self._on_gradient, name)
                     hooks.enter_context(parameter.register_post_accumulate_grad_hook(hook))
             for block in find_blocks(self._model):
-                if not isinstance(block, torch.jit.ScriptModule):
-                    hooks.enter_context(block.register_forward_pre_hook(partial(self._cross_bound, 1)))
-                    hooks.enter_context(block.register_forward_hook(partial(self._cross_bound, -1), always_call=True))
+                hooks.enter_context(block.register_forward_pre_hook(partial(self._cross_bound, 1)))
+                hooks.enter_context(block.register_forward_hook(partial(self._cross_bound, -1), always_call=True))
             hooks.callback(setattr, execution, "observe", execution.observe)
             execution.observe = self._on_operator
             yield

@@ -9,8 +9,9 @@ import importlib
 import inspect
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -21,10 +22,11 @@ from lightning_zero._private_torch import flatten, map_tensors, plain_tensors
 from lightning_zero.core.footprint import ADAM_MOMENTS, state_tensors_of
 from lightning_zero.core.grads.plan import SHARDINGS
 from lightning_zero.core.optim.kinds import check_streamable
+from lightning_zero.core.optim.optimizer import ShardedOptimizer
 from lightning_zero.core.settings import Settings
 from lightning_zero.errors import SetupError
 from lightning_zero.planning._private_torch import TRACING
-from lightning_zero.planning.fake_tensors import FakeExecution
+from lightning_zero.planning.fake_tensors import FakeExecution, is_fake
 from lightning_zero.planning.peak import WEIGHT_DTYPES, Update
 from lightning_zero.planning.rollback import Rollback
 from lightning_zero.planning.trace import Trace, faked, first_line, trace_step
@@ -159,6 +161,7 @@ class DryRun:
             trainer.loggers = [dummy() for _ in trainer.loggers]
             vars(trainer)["save_checkpoint"] = do_nothing
             vars(trainer.fit_loop).update(setup_data=do_nothing, max_batches=_MANY_BATCHES)
+            strategy.model = SimpleNamespace(module=self._module, no_sync=nullcontext)  # in place of DDP's wrapper
             vars(strategy).update(
                 barrier=do_nothing,
                 broadcast=_unchanged,
@@ -181,6 +184,8 @@ def _without_stepping(optimizer: Optimizer, closure: Callable[[], Any], **_: obj
 def _state_after_a_step(optimizer: Optimizer) -> dict[int, float]:
     """By the id of each parameter, the size of its state as a multiple of its own. It is empty if the step fails."""
     parameters = [each for group in optimizer.param_groups for each in group["params"] if each.requires_grad]
+    if isinstance(optimizer, ShardedOptimizer) or not all(map(is_fake, parameters)):  # it is from an earlier run
+        return {}
     with suppress(Exception):
         for parameter in parameters:
             parameter.grad = torch.empty_like(parameter)
