@@ -233,7 +233,7 @@ def _is_small(tensor: Tensor) -> bool:
     return tensor.numel() * tensor.element_size() <= _SMALL_BYTES
 
 
-def _is_activation(value: object) -> bool:
+def _is_activation(value: Any) -> bool:
     return class_of(value) is Tensor and value.is_floating_point()
 
 

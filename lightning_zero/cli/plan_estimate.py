@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -206,7 +206,7 @@ def _split(model: nn.Module, question: Question, topology: Topology, device: tor
 
 def _state_layouts(question: Question) -> Iterator[Settings]:
     offloads = [(2, None), (3, HOST)] if question.offload else []
-    choices = [{"stage": stage} for stage in STAGES]
+    choices: list[dict[str, Any]] = [{"stage": stage} for stage in STAGES]
     choices += [{"stage": stage, "offload_optimizer": HOST, "offload_parameters": place} for stage, place in offloads]
     for choice in choices:
         with suppress(SetupError):  # stage 3 takes compression only with a shard size

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
@@ -168,11 +168,11 @@ def estimate_peak(job: Job, settings: Settings, trace: Trace | None) -> Peak:
     return max((step.peak() for step in steps), key=lambda peak: peak.total)
 
 
-def estimate_ddp_peak(job: Job, master_weights: bool, trace: Trace) -> Peak:
+def estimate_ddp_peak(job: Job, master_weights: bool, trace: Trace | None) -> Peak:
     """DDP holds what one rank alone would, and a second copy of the gradients in its buckets."""
     settings = Settings(1, master_weights=master_weights)
     footprint = ddp_footprint(lay_out(job, settings), job.world_size)
-    alone = estimate_peak(Job(**vars(job) | {"world_size": 1, "context_parallel_size": 1}), settings, trace)
+    alone = estimate_peak(replace(job, world_size=1), settings, trace)
     return alone._replace(buffers=alone.buffers + footprint.gradients, traffic=footprint.traffic)
 
 
@@ -196,17 +196,25 @@ class _Replay:
         self._add_activations()
         self._add_gradients()
         if self._settings.stage == 3:
-            self._buffers[: self._end] += self._gathered_bytes()
+            gathered = self._gathered_bytes()
+            self._buffers[: self._end] += gathered
+            if self._job.device_type == "cpu":  # its pool keeps two buffers through the optimizer's step
+                self._buffers[self._end] += min(gathered, sum(unit_bytes(self._model.layout)[:2]))
         self._buffers[self._end] += self._step_bytes()
         moment = (self._state + self._activations + self._buffers).argmax()
-        held = (int(each[moment]) for each in (self._state, self._activations, self._buffers))
-        return Peak(*held, footprint.traffic + self._model_traffic(), footprint.offloaded + self._trace.offloaded_bytes)
+        return Peak(
+            int(self._state[moment]),
+            int(self._activations[moment]),
+            int(self._buffers[moment]),
+            traffic=footprint.traffic + self._model_traffic(),
+            offloaded=footprint.offloaded + self._trace.offloaded_bytes,
+        )
 
     def _add_model_state(self, footprint: Footprint) -> None:
         assert footprint.on_device is not None
         self._state += footprint.on_device + sum(buffer.nbytes for buffer in self._job.model.buffers())
         if self._is_first and not self._job.resumes:
-            model = ModelState(**vars(self._model) | {"state_tensors": {}})
+            model = replace(self._model, state_tensors={})
             self._state[: self._end] -= footprint.on_device - (sharded_footprint(model, self._config).on_device or 0)
 
     def _add_activations(self) -> None:

@@ -5,7 +5,6 @@ A copy of those objects would not do, since hooks and closures still lead to the
 
 from __future__ import annotations
 
-import copy
 import functools
 import io
 import logging
@@ -126,6 +125,7 @@ class Rollback(ExitStack):
 
     def _save_values(self, array: Any) -> None:
         """A sampler may shuffle its indices in place, and a data set may change the rows that it returns."""
+        values: Any
         if type(array) is np.ndarray and array.flags.writeable:
             values = array
         elif type(array) is Tensor and array.is_cpu and not array.requires_grad and _has_memory(array):
@@ -134,7 +134,7 @@ class Rollback(ExitStack):
             return
         if self._copied_bytes + values.nbytes <= _MOST_COPIED_BYTES:
             self._copied_bytes += values.nbytes
-            self.callback(_put_back, values, copy.deepcopy(values) if values is array else values.clone())
+            self.callback(_put_back, values, values.copy() if values is array else values.clone())
 
     def _save_container(self, container: Any) -> None:
         content = _items(container) if isinstance(container, dict) else list(container)

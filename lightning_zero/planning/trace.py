@@ -102,7 +102,7 @@ def faked(
         contexts.enter_context(execution)
         rollback.replace(fakes)
         with without_parameters(model):
-            model.to(device=device, **({"dtype": dtype} if dtype else {}))
+            model.to(device=device, dtype=dtype)
         contexts.enter_context(ValuesOnRequest(execution))
         yield execution
 

@@ -57,7 +57,7 @@ class AutoBase(ZeroBase):
         self._given = kwargs.keys() & CHOSEN
         # Until the choice is made, the model is built and loaded as for stage 3, since it may not fit the device.
         refuses_stage_3 = kwargs.get("compression") and not kwargs.get("shard_size")
-        super().__init__(**{"stage": 2 if refuses_stage_3 else 3} | kwargs)
+        super().__init__(kwargs.pop("stage", 2 if refuses_stage_3 else 3), **kwargs)
         self._base = self._runtime.settings
         self._has_chosen = False
 

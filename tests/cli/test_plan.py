@@ -1,5 +1,6 @@
 import itertools
 import json
+import re
 import sys
 from typing import get_args
 
@@ -8,9 +9,11 @@ import torch
 from torch import nn
 
 from lightning_zero import Topology, parallelize, shard
+from lightning_zero.cli.gpt import ByteGPT, Shape
 from lightning_zero.cli.main import main
 from lightning_zero.core.engine import engines
 from lightning_zero.core.grads.sharded_grad import ShardedGrad
+from lightning_zero.core.settings import Settings
 from lightning_zero.moe import MoE
 from lightning_zero.strategies.report import memory_of
 from lightning_zero.testing import mock_backend
@@ -67,6 +70,20 @@ def lazy_model():
     return nn.LazyLinear(3)
 
 
+def decoder():
+    return ByteGPT(Shape(width=256, layers=4, tokens=512))
+
+
+def convolution():
+    return nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+
+
+def convolution_with_example():
+    model = convolution()
+    model.example_input_array = torch.zeros(1, 3, 66, 66)
+    return model
+
+
 def test_the_zero_papers_figures(plan):
     totals = [each["total"] / 1e9 for each in plan(f"{PAPER} --json")["strategies"].values()]
     assert [round(total, 1) for total in totals] == [120, 31.4, 16.6, 1.9]
@@ -103,6 +120,59 @@ def test_every_precision_of_the_trainer(plan):
     names = {name: name for name in get_args(precision._PRECISION_INPUT_STR)}
     for spelling, name in (names | precision._PRECISION_INPUT_STR_ALIAS_CONVERSION).items():
         assert plan(f"--parameters 1B --precision {spelling} --json")["precision"] == name
+
+
+def test_without_a_batch_only_model_state_is_said_to_fit(plan):
+    text = plan(f"{PAPER} --memory 24GB")
+    assert len(re.findall("state fits", text)) == len(re.findall(r"\bfits\b", text)) > 0
+
+
+def test_the_best_layouts_line_of_code_runs_and_asks_for_it(plan):
+    question = f"{__name__}:decoder --sequence-length 512 --micro-batch 8 --accumulate 2 --devices 2 --memory 200MB"
+    answer = plan(f"{question} --json")
+    fitting = [name for name, each in answer["layouts"].items() if each["peak"] * 1.1 + 20e6 <= 200e6]
+    assert answer["ranking"] == fitting
+    assert (answer["fastest_that_fits"], answer["strategies"]["zero1"]["fits"]) == ("zero1 + checkpointing", False)
+    names = {"Trainer": dict}
+    exec("\n".join(re.findall("^    (.*)", plan(question), re.MULTILINE)), names)
+    assert names["trainer"].pop("strategy")._runtime.settings == Settings(1, activation_checkpointing=True)
+    assert names["trainer"] == {"accumulate_grad_batches": 2}
+
+
+def test_nothing_fits_with_an_example_input(plan):
+    question = f"{__name__}:convolution_with_example --micro-batch 100 --accelerator cpu --memory 10MB"
+    assert plan(f"{question} --json")["layouts"]["zero2"]["activations"] > 2 * 100 * 8 * 62**2 * 4
+    assert re.search(r"Nothing fits in 10.0 MB.* MB too much.\nActivations take", plan(question))
+
+
+def test_split_layers_and_sequences_send_activations(plan):
+    def layout(options):
+        question = f"{__name__}:decoder --sequence-length 512 --devices 2 {options} --json"
+        answer = plan(question)
+        return answer["layouts"]["zero2"]["traffic"] - answer["strategies"]["zero2"]["traffic"]
+
+    hidden = 512 * 256 * 4
+    split = json.dumps({"blocks.*.mlp.1": "colwise", "blocks.*.mlp.3": "rowwise"}, separators=",:")
+    # In each of four blocks and both passes: one all-reduce, or four all-to-alls of half of half the tokens.
+    assert layout(f"--tensor-parallel-size 2 --tensor-parallel-plan {split}") == pytest.approx(8 * hidden, rel=0.01)
+    assert layout("--context-parallel-size 2") == pytest.approx(8 * hidden, rel=0.01)
+
+
+@pytest.mark.slow
+def test_an_8b_model_does_not_fit_under_zero1(plan):
+    pytest.importorskip("transformers")
+    answer = plan("--parameters 8B --sequence-length 8k --memory 80GB --precision bf16-mixed --json")
+    layouts = answer["layouts"]
+    assert answer["parameters"] == pytest.approx(8e9, rel=1e-3)
+    assert not layouts["zero1"]["fits"]
+    assert layouts["zero3"]["activations"] - layouts["zero3 + chunked loss"]["activations"] > 8192 * 128_256 * 4
+
+
+def test_qlora_keeps_no_dequantized_weights(plan):
+    question = f"{__name__}:decoder --devices 1 --lora-rank 8 --sequence-length 512 --accelerator cpu --json"
+    lora, qlora = (plan(question + bits)["layouts"]["zero2"] for bits in ("", " --weight-bits 4"))
+    assert qlora["model_state"] < lora["model_state"] / 3
+    assert qlora["activations"] == pytest.approx(lora["activations"], rel=0.05)
 
 
 def test_accumulation_multiplies_traffic(plan):
@@ -196,6 +266,12 @@ def test_an_unknown_architecture_gets_one_line(capsys, tmp_path):
         *((f"--parameters {count}", "expected a count") for count in ("0", "7.5", "7X", "nan", "1e30", "7,5B", "1e-3")),
         *((f"--parameters 1B --memory {size}", "needs a unit") for size in ("81920", "80e9")),
         ("--parameters 1B --memory lots", "expected a size"),
+        *((f"--parameters 1B --sequence-length {n}", "a number of tokens") for n in ("0", "1.5", "long", "1e9")),
+        ("--parameters 1B --sequence-length 8", "pip install transformers"),
+        ("--parameters 1B --micro-batch 0", "1 or more"),
+        (f"{__name__}:decoder --micro-batch 2", "needs --sequence-length"),
+        (f"{__name__}:convolution --micro-batch 2", "Give it an `example_input_array`"),
+        (f"{__name__}:llama_70b --sequence-length 8", "cannot trace a step: NotImplementedError"),
         ("--parameters 1B --devices 0", "1 or more"),
         ("--parameters 1B --devices 1000000000", "at most"),
         ("--parameters 1B --precision 8", "invalid choice"),
