@@ -16,7 +16,7 @@ PYTEST := -m pytest --numprocesses $(WORKERS) --dist worksteal
 
 .PHONY: demo test test-slow test-oldest faults lint benchmark benchmark-large benchmark-experts benchmark-scaling benchmark-link convergence
 .PHONY: benchmark-tensor benchmark-overhead test-install benchmark-peers gpu-report docs differential
-.PHONY: benchmark-offload benchmark-activations benchmark-pretrained benchmark-context
+.PHONY: benchmark-offload benchmark-activations benchmark-pretrained benchmark-context benchmark-plan test-litgpt
 
 demo: $(VENV)/.package-installed
 	$(BIN)/python -m lightning_zero demo $(ARGS)
@@ -29,6 +29,11 @@ test-slow: $(VENV)/.dev-installed
 
 test-oldest: $(OLDEST)/.installed
 	OMP_NUM_THREADS=1 $(OLDEST)/bin/python $(PYTEST) $(ARGS)
+
+# litgpt pins other versions of the development packages, so it goes into a folder of its own, without them.
+test-litgpt: $(VENV)/.dev-installed
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VENV)/litgpt litgpt==0.5.13
+	PYTHONPATH=$(abspath $(VENV))/litgpt OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/fabric/test_litgpt.py $(ARGS)
 
 test-install:
 	PYTHON=$(PYTHON) .ci/install
@@ -62,6 +67,9 @@ benchmark-activations: $(VENV)/.dev-installed
 
 benchmark-pretrained: $(VENV)/.dev-installed
 	$(BIN)/python benchmarks/pretrained.py $(ARGS)
+
+benchmark-plan: $(VENV)/.dev-installed
+	$(BIN)/python benchmarks/plan_accuracy.py $(ARGS)
 
 benchmark-scaling: $(VENV)/.package-installed
 	$(BIN)/python benchmarks/scaling.py $(ARGS)

@@ -66,6 +66,7 @@ nav:
       - Context parallelism: context-parallelism.md
       - Slow networks: slow-networks.md
       - Bagua: bagua.md
+      - Fabric: fabric.md
       - Plain loop: plain-loop.md
       - Checkpoints: checkpoints.md
       - Several hosts, and failures: hosts.md

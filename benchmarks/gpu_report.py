@@ -55,6 +55,7 @@ EXACT = [
     "--strategy zero3 --shard-size 1",
     "--strategy zero2_offload",
     "--strategy zero3_offload --activation-checkpointing --offload-activations",
+    "--strategy zero_auto",
     "--strategy moe_ep",
     "--strategy gradient_allreduce",
 ]
@@ -76,7 +77,7 @@ TESTS = {
         "core",
         "strategies/test_slow_networks.py",
     ],
-    "activations": ["activations"],
+    "activations": ["activations", "strategies/test_auto.py"],
     "pretrained": ["pretrained"],
     "checkpoints": ["checkpoint", "strategies/test_checkpoints.py"],
     "experts": [
@@ -93,6 +94,7 @@ TESTS = {
         "parallel/tensor/test_attention.py",
         "parallel/tensor/test_full_tensors.py",
     ],
+    "fabric": ["fabric"],
     "context": ["parallel/context"],
     "bagua": ["algorithms", "strategies/test_bagua_training.py"],
 }

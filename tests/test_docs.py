@@ -94,7 +94,7 @@ def test_the_readme_lists_every_page_and_make_has_every_target():
     assert named - set(re.findall(r"^([a-z-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)) == set()
 
 
-@pytest.mark.parametrize("module", ["", ".pytorch", ".moe", ".algorithms", ".testing"])
+@pytest.mark.parametrize("module", ["", ".pytorch", ".fabric", ".moe", ".algorithms", ".testing"])
 def test_the_api_page_has_every_public_name(module):
     section = (ROOT / "docs" / "api.md").read_text().split(f"## `lightning_zero{module}`")[1].split("\n## ")[0]
     public = set(importlib.import_module(f"lightning_zero{module}").__all__) - {"moe"}

@@ -17,8 +17,11 @@ def test_first_five_minutes_shows_the_same_weights_in_less_memory(tmp_path):
     ]
 
 
-def test_choosing_a_strategy_measures_what_it_planned(tmp_path):
-    assert "planned: 4000000\nmeasured: 4000000" in run("choosing_a_strategy", tmp_path)
+def test_choosing_a_strategy_shards_more_under_smaller_budgets(tmp_path):
+    output = run("choosing_a_strategy", tmp_path)
+    assert "best: ZeroStrategy(2, activation_checkpointing=True" in output
+    rows = re.findall(r"MB: stage (\d), weights differ by (\S+)", output)
+    assert [stage for stage, difference in rows if float(difference) < 1e-5] == ["1", "2", "3", "3"]
 
 
 def test_your_own_strategy_is_right_and_a_wrong_one_is_caught(tmp_path):

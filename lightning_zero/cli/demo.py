@@ -1,9 +1,7 @@
 """``python -m lightning_zero demo``: the same training run under DDP and under one of our strategies."""
 
 import argparse
-import os
 import statistics
-from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, get_args
@@ -22,6 +20,7 @@ from lightning_zero.comm.loopback import has_nccl
 from lightning_zero.core.offload import open_store
 from lightning_zero.core.settings import Compression
 from lightning_zero.errors import SetupError
+from lightning_zero.planning.budget import memory_of_host
 from lightning_zero.strategies.for_pytorch_lightning import BaguaStrategy
 
 SUMMARY = "train a small GPT under DDP and under a strategy, and compare loss, weights, time and memory"
@@ -35,8 +34,7 @@ FINAL_STEPS = 10
 
 _MOST_DEVICES = 128
 _RANK_BYTES = 2**29  # the least that a rank takes: DDP's weights, gradients, buckets and Adam's state
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-_SHARDING = ("zero1", "zero2", "zero3", "zero2_offload", "zero3_offload", "moe_ep")
+_SHARDING = ("zero1", "zero2", "zero3", "zero2_offload", "zero3_offload", "zero_auto", "moe_ep")
 _ZERO_OPTIONS = (
     "tensor_parallel_size",
     "context_parallel_size",
@@ -199,24 +197,13 @@ def _ranks_per_batch(options: dict[str, Any]) -> int:
 
 def _devices(value: str) -> int:
     """Refuse more ranks than this machine can hold, before they use up its memory or its processes."""
-    most = min([_MOST_DEVICES, *(max(2, limit // _RANK_BYTES) for limit in _memory_limits())])
+    most = min(_MOST_DEVICES, max(2, memory_of_host() // _RANK_BYTES))
     if (devices := positive_int(value)) > most:
         raise argparse.ArgumentTypeError(
             f"each rank is a process on this machine, which has room for at most {most}, but got {value!r}. "
             "The `plan` command works out a larger job"
         )
     return devices
-
-
-def _memory_limits() -> list[int]:
-    """Return the bytes of the machine and of the container, where the system tells them."""
-    limits = []
-    with suppress(AttributeError, OSError, ValueError):
-        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    for path in _CONTAINER_LIMITS:
-        with suppress(OSError, ValueError):  # the file says "max" if there is no limit
-            limits.append(int(Path(path).read_text()))
-    return limits
 
 
 def _text_file(path: str) -> bytes:
