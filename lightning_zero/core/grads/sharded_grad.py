@@ -199,11 +199,14 @@ def _successor_of(tensor: Tensor) -> Tensor:
 def _on_full_gradients(operator: Any, args: Any, kwargs: Any) -> Any:
     """Run an operator on all-gathered gradients. They are freed again, unless the result is a view of one."""
     name = operator.overloadpacket.__name__
-    aliased = _shards(_private_torch.aliased_arguments(operator, args, kwargs))
+    # A collective writes to its first argument without declaring it, and may do so after it has returned.
+    is_collective = operator.namespace == "c10d"
+    written = _private_torch.flatten(args[0]) if is_collective else []
+    aliased = _shards(written or _private_torch.aliased_arguments(operator, args, kwargs))
     full: dict[GradientShard, Tensor] = {}
     for shard in _shards(_private_torch.flatten((args, kwargs))):
         if shard not in full:
-            stays = shard in aliased and (operator.is_view or shard.local is not None)
+            stays = shard in aliased and (operator.is_view or is_collective or shard.local is not None)
             full[shard] = shard.unshard(name) if stays else shard.all_gather(name)
     args, kwargs = _private_torch.map_tensors(
         lambda tensor: full[tensor.shard] if isinstance(tensor, ShardedGrad) else tensor, (args, kwargs)
