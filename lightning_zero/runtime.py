@@ -108,7 +108,8 @@ class Runtime:
         activations = ActivationOptions(module, self.settings, device)
         self.engine = engines.get(module) or self._build_engine(module, mesh, device, weights)
         self.engine.parameters.built_sharded |= self._was_meta and self.engine.parameters.is_sharded
-        self.engine.forward_syncs = None  # an earlier run's wrapper may have set it
+        self.engine.forward_syncs = None  # an earlier run may have set these two
+        self.engine.refuses_step_after_no_sync = False
         self._was_meta = False
         self.experts = schedule_of(module)
         self._is_parallel = topology != Topology()

@@ -24,7 +24,7 @@ from lightning_zero.core.grads import claims
 from lightning_zero.core.grads.buckets import FullGradBucket, GradBucket, ShardedGradBucket
 from lightning_zero.core.grads.hooks import BackwardPass, BackwardWatcher
 from lightning_zero.core.grads.plan import BucketPlan, GradBucketFactory, GradientAccess
-from lightning_zero.core.grads.reducer import Observation, Reducer
+from lightning_zero.core.grads.reducer import Bypass, Observation, Reducer
 from lightning_zero.core.grads.users_collectives import UsersCollectives
 from lightning_zero.core.offload import Offload
 from lightning_zero.core.optim.kinds import check_streamable
@@ -64,6 +64,7 @@ class Engine:
         listening: Whether backward passes are part of training. If not, their gradients are not reduced.
         syncing: False inside `no_sync`.
         forward_syncs: What a wrapper has decided in the forward pass, as DDP does. It overrides `syncing`.
+        refuses_step_after_no_sync: Also at stages 2 and 3, which have averaged what DDP would still have on each rank.
         readers: Who waits for each parameter's all-gather after a step, or None if the step itself does.
         after_reduction: Runs at the end of each backward pass in which DDP would reduce.
     """
@@ -93,6 +94,7 @@ class Engine:
         self.optimizers: dict[Optimizer, OptimizerKind] = {}
         self.listening = self.syncing = True
         self.forward_syncs: bool | None = None
+        self.refuses_step_after_no_sync = False
         self.after_reduction: Callable[[], None] = lambda: None
         self.module = weakref.ref(module)  # weak, or the entry in `engines` would keep its own key alive
         self.has_buffers = settings.broadcast_buffers and bool(replicas.synchronized_buffers(module))
@@ -368,7 +370,7 @@ class Engine:
     def _begin_backward(self) -> BackwardPass:
         """Choose how to handle a backward pass. The autograd hooks call this when the pass begins."""
         if not self.listening:
-            return self.parameters.local_backward()
+            return Bypass(self.parameters.local_backward(), self.plan.buckets)
         if not (self._backward_syncs or self.reduces_every_backward):  # stage 1 accumulates on each rank, as DDP does
             for grad_bucket in self._active_buckets():
                 grad_bucket.unreduced = True
@@ -392,11 +394,11 @@ class Engine:
             if grad_bucket.unreduced or any(parameter.requires_grad for parameter in grad_bucket.parameters)
         ]
 
-    def _end_backward(self, observations: dict[int, Observation]) -> None:
+    def _end_backward(self, observations: dict[int, Observation], is_derivative: bool) -> None:
         if observations:
             self.plan.learn(self._infos, observations)
             self._replan()
-        if self._backward_syncs:
+        if self._backward_syncs and not is_derivative:
             self.after_reduction()
 
 

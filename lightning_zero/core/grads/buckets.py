@@ -47,6 +47,7 @@ class GradBucket(ABC):
         self.parameters = parameters
         self.present = [False] * len(parameters)  # which gradients this rank had, in this pass
         self.unreduced = False  # a backward pass under `no_sync` has added to them
+        self.bypassed = False  # a backward pass that is not part of training has added to them, perhaps on one rank
         self.reductions = 0
         self.accumulating = False
         self.collectives = collectives
@@ -98,9 +99,13 @@ class GradBucket(ABC):
         """Per entry, the term of its gradient that may differ between ranks."""
         return [parameter.grad for parameter in self.parameters]
 
+    def has_bypassing_terms(self) -> bool:
+        return self.bypassed and any(term is not None for term in self.unshared())
+
     def inherit(self, old: GradBucket) -> None:
         """Take over the history of a bucket that had some of these entries."""
         self.unreduced |= old.unreduced
+        self.bypassed |= old.bypassed
         self.reductions = max(self.reductions, old.reductions)
         self.accumulating = old.accumulating
 

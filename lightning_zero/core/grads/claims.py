@@ -38,6 +38,14 @@ def gradients_kept(buckets: Iterable[GradBucket]) -> Claim:
     )
 
 
+def gradients_bypassed(buckets: Iterable[GradBucket]) -> Claim:
+    return Claim(
+        bytes(grad_bucket.has_bypassing_terms() for grad_bucket in buckets),
+        "The optimizer was asked to step with gradients that differ between ranks: only some have added to theirs, in "
+        "a backward pass that is not averaged. Use `torch.autograd.grad` for gradients that only one rank wants.",
+    )
+
+
 def hyperparameters(optimizer: Optimizer) -> Claim:
     values = [[group.get(key) for key in optimizer.defaults] for group in optimizer.param_groups]
     numbers = [[value for value in group if _is_numeric(value)] for group in values]

@@ -55,7 +55,8 @@ class Reducer(BackwardPass):
 
     Args:
         accumulating: The pass runs under `no_sync`, where DDP would not reduce.
-        on_finish: Gets the observations by parameter key, once every `p.grad` is in place.
+        on_finish: Gets the observations by parameter key, once every `p.grad` is in place, and whether the pass only
+            took a derivative, as `torch.autograd.grad` does. Such a pass comes here if it needs collectives.
 
     Attributes:
         started: How many buckets have begun their reduction.
@@ -70,7 +71,7 @@ class Reducer(BackwardPass):
         schedule: Schedule,
         users_collectives: UsersCollectives,
         accumulating: bool,
-        on_finish: Callable[[dict[int, Observation]], None],
+        on_finish: Callable[[dict[int, Observation], bool], None],
     ) -> None:
         self.buckets = schedule.sort(buckets)
         self.infos = infos
@@ -81,6 +82,7 @@ class Reducer(BackwardPass):
         self._schedule = schedule
         self._accumulating = accumulating
         self._on_finish = on_finish
+        self._has_chosen_inputs = not _private_torch.computes_all_gradients()
         self._countdown = [NEVER] * len(infos)  # by key: how many more gradients are expected
         self._position = [0] * len(infos)  # by key: the index of its bucket
         self._missing = [0] * len(buckets)  # by bucket: how many of its parameters are not ready
@@ -210,9 +212,11 @@ class Reducer(BackwardPass):
             for grad_bucket, used in zip(self.buckets, report.used, strict=True):
                 grad_bucket.close(used, self._accumulating)
                 grad_bucket.unreduced = False
+                grad_bucket.bypassed = False
                 grad_bucket.reductions += 1
         share_norms(self.buckets, self.comm.collectives)
-        self._on_finish({info.key: seen for info, seen in zip(self._expected, report.observations, strict=False)})
+        observations = {info.key: seen for info, seen in zip(self._expected, report.observations, strict=False)}
+        self._on_finish(observations, self._has_chosen_inputs and not self.arrived)
 
     def _own_report(self) -> Report:
         for grad_bucket in compress(self.buckets, self._late):
@@ -245,6 +249,24 @@ class Reducer(BackwardPass):
         self.comm.in_flight.drain()
         for grad_bucket in self.buckets:
             grad_bucket.abandon()
+
+
+class Bypass(BackwardPass):
+    """A pass that is not part of training. It marks the buckets that it adds to, so that a step can check them."""
+
+    def __init__(self, local: BackwardPass, buckets: Sequence[GradBucket]) -> None:
+        self._local = local
+        self._buckets = {entry.key: grad_bucket for grad_bucket in buckets for entry in grad_bucket.bucket.entries}
+
+    def mark_ready(self, key: int) -> None:
+        if key in self._buckets:
+            self._buckets[key].bypassed = True
+
+    def finish(self) -> None:
+        self._local.finish()
+
+    def abort(self) -> None:
+        self._local.abort()
 
 
 class Schedule:

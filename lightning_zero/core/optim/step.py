@@ -51,6 +51,7 @@ class EngineView(Protocol):
     offload: Offload
     parameters: Parameters
     readers: overlap.Readers | None
+    refuses_step_after_no_sync: bool
 
     def refresh(self) -> None: ...
 
@@ -449,12 +450,21 @@ class OptimizerShards:
         return found_inf.to(self.comm.device, non_blocking=True).bool().reshape(())
 
     def _check_ranks_agree(self) -> None:
+        buckets = [optim_bucket.gradients for optim_bucket in self.buckets if optim_bucket.gradients]
         self.comm.desync_check.announce(
             claims.operation("an optimizer step"),
             claims.hyperparameters(self.optimizer),
-            claims.gradients_kept(optim_bucket.gradients for optim_bucket in self.buckets if optim_bucket.gradients),
+            claims.gradients_kept(buckets),
+            claims.gradients_bypassed(buckets),
         )
         self.comm.desync_check.verify_before_blocking()
+        assert self.engine is not None
+        if self.engine.refuses_step_after_no_sync and any(each.accumulating and any(each.kept()) for each in buckets):
+            raise RuntimeError(
+                "The last backward pass before this step ran under `no_backward_sync`, so DDP would step with "
+                "gradients that differ between ranks, and its replicas would drift apart. Pass `enabled=False` for the "
+                "last micro-batch, also where an epoch ends early."
+            )
         self._check_gradients_agree()
 
     def _check_gradients_agree(self) -> None:
@@ -463,11 +473,12 @@ class OptimizerShards:
         for optim_bucket in self.buckets:
             gradients = optim_bucket.gradients
             assert gradients is not None
-            if gradients.unreduced or (
-                gradients.reductions == optim_bucket.seen_reductions and optim_bucket.is_active()
-            ):
+            is_stale = gradients.reductions == optim_bucket.seen_reductions and optim_bucket.is_active()
+            if gradients.unreduced or gradients.has_bypassing_terms() or is_stale:
                 doubtful.setdefault(optim_bucket.bucket.entries[0].replicas, []).extend(gradients.unshared())
             optim_bucket.seen_reductions = gradients.reductions
+        if doubtful:  # the comparison makes the host wait anyway, and would hang if other ranks had no doubts
+            self.comm.desync_check.verify()
         agreed = [
             same_everywhere(_fingerprint(own), self.comm.device, self.comm.collectives_among(replicas).group)
             for replicas, own in doubtful.items()
@@ -477,7 +488,8 @@ class OptimizerShards:
                 "The optimizer was asked to step with gradients that differ between ranks. Under DDP the replicas "
                 "would drift apart; a sharded optimizer cannot follow that. Run the last backward pass before a step "
                 "outside `no_sync`, through `self.manual_backward(loss)` in a LightningModule, or average the "
-                "gradients that you compute yourself. In Fabric, call the model that `fabric.setup` has returned."
+                "gradients that you compute yourself. In Fabric, call the model that `fabric.setup` has returned "
+                "before each backward pass, or add the losses up for a single one."
             )
 
     # Schedule-free optimizers
