@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -20,6 +21,7 @@ from torch.optim import Optimizer
 
 from lightning_zero.api import forget_meta_state
 from lightning_zero.comm.mesh import Mesh, Topology
+from lightning_zero.comm.sync.barrier import MonitoredBarrier
 from lightning_zero.comm.sync.consensus import same_everywhere
 from lightning_zero.core import deferred
 from lightning_zero.core.engine import Engine, engines, places_model
@@ -32,7 +34,7 @@ from lightning_zero.core.settings import OptimizerKind, Settings
 from lightning_zero.errors import SetupError
 from lightning_zero.runtime import Runtime, topology_of
 from lightning_zero.strategies.fabric import empty_init
-from lightning_zero.strategies.fabric.wrapper import ShardedModule, copies
+from lightning_zero.strategies.fabric.wrapper import ShardedModule
 from lightning_zero.strategies.report import describe
 
 _SAMPLER_HINT = "Use `fabric.setup_dataloaders`, or give a sampler `**fabric.strategy.distributed_sampler_kwargs`."
@@ -57,6 +59,9 @@ class Models:
         topology: It says which ranks share a batch.
         topology_for: Returns the topology by which to split a model.
         classify: Returns an optimizer's kind.
+
+    Attributes:
+        batches_differ: False if there is one rank, or if all ranks share each batch.
     """
 
     def __init__(
@@ -67,14 +72,17 @@ class Models:
         topology_for: Callable[[nn.Module], Topology],
         classify: Callable[[Optimizer], OptimizerKind],
         device: torch.device,
+        barrier: MonitoredBarrier,
         logger: logging.Logger,
     ) -> None:
+        self.batches_differ = dist.get_world_size() > topology.tensor_parallel_size * topology.context_parallel_size
         self._settings = settings
         self._topology = topology
         self._tensor_plan = tensor_plan
         self._topology_for = topology_for
         self._classify = classify
         self._device = device
+        self._barrier = barrier
         self._logger = logger
         self._world = weakref.ref(dist.group.WORLD)
         self._count = 0
@@ -85,11 +93,17 @@ class Models:
         self._latest: Runtime | None = None
         self._unchecked: dict[Runtime, None] = {}
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Models:
+        """A copy of a model stays in its job. A pickled one may be loaded anywhere."""
+        return self
+
+    def __reduce__(self) -> Any:
+        return type(None), ()
+
     # Models
 
     def add_model(self, module: nn.Module, float32_weights: dict[int, Tensor]) -> ShardedModule:
-        self._latest = None
-        self._unchecked = {}
+        self.release()
         self._count += 1
         _refuse_shared_parameters(module)
         runtime = Runtime(self._settings)
@@ -100,12 +114,12 @@ class Models:
         with empty_init.own_random_numbers(self._device, self._count) if is_new else nullcontext():
             engine = engines[module] = runtime.shard(module, self._device)
         engine.plan.expects_optimizers = True
+        engine.refuses_step_after_no_sync = self.batches_differ
         assert runtime.activations is not None
         runtime.activations.offload_in_calls_of(module)
         if self._topology != Topology():
             runtime.share_batches(Mesh.of(self._topology), self._device, _SAMPLER_HINT, None)
-        wrapper = _wrappers[id(module)] = ShardedModule(module, runtime, self._begin_forward)
-        copies.discard(module)
+        wrapper = _wrappers[id(module)] = ShardedModule(module, runtime, self)
         self._models[wrapper] = _Pending(notes + runtime.activations.notes, weights)
         self._note_use(wrapper)
         # Those of an earlier set-up wait for their next step, since the user may have dropped them.
@@ -165,11 +179,6 @@ class Models:
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
         """Shard it with the model of which it holds the most. Any other model keeps its parameters in full."""
-        if any(_numel_in(optimizer, copy) for copy in copies):
-            raise SetupError(
-                "This optimizer trains a copy of a model that `fabric.setup` has returned, and the gradients of such "
-                "a copy are not averaged. Copy `model.module` instead, and set that up."
-            )
         forget_meta_state(optimizer)
         current = (wrapper for wrapper in self._models if wrapper.runtime is not None)
         sizes = {wrapper: size for wrapper in current if (size := _numel_in(optimizer, wrapper.module))}
@@ -215,7 +224,8 @@ class Models:
 
     # The loop
 
-    def _begin_forward(self, wrapper: ShardedModule) -> None:
+    def begin_forward(self, wrapper: ShardedModule) -> None:
+        """Call it before each forward pass that other ranks may have to serve."""
         assert wrapper.runtime is not None
         self._note_use(wrapper)
         if torch.is_grad_enabled():
@@ -258,8 +268,23 @@ class Models:
 
         A rank can wait in only one model. That is the one that ran last, which is the same on every rank.
         """
-        if self._latest is not None and dist.is_initialized() and self._world() is dist.group.WORLD:
+        if self._latest is not None and self.is_running:
             self._latest.barrier(what, evaluates=True)
+
+    def wait_for_all(self, what: str, reason: str, way_out: str) -> None:
+        """Call it before collectives that users tend to start on one rank. It raises where those would hang."""
+        if self.is_running:
+            self.serve_until(what)
+            self._barrier(what, reason, way_out)
+
+    @property
+    def is_running(self) -> bool:
+        return dist.is_initialized() and self._world() is dist.group.WORLD
+
+    def release(self) -> None:
+        """Let go of the models that the user has dropped. Every rank calls it."""
+        self._latest = None
+        self._unchecked = {}
 
     def log(self, lines: Callable[[], list[str]]) -> None:
         """Log on rank 0, which alone computes the lines."""

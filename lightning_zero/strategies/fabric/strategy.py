@@ -6,6 +6,7 @@ A program calls the hooks in about the order of this file.
 from __future__ import annotations
 
 import logging
+import pickle
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -34,6 +35,7 @@ from lightning_zero.core import deferred
 from lightning_zero.core.optim.kinds import classify
 from lightning_zero.core.optim.masters import float32_weights
 from lightning_zero.core.settings import Compression, OptimizerKind, Settings
+from lightning_zero.core.sharded_param import is_sharded
 from lightning_zero.errors import SetupError
 from lightning_zero.parallel.tensor.plans import check_plan
 from lightning_zero.strategies import _private_lightning
@@ -120,8 +122,7 @@ class FabricZeroBase(EitherNamespace):
         self._saver = Saver(checkpoint_format, _SAVE)
         self._shards_model = stage == 3 or self._topology != Topology() or self._spreads_experts
         self._shared_batches = SharedBatches(self._topology, self._trainer_package)
-        self._models: Models | None = None  # these two exist once the ranks have been launched
-        self._save_barrier: MonitoredBarrier | None = None
+        self._models: Models | None = None  # it exists once the ranks have been launched
         super().__init__(
             accelerator=accelerator,
             parallel_devices=parallel_devices,
@@ -144,7 +145,7 @@ class FabricZeroBase(EitherNamespace):
     def __getstate__(self) -> dict[str, Any]:
         """Fabric's wrappers refer to the strategy, so it is copied and pickled with a model."""
         shared_batches = SharedBatches(self._topology, self._trainer_package)
-        return vars(self) | {"_models": None, "_save_barrier": None, "_shared_batches": shared_batches}
+        return vars(self) | {"_models": None, "_shared_batches": shared_batches}
 
     @classmethod
     @override
@@ -171,17 +172,10 @@ class FabricZeroBase(EitherNamespace):
         self._start()
 
     def _start(self) -> None:
-        device = self.root_device
-        assert dist.group.WORLD is not None
-        timeout = _private_torch.group_timeout(dist.group.WORLD, device)
-        self._save_barrier = MonitoredBarrier(dist.group.WORLD, device, timeout)
-        self._save_barrier.rank_timeout = self._settings.rank_timeout
-        if self._save_barrier.has_others:
-            watch_plain_loop(self._save_barrier.name, timeout.total_seconds(), device)
-        if self._models is None:  # `launch` may be called again
+        if self._models is None or not self._models.is_running:  # `launch` may be called again
             logger = logging.getLogger(ddp_strategy_of(self.accelerator).__module__)
             arguments = self._topology, self._tensor_plan, self._topology_for, self.classify_optimizer
-            self._models = Models(self._settings, *arguments, device, logger)
+            self._models = Models(self._settings, *arguments, self.root_device, self._new_barrier(), logger)
         if not isinstance(self.precision.convert_module, _Conversion):
             self.precision = self.precision  # without a plugin, Fabric makes a new one for each use
             vars(self.precision)["convert_module"] = _Conversion(self.precision)
@@ -192,10 +186,20 @@ class FabricZeroBase(EitherNamespace):
             before = partial(self._models.serve_until, "a metric's all-gather")
             _metric_patch.enter_context(_private_lightning.around_metric_gathers(before, self._shared_batches.size))
 
+    def _new_barrier(self) -> MonitoredBarrier:
+        assert dist.group.WORLD is not None
+        timeout = _private_torch.group_timeout(dist.group.WORLD, self.root_device)
+        barrier = MonitoredBarrier(dist.group.WORLD, self.root_device, timeout)
+        barrier.rank_timeout = self._settings.rank_timeout
+        if barrier.has_others:
+            watch_plain_loop(barrier.name, timeout.total_seconds(), self.root_device)
+        return barrier
+
     @override
     def teardown(self) -> None:
         _metric_patch.close()
-        self._models = None
+        if self._models is not None:
+            self._models.release()
         super().teardown()
 
     # Models and optimizers
@@ -275,12 +279,20 @@ class FabricZeroBase(EitherNamespace):
 
     @override
     def broadcast(self, obj: Any, src: int = 0) -> Any:
+        # Pickling reads sharded parameters, and the other ranks serve those only until the broadcast begins.
+        is_source = self.global_rank == src
+        pickles_first = self.stage == 3
+        sent = pickle.dumps(obj if is_source else None) if pickles_first else obj
         self._before_collective("a broadcast")
-        return super().broadcast(obj, src)
+        received = super().broadcast(sent, src)
+        if not pickles_first:
+            return received
+        return obj if is_source else pickle.loads(received)
 
     @override
     def all_reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         if isinstance(tensor, Tensor):
+            tensor = _with_values(tensor)
             if is_world(group):
                 self._shared_batches.count_once(tensor, reduce_op, self.global_rank)
             self._before_collective("a reduction", group)
@@ -294,6 +306,7 @@ class FabricZeroBase(EitherNamespace):
 
     @override
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        tensor = _with_values(tensor)
         if is_world(group):
             if self._models is not None:
                 self._models.serve_until("an all-gather")
@@ -316,14 +329,12 @@ class FabricZeroBase(EitherNamespace):
         storage_options: Any = None,
         filter: dict[str, Callable[[str, Any], bool]] | None = None,
     ) -> None:
-        if self._save_barrier is None or not dist.is_initialized():  # the parent of spawned ranks has plain models
+        if self._models is None or not self._models.is_running:  # the parent of spawned ranks has plain models
             super().save_checkpoint(path, state, storage_options, filter)
             return
         if self._saver.is_sharded and storage_options is not None:
             raise TypeError("A sharded checkpoint takes no `storage_options`. Configure fsspec instead.")
-        if self._models is not None:
-            self._models.serve_until(_SAVE)
-        self._save_barrier(_SAVE, "they save together", "Call it on every rank, as DDP needs too.")
+        self._models.wait_for_all(_SAVE, "they save together", "Call it on every rank, as DDP needs too.")
         run = self._run_state
         checkpoint = checkpoints.collect(state, filter or {}, self._saver, run, self.get_optimizer_state)
         if self._saver.is_sharded:
@@ -407,6 +418,11 @@ class FabricMoEBase(FabricZeroBase):
         if topology.expert_parallel_size == 1 and self._expert_parallel_size is None and self.world_size > 1:
             self._launched.log(lambda: [EXPERTS_STAY_WHOLE])
         return topology
+
+
+def _with_values(tensor: Tensor) -> Tensor:
+    """A view keeps a sharded parameter full. Later, a rank that has it already would no longer serve the others."""
+    return tensor.view_as(tensor) if is_sharded(tensor) else tensor
 
 
 class _Conversion:
