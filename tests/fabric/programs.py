@@ -2,9 +2,11 @@
 
 import copy
 import itertools
+import pickle
 
 import pytorch_lightning as pl
 import torch
+import torch.distributed as dist
 import torchmetrics
 from torch import nn
 from torch.nn import functional as F
@@ -215,6 +217,60 @@ def buffers_and_uneven_evaluation(fabric, folder):
                 metric.update(model.eval()(x), y)
         seen += [metric.compute(), fabric.all_gather(fabric.global_rank), fabric.broadcast(fabric.global_rank, 1)]
     return seen, saved(fabric, folder, {"model": model})
+
+
+@program()
+def copies_of_the_wrapper(fabric, folder):
+    """The best model so far is evaluated, and others are trained."""
+    model, optimizer = set_up(fabric, normalized())
+    train(fabric, model, optimizer, steps=[0])
+    best, first, second = copy.deepcopy(model), copy.deepcopy(model), pickle.loads(pickle.dumps(model))
+    with torch.no_grad():
+        seen = [loss_of(fabric, each.eval(), b) for each in (model, best) for b in batches(1 + fabric.global_rank)]
+    seen += train(fabric, first, momentum_sgd(first.parameters()), steps=[1, 2])
+    third = copy.deepcopy(first)
+    for each in second, third:
+        seen += train(fabric, each, fabric.setup_optimizers(momentum_sgd(each.parameters())), steps=[3])
+    return seen, first.state_dict(), second.state_dict(), saved(fabric, folder, {"best": best, "third": third})
+
+
+@program()
+def more_backward_passes_than_forward_passes(fabric, folder):
+    """They stay on their rank, until a later pass averages them, or they are the same everywhere, or are dropped."""
+    model, optimizer = set_up(fabric)
+    seen = []
+    for x, y in fabric.to_device(batches(2)):
+        output = model(x)
+        fabric.backward(F.mse_loss(output, y), retain_graph=True)
+        fabric.backward(output.abs().mean())
+        seen.append(model.last.weight.grad.clone())
+        fabric.backward(model.module(x + 1).std())
+        fabric.backward(model(x + 2).std())
+        fabric.backward(sum(p.square().sum() for p in model.parameters()) / 100)
+        seen.append(fabric.clip_gradients(model, optimizer, max_norm=0.3))
+        optimizer.step()
+        fabric.backward(model.module(x).std())
+        optimizer.zero_grad()
+    return seen, model.state_dict()
+
+
+@program()
+def collectives_on_gradients_and_parameters(fabric, folder):
+    model, optimizer = set_up(fabric)
+    seen = []
+    for batch in batches(2):
+        fabric.backward(loss_of(fabric, model, batch))
+        seen.append(fabric.all_reduce(model.first.weight.grad).clone())
+        dist.all_reduce(model.first.bias.grad)
+        dist.all_reduce(model.last.bias.grad, async_op=True).wait()
+        dist.broadcast(model.layers[0].linear.bias.grad, 1)
+        seen += [fabric.all_gather(model.last.weight.grad), fabric.all_gather(model.last.weight).detach()]
+        seen.append(fabric.clip_gradients(model, optimizer, max_norm=0.3))
+        optimizer.step()
+        optimizer.zero_grad()
+        seen.append(fabric.broadcast(model.first.weight if fabric.is_global_zero else None).detach().clone())
+        weights = fabric.broadcast(model.state_dict())  # rank 0 goes on holding views of its parameters
+    return seen, weights
 
 
 @program()

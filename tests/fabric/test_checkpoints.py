@@ -91,7 +91,7 @@ def test_safetensors_takes_one_model(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("checkpoint_format", ["full", "sharded"])
-def test_a_failed_load_raises_ddps_error_and_changes_nothing(tmp_path, checkpoint_format):
+def test_a_failed_load_raises_ddps_error_and_changes_nothing(tmp_path, checkpoint_format, device):
     def check():
         with launched(strategy_for(3, checkpoint_format)) as fabric:
             go_on(fabric, state := build(fabric))
@@ -116,11 +116,11 @@ def test_a_failed_load_raises_ddps_error_and_changes_nothing(tmp_path, checkpoin
     def last_of(weights):
         return {name: value for name, value in weights.items() if name.startswith("last")}
 
-    on_ranks(check)
+    on_ranks(check, device=device)
 
 
 @pytest.mark.parametrize("checkpoint_format", ["full", "sharded"])
-def test_what_is_loaded_outlives_its_file(tmp_path, checkpoint_format):
+def test_what_is_loaded_outlives_its_file(tmp_path, checkpoint_format, device):
     def check():
         with launched(zero(2, checkpoint_format=checkpoint_format, bucket_size_mb=None)) as fabric:
             model = fabric.setup(nn.Linear(200, 200))
@@ -134,10 +134,10 @@ def test_what_is_loaded_outlives_its_file(tmp_path, checkpoint_format):
             (entry,) = unsharded.state.values()
             return [each.sum().item() for each in (state["value"], rest["rest"], entry["sum"])]
 
-    assert on_ranks(check) == [[40_000, 40_000, 80_000]] * 2
+    assert on_ranks(check, device=device) == [[40_000, 40_000, 80_000]] * 2
 
 
-def test_a_rank_reads_and_gathers_only_what_it_needs(tmp_path):
+def test_a_rank_reads_and_gathers_only_what_it_needs(tmp_path, device):
     def check():
         with launched(zero(3, checkpoint_format="sharded", units="Layer")) as fabric:
             state = build(fabric)
@@ -157,10 +157,10 @@ def test_a_rank_reads_and_gathers_only_what_it_needs(tmp_path):
     def spying_on(cls, name):
         return mock.patch.object(cls, name, autospec=True, side_effect=getattr(cls, name))
 
-    on_ranks(check)
+    on_ranks(check, device=device)
 
 
-def test_a_failed_save_raises_on_every_rank(tmp_path):
+def test_a_failed_save_raises_on_every_rank(tmp_path, device):
     def check():
         (tmp_path / "file").touch()
         for checkpoint_format in "full", "sharded":
@@ -174,7 +174,7 @@ def test_a_failed_save_raises_on_every_rank(tmp_path):
                     fabric.save(tmp_path / "other", state if fabric.is_global_zero else {})
                 go_on(fabric, state)
 
-    on_ranks(check)
+    on_ranks(check, device=device)
 
 
 class InMemory(TorchCheckpointIO):
@@ -185,7 +185,7 @@ class InMemory(TorchCheckpointIO):
         return copy.deepcopy(self.checkpoint)
 
 
-def test_a_plugin_gets_ddps_checkpoint():
+def test_a_plugin_gets_ddps_checkpoint(device):
     def run(stage):
         with launched(strategy_for(stage), plugins=(plugin := InMemory())) as fabric:
             go_on(fabric, state := build(fabric))
@@ -199,4 +199,4 @@ def test_a_plugin_gets_ddps_checkpoint():
         with pytest.raises(ValueError, match="would bypass the plugin InMemory"):
             launched(strategy_for(2, "sharded"), plugins=InMemory()).__enter__()
 
-    on_ranks(check)
+    on_ranks(check, device=device)

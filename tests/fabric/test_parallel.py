@@ -2,6 +2,7 @@
 
 import copy
 import os
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -15,7 +16,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from lightning_zero import full_state_dict, gathered
 from lightning_zero.fabric import MoEStrategy, ZeroStrategy
 from tests.fabric.loops import ddp, launched, saved, train, zero
-from tests.models import INPUTS, assert_same, batches, momentum_sgd
+from tests.models import INPUTS, assert_same, batches, momentum_sgd, rank_device
 from tests.moe.models import Mixture
 from tests.parallel.tensor.models import PLAN, VOCABULARY, Net, build, sgd, tokens
 from tests.ranks import on_ranks
@@ -78,11 +79,38 @@ def test_a_split_model_refuses_what_would_differ(tmp_path):
             loader = DataLoader(data := tokens(4), sampler=DistributedSampler(data))
             with pytest.raises(ValueError, match=r"different batches.*fabric\.setup_dataloaders"):
                 model(next(iter(fabric.setup_dataloaders(loader))))
+            with pytest.raises(RuntimeError, match="a copy of a split model"):
+                loss_of(copy.deepcopy(model), tokens(2)).backward()
             average = [p.detach().clone() for p in model.parameters()]
             with pytest.raises(ValueError, match="is a copy of this rank's slice"):
                 fabric.save(tmp_path / "file", {"model": model, "average": average})
 
     on_ranks(check)
+
+
+@pytest.mark.slow
+def test_ranks_that_all_share_a_batch_may_run_any_backward_passes(device):
+    """They stand for a single process, which has no replicas that could drift."""
+
+    def steps(model, optimizer, no_sync):
+        for step in range(2):
+            with no_sync(model) if step else nullcontext():
+                loss = loss_of(model, tokens(2, step).to(rank_device()))
+                loss.backward(retain_graph=True)
+                loss.square().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return full_state_dict(model)
+
+    def check():
+        net = build("net").to(rank_device())
+        expected = steps(net, sgd(net.parameters()), nullcontext)
+        for options in TENSOR, CONTEXT:
+            with launched(zero(2, **options)) as fabric:
+                net = build("net")
+                assert_same(steps(*fabric.setup(net, sgd(net.parameters())), fabric.no_backward_sync), expected, 1e-4)
+
+    on_ranks(check, device=device)
 
 
 def test_peers_seed_their_workers_alike_and_one_may_run_alone_in_gathered():
@@ -119,8 +147,10 @@ def test_a_second_model_may_stay_whole(tmp_path):
 
 
 def train_experts(fabric, folder):
+    weights = Mixture().state_dict()  # in `init_module`, "ddp" would draw from the GPU's generator
     with fabric.init_module():
         model = Mixture()
+    model.load_state_dict(weights)
     model = fabric.setup(model)
     optimizer = fabric.setup_optimizers(momentum_sgd(model.parameters()))
     norms = train(fabric, model, optimizer)
@@ -143,7 +173,7 @@ def test_parallel_experts_give_ddps_result(tmp_path, device):
     on_ranks(check, device=device)
 
 
-def test_experts_get_values_after_an_empty_init():
+def test_experts_get_values_after_an_empty_init(device):
     def check():
         with launched("moe_ep") as fabric:
             with fabric.init_module(empty_init=True):
@@ -152,12 +182,12 @@ def test_experts_get_values_after_an_empty_init():
             assert model(torch.ones(2, INPUTS)).isfinite().all()
             return full_state_dict(model)
 
-    first, second = on_ranks(check)
+    first, second = on_ranks(check, device=device)
     assert_same(first, second, 0)
     assert all(0.01 < each.std() < 1 for each in first.values() if each.ndim > 1)
 
 
-def test_lightnings_lazy_tensors_load_into_split_sharded_and_meta_parameters(tmp_path):
+def test_lightnings_lazy_tensors_load_into_split_sharded_and_meta_parameters(tmp_path, device):
     def check():
         with launched(ZeroStrategy(3, **TENSOR)) as fabric:
             fabric.save(tmp_path / "weights", weights := fabric.broadcast(Net().state_dict()))
@@ -168,4 +198,4 @@ def test_lightnings_lazy_tensors_load_into_split_sharded_and_meta_parameters(tmp
                 model.load_state_dict(_lazy_load(tmp_path / "weights"))
             assert_same([full_state_dict(late), full_state_dict(fabric.setup(early))], [weights] * 2, 0)
 
-    on_ranks(check)
+    on_ranks(check, device=device)

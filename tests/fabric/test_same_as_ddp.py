@@ -56,16 +56,25 @@ def test_a_program_gives_ddps_result(name, tmp_path, device):
         "sharded_objects_inside_other_values",
     ],
 )
-def test_the_sharded_format_holds_ddps_checkpoint(name, tmp_path):
+def test_the_sharded_format_holds_ddps_checkpoint(name, tmp_path, device):
     options = [{"stage": stage, "checkpoint_format": "sharded"} for stage in (2, 3)]
-    on_ranks(compare, args=(name, tmp_path, options))
+    on_ranks(compare, args=(name, tmp_path, options), device=device)
 
 
-def test_the_memory_options_change_nothing(tmp_path, disk, device):
+@pytest.mark.parametrize(
+    "name",
+    [
+        "two_optimizers_after_the_model",
+        pytest.param("more_backward_passes_than_forward_passes", marks=pytest.mark.slow),
+        pytest.param("collectives_on_gradients_and_parameters", marks=pytest.mark.slow),
+        pytest.param("copies_of_the_wrapper", marks=pytest.mark.slow),
+    ],
+)
+def test_the_memory_options_change_nothing(name, tmp_path, disk, device):
     options = [
         {"stage": 1, "full_gradients": False, "overlap_param_gather": False},
         {"stage": 2, "offload_optimizer": True, "activation_checkpointing": True, "offload_activations": True},
         {"stage": 3, "offload_optimizer": disk, "offload_parameters": True, "activation_checkpointing": "Layer"},
         {"stage": 3, "shard_size": 1, "reshard_after_forward": False, "units": "Layer"},
     ]
-    on_ranks(compare, args=("two_optimizers_after_the_model", tmp_path, options), device=device)
+    on_ranks(compare, args=(name, tmp_path, options), device=device)

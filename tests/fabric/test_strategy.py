@@ -53,7 +53,7 @@ def test_every_name_and_class_serves_both_namespaces(namespace):
         package.Fabric(strategy="zero_auto")
 
 
-def test_each_namespace_trains_and_reports(namespace):
+def test_each_namespace_trains_and_reports(namespace, device):
     def run(strategy):
         with launched(strategy, importlib.import_module(namespace)) as fabric:
             model, optimizer = set_up(fabric)
@@ -66,7 +66,7 @@ def test_each_namespace_trains_and_reports(namespace):
             assert_same(run("zero2"), expected)
         return [call.args[0] for call in info.mock_calls]
 
-    first, second = on_ranks(check)
+    first, second = on_ranks(check, device=device)
     assert first.count("ZeRO stage 2 on 2 ranks: SGD is sharded (elementwise).") == 1
     assert any("optimizer state" in line for line in first)
     assert second == []
@@ -169,7 +169,7 @@ def test_masters_start_from_the_float32_weights_and_are_saved(tmp_path, stage, d
     on_ranks(check, device=device)
 
 
-def test_empty_init_at_stage_3_initializes_what_nothing_has_written():
+def test_empty_init_at_stage_3_initializes_what_nothing_has_written(device):
     def check():
         with launched("zero3") as fabric:
             with fabric.init_module(empty_init=True):
@@ -188,10 +188,10 @@ def test_empty_init_at_stage_3_initializes_what_nothing_has_written():
             assert not torch.equal(*weights)
             return first
 
-    assert_same(*on_ranks(check), 0)
+    assert_same(*on_ranks(check, device=device), 0)
 
 
-def test_a_model_on_the_meta_device_takes_a_checkpoint_before_or_after_its_setup(tmp_path):
+def test_a_model_on_the_meta_device_takes_a_checkpoint_before_or_after_its_setup(tmp_path, device):
     def check():
         with launched("zero3") as fabric:
             expected = saved(fabric, tmp_path, {"model": fabric.setup(Net())})["model"]
@@ -204,7 +204,7 @@ def test_a_model_on_the_meta_device_takes_a_checkpoint_before_or_after_its_setup
         with launched("zero2") as fabric, pytest.raises(ValueError, match=r"meta device.*stage 3"):
             fabric.setup(refused)
 
-    on_ranks(check)
+    on_ranks(check, device=device)
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
@@ -224,36 +224,36 @@ def test_the_chunked_loss_computes_no_logits(precision):
     on_ranks(lambda: assert_same(run(ZeroStrategy(3, chunked_loss=True)), run("ddp"), tolerance))
 
 
-def test_a_compiled_model_is_traced_and_gives_ddps_result(tmp_path):
-    def run(strategy, **arguments):
+def test_a_compiled_model_is_traced_and_gives_ddps_result(tmp_path, device):
+    def run(strategy, fullgraph=False):
         graphs = []
         torch.compiler.reset()
         with launched(strategy) as fabric:
             backend = lambda graph, _: graphs.append(graph) or graph  # noqa: E731
-            model, optimizer = set_up(fabric, torch.compile(Net(depth=1), backend=backend, **arguments))
+            model, optimizer = set_up(fabric, torch.compile(Net(depth=1), backend=backend, fullgraph=fullgraph))
             result = train(fabric, model, optimizer), saved(fabric, tmp_path, {"model": model})
-        assert 1 <= len(graphs) <= 5
-        assert any(node.target is F.linear for graph in graphs for node in graph.graph.nodes)
+            assert 1 <= len(graphs) <= 5
+            assert any(node.target is F.linear for graph in graphs for node in graph.graph.nodes)
+            if not fullgraph:  # which "ddp" refuses, and so does a copy
+                model = copy.deepcopy(model)
+                result += train(fabric, model, momentum_sgd(model.parameters()), steps=[0]), model.state_dict()
         return result
 
     def check():
         expected = run(ddp())
-        assert_same(run(zero(2), fullgraph=True), expected)
+        assert_same(run(zero(2), fullgraph=True), expected[:2])
         assert_same(run(zero(3)), expected)
         assert_same(run(zero(3, activation_checkpointing=True)), expected)
 
-    on_ranks(check)
+    on_ranks(check, device=device)
 
 
-def test_what_cannot_be_ddps_is_refused():
+def test_what_cannot_be_ddps_is_refused(device):
     def check():
         with launched("zero2") as fabric:
             model, optimizer = set_up(fabric)
             with pytest.raises(ValueError, match=r"`0\.weight` also belongs to a model.*deepcopy"):
                 fabric.setup(nn.Sequential(model.last))
-            duplicate = copy.deepcopy(model)
-            with pytest.raises(ValueError, match=r"Copy `model\.module` instead"):
-                fabric.setup_optimizers(momentum_sgd(duplicate.parameters()))
             fabric.backward(loss_of(fabric, model.module, batches(1)[0]))
             with pytest.raises(RuntimeError, match=r"call the model that `fabric\.setup` has returned"):
                 optimizer.step()
@@ -262,7 +262,45 @@ def test_what_cannot_be_ddps_is_refused():
             with pytest.raises(ValueError, match="2 models that were set up separately"):
                 fabric.setup_optimizers(momentum_sgd(models.parameters()))
 
-    on_ranks(check)
+    on_ranks(check, device=device)
+
+
+def test_a_step_after_which_ddps_replicas_would_drift_is_refused(device):
+    def second_backward(fabric, model, x):
+        output = model(x)
+        fabric.backward(output.mean(), retain_graph=True)
+        fabric.backward(output.std())
+
+    def two_forward_passes_first(fabric, model, x):
+        for output in model(x), model(x + 1):
+            fabric.backward(output.std())
+
+    def through_the_module(fabric, model, x):
+        fabric.backward(model(x).std())
+        fabric.backward(model.module(x).mean())
+
+    def through_the_module_on_rank_0(fabric, model, x):
+        fabric.backward(model(x).std())
+        if fabric.is_global_zero:
+            fabric.backward(model.module(x).mean())
+
+    def a_leftover_micro_batch(fabric, model, x):
+        with fabric.no_backward_sync(model):
+            fabric.backward(model(x).std())
+
+    def check():
+        everywhere = second_backward, two_forward_passes_first, through_the_module, a_leftover_micro_batch
+        for stage in STAGES:
+            # On a GPU only rank 0 would learn of it in this step.
+            alone = [through_the_module_on_rank_0] * (stage < 3 and device == "cpu")
+            with launched(zero(stage)) as fabric:
+                for passes in *everywhere, *alone:
+                    model, optimizer = set_up(fabric, Net(depth=1))
+                    passes(fabric, model, fabric.to_device(batches(1)[0][0]))
+                    with pytest.raises(RuntimeError, match="gradients that differ between ranks"):
+                        optimizer.step()
+
+    on_ranks(check, device=device)
 
 
 def test_inputs_and_other_modules_go_to_the_device_as_under_ddp():
@@ -279,7 +317,7 @@ def test_inputs_and_other_modules_go_to_the_device_as_under_ddp():
     assert (x.is_meta, named["mask"][0].is_meta, named["flag"]) == (True, True, True)
 
 
-def test_a_model_that_is_dropped_is_freed():
+def test_a_model_that_is_dropped_is_freed(device):
     def check():
         for stage in STAGES:
             with launched(zero(stage)) as fabric:
@@ -292,7 +330,20 @@ def test_a_model_that_is_dropped_is_freed():
                     gc.collect()
                 assert [each() for each in references] == [None, None]
 
-    on_ranks(check)
+    on_ranks(check, device=device)
+
+
+@pytest.mark.slow
+def test_a_copy_with_buffers_that_one_rank_evaluates_is_an_error():
+    def check():
+        with launched("zero2") as fabric:
+            best = copy.deepcopy(fabric.setup(normalized())).eval()
+            if fabric.is_global_zero:
+                best(torch.ones(2, INPUTS))
+            fabric.barrier()
+
+    with pytest.raises(Exception, match="broadcasts the model's buffers"):
+        spawn(check, timeout=60)
 
 
 @pytest.mark.slow
