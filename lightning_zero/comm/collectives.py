@@ -42,7 +42,8 @@ class Collectives:
     @functools.cached_property
     def comm_stream(self) -> CommStream:
         """The stream on which operations of several stages run."""
-        return CudaCommStream(self.device, self.max_in_flight) if streams.has_streams(self.device) else CommStream()
+        width = max(self.max_in_flight, 1)
+        return CudaCommStream(self.device, width) if streams.has_streams(self.device) else CommStream()
 
     @functools.cached_property
     def _has_sends(self) -> bool:
@@ -129,6 +130,7 @@ class SoloCollectives(Collectives):
     """The collectives of a group of one rank, which sends nothing."""
 
     takes_segments = True
+    max_in_flight = 0  # there is nothing to overlap, and a bucket in flight holds its gradients
 
     def reduce_scatter(
         self, segments: Sequence[Tensor], bounds: Sequence[int], output: Tensor, divisor: float, tag: int | None = None
