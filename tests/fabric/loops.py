@@ -69,4 +69,5 @@ def train(fabric, model, *optimizers, steps=range(3), accumulation=2, max_norm=0
 def saved(fabric, folder, state, **arguments):
     """Return what `fabric.save` writes."""
     fabric.save(folder / "saved.ckpt", state, **arguments)
-    return copy.deepcopy(fabric.load(folder / "saved.ckpt", weights_only=False))
+    # In Lightning 2.6.0, `fabric.load` has no `weights_only`.
+    return copy.deepcopy(fabric.strategy.load_checkpoint(folder / "saved.ckpt", weights_only=False))
