@@ -18,7 +18,7 @@ from torch import nn
 from torch.autograd.graph import get_gradient_edge
 
 from lightning_zero.algorithms.catalog import ALGORITHMS, cost_of
-from lightning_zero.cli.plan_model import UnusableModelError, add_adapters, example_batch, loss_of, quantize
+from lightning_zero.cli.plan_model import UnusableModelError, add_adapters, example_batch, loss_of, network_of, quantize
 from lightning_zero.comm.mesh import Mesh, Topology, require_divisor
 from lightning_zero.core.footprint import Footprint, ddp_footprint, sharded_footprint, unit_bytes
 from lightning_zero.core.layout import SIXTEEN_BITS, Sharding
@@ -287,18 +287,19 @@ def _trace(question: Question, model: nn.Module, settings: Settings) -> Trace | 
     """Return None if an option for activations refuses the model."""
     assert question.micro_batch is not None
     dtype = _AUTOCAST_DTYPES.get(question.precision)
+    network = network_of(model)
 
     def step() -> None:
         with nullcontext() if question.accelerator == "cpu" else GpuKernels():
             with torch.autocast("cpu", dtype, enabled=dtype is not None):
-                loss = loss_of(model, batch)
+                loss = loss_of(network, batch)
             # `loss.backward()` would pass through the mode, which would then be off while blocks are recomputed.
             torch.autograd.backward(get_gradient_edge(loss), torch.ones_like(loss))
 
     try:
         with faked(model, _CPU) as execution:
             model.train()
-            batch = example_batch(model, question.micro_batch, question.sequence_length)
+            batch = example_batch(network, question.micro_batch, question.sequence_length)
             return trace_step(execution, model, settings, _CPU, batch, step)
     except UnusableModelError:
         raise

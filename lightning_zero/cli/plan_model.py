@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 
 from lightning_zero._private_torch import flatten, map_tensors
 from lightning_zero.core.patch import class_names
@@ -23,6 +24,7 @@ from lightning_zero.planning.trace import first_line
 
 _4_BIT_BLOCK = 64  # weights that share a float32 scale
 _USUAL_IMAGE_SIZE = 224
+_TARGET_NAMES = "targets", "target", "labels", "y"
 _GIVE_AN_EXAMPLE = "Give it an `example_input_array`, as in Lightning: a tensor, or a tuple or dict of its arguments"
 _OTHER_WAYS = "give the model as module:callable, or its size as --parameters"
 
@@ -78,11 +80,18 @@ def _call(name: str) -> nn.Module:
     factory = pkgutil.resolve_name(name)
     if not callable(factory) or isinstance(factory, nn.Module):
         raise UnusableModelError(f"{name!r} must be a function or class that builds the model")
-    with torch.device("meta"):
+    with torch.device("meta"), _RealSchedules():
         model = factory()
     if not isinstance(model, nn.Module):
         raise UnusableModelError(f"{name!r} returned a {type(model).__name__}, not a torch.nn.Module")
     return model
+
+
+class _RealSchedules(TorchFunctionMode):
+    """Vision models read their rates of stochastic depth from `linspace`, which has no values on the meta device."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*args, **({"device": "cpu"} if func is torch.linspace else {}) | (kwargs or {}))
 
 
 def _transformers(reason: str) -> ModuleType:
@@ -180,6 +189,21 @@ class Batch(NamedTuple):
     kwargs: Mapping[str, Any]
 
 
+def network_of(model: nn.Module) -> nn.Module:
+    """Return the module to call. A LightningModule often has no `forward`, or one that only passes its arguments on."""
+    children = [child for child in model.children() if next(child.parameters(), None) is not None]
+    kinds = {each.kind for each in inspect.signature(model.forward).parameters.values()}
+    names_no_input = kinds <= {inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD}
+    if getattr(model, "example_input_array", None) is not None or len(children) != 1:
+        return model
+    is_wrapper = names_no_input or ("LightningModule" in class_names(model) and _is_from_transformers(children[0]))
+    return network_of(children[0]) if is_wrapper and not _is_from_transformers(model) else model
+
+
+def _is_from_transformers(model: nn.Module) -> bool:
+    return bool({"PreTrainedModel", "PeftModel"}.intersection(class_names(model)))
+
+
 def example_batch(model: Any, samples: int, length: int | None) -> Batch:
     """Return the arguments of a forward pass, on the CPU. It is called under fake tensors, so they may be large."""
     zeros = partial(torch.zeros, dtype=next(p.dtype for p in model.parameters() if p.requires_grad), device="cpu")
@@ -191,7 +215,9 @@ def example_batch(model: Any, samples: int, length: int | None) -> Batch:
 
     def resized(tensor: Tensor) -> Tensor:
         is_float = tensor.is_floating_point()
-        shape = (samples, *tensor.shape[1:]) if tensor.ndim else ()
+        shape = [samples, *tensor.shape[1:]][: tensor.ndim]
+        if length is not None and tensor.ndim == (3 if is_float else 2):  # hidden states, or tokens and masks
+            shape[1] = length
         return zeros(shape) if is_float else torch.ones(shape, dtype=tensor.dtype, device="cpu")
 
     if (example := getattr(model, "example_input_array", None)) is not None:
@@ -199,17 +225,24 @@ def example_batch(model: Any, samples: int, length: int | None) -> Batch:
         if isinstance(example, Mapping):
             return Batch((), example)
         return Batch(tuple(example) if isinstance(example, tuple | list) else (example,), {})
-    if "PreTrainedModel" in class_names(model):
+    if _is_from_transformers(model):
         return Batch((), _transformers_arguments(model, partial(zeros, samples), tokens))
-    kinds = nn.Embedding, nn.Linear, nn.Conv2d
+    kinds = nn.Embedding, nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d
     first = next((each for each in model.modules() if isinstance(each, kinds)), None)
     if isinstance(first, nn.Embedding):
-        return Batch((tokens(),), {})
+        # Without targets, a model like nanoGPT's computes the logits of the last token alone.
+        names = [name for name in list(inspect.signature(model.forward).parameters)[1:] if name in _TARGET_NAMES]
+        return Batch((tokens(),), {name: tokens() for name in names[:1] if _predicts_tokens(model, first)})
     if isinstance(first, nn.Linear):
         return Batch((zeros(samples, *[length] * (length is not None), first.in_features),), {})
     if isinstance(first, nn.Conv2d) and first.kernel_size == first.stride and length is not None:  # a ViT's patches
         return Batch((zeros(samples, first.in_channels, *(math.isqrt(length) * each for each in first.stride)),), {})
     raise UnusableModelError(f"the model's input is unknown. {_GIVE_AN_EXAMPLE}")
+
+
+def _predicts_tokens(model: nn.Module, embedding: nn.Embedding) -> bool:
+    heads = (each.out_features for each in model.modules() if isinstance(each, nn.Linear))
+    return embedding.num_embeddings in heads
 
 
 def _transformers_arguments(model: Any, zeros: Any, tokens: Any) -> dict[str, Tensor]:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -18,12 +20,33 @@ TRACING = Feature("Tracing a step")
 
 FakeTensor = TRACING.needs("torch._subclasses.fake_tensor:FakeTensor")
 _FakeTensorMode = TRACING.needs("torch._subclasses.fake_tensor:FakeTensorMode")
+_functorch_config = TRACING.needs("torch._functorch:config")
 _work_from_future = TRACING.needs("torch:_C._distributed_c10d._create_work_from_future")
+
+# These ask for an address only to check its alignment, or to tell tensors apart.
+_LAUNCH_NO_KERNELS = "lightning_zero.moe.", "transformers.integrations.moe", "torch.nn.modules.rnn"
 
 
 def new_fake_mode() -> Any:
+    """Its tensors refuse to give an address. A Triton or ctypes kernel would follow a null pointer, and crash."""
     TRACING.check()
-    return _FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+    with _functorch_config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
+        return _FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+
+
+def with_harmless_addresses() -> AbstractContextManager[object]:
+    """Patch the class, since a torch function mode is off while blocks are recomputed."""
+
+    def data_ptr(tensor: Tensor) -> int:
+        caller = inspect.currentframe().f_back.f_globals.get("__name__", "")  # type: ignore[union-attr]
+        return 0 if caller.startswith(_LAUNCH_NO_KERNELS) else Tensor.data_ptr(tensor)
+
+    return mock.patch.object(FakeTensor, "data_ptr", data_ptr)
+
+
+def replace_dispatch(fake_mode: Any, dispatch: Callable[..., Any]) -> None:
+    """From now on, every operator on one of the mode's tensors calls this."""
+    fake_mode.dispatch = dispatch
 
 
 @contextmanager

@@ -7,9 +7,10 @@ operator that turns fake values into those runs on random ones. So a router spre
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -23,6 +24,7 @@ from lightning_zero._private_torch import (
     storage_id_of,
     without_dispatch_modes,
 )
+from lightning_zero.errors import SetupError
 from lightning_zero.planning import _private_torch
 from lightning_zero.planning._private_torch import FakeTensor
 
@@ -30,6 +32,7 @@ aten = torch.ops.aten
 
 _MOST_REAL_FLOATS = 2**18
 _MOST_REAL_INTEGERS = 2**24
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
 class FakeExecution(DispatchMode):
@@ -37,11 +40,15 @@ class FakeExecution(DispatchMode):
 
     Args:
         observe: Gets each operator with its arguments and its result.
+
+    Attributes:
+        survivors: The fake results that something still refers to.
     """
 
     def __init__(self, observe: Callable[[Any, Any, Any, Any], None] = lambda *_: None) -> None:
         super().__init__()
         self.observe = observe
+        self.survivors: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._fake_mode = _private_torch.new_fake_mode()
         self._generator = torch.Generator().manual_seed(0)
         self._own_storages: set[int] = set()  # of the real tensors that were made under this mode
@@ -50,6 +57,10 @@ class FakeExecution(DispatchMode):
         with self._fake_mode:
             return torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype, device=device)
 
+    def retire(self) -> None:
+        """Make a fake tensor that outlives the trial raise. It would turn all that it meets into fake tensors."""
+        _private_torch.replace_dispatch(self._fake_mode, _refuse_leftover)
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is torch.ops.prim.device.default:
@@ -57,6 +68,7 @@ class FakeExecution(DispatchMode):
         if any(each not in (Tensor, FakeTensor) for each in types):
             return NotImplemented
         result = self._run(func, args, kwargs)
+        self.survivors.update((id(each), each) for each in tensors_in(result) if is_fake(each))
         self.observe(func, args, kwargs, result)
         return result
 
@@ -159,10 +171,19 @@ class ValuesOnRequest(TorchFunctionMode):
         self._execution = execution
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == _SET_DATA and is_fake(args[0]) != is_fake(args[1]):  # torch would mix up the two kinds
+            return None
         if func in (Tensor.numpy, Tensor.tolist, Tensor.__array__):
             with without_dispatch_modes():
                 return func(self._execution.with_values(args[0]), *args[1:], **kwargs or {})
         return func(*args, **kwargs or {})
+
+
+def _refuse_leftover(*_: object, **__: object) -> NoReturn:
+    raise SetupError(
+        'This tensor has no values: "zero_auto" traced a step on fake tensors, and a cache that it cannot roll back '
+        "has kept one. Pass the strategy that its log names, in place of it."
+    )
 
 
 def is_fake(tensor: Tensor) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import io
 import math
 import warnings
@@ -24,11 +25,18 @@ from torch.overrides import TorchFunctionMode
 from lightning_zero import _private_torch
 from lightning_zero.activations.offload import LEAST_BYTES
 from lightning_zero.activations.options import ActivationOptions
+from lightning_zero.core.deferred import is_deferred
 from lightning_zero.core.params.wrap_policy import find_blocks
 from lightning_zero.core.settings import Settings
-from lightning_zero.planning._private_torch import named_arguments, without_fake_tensors_log, without_parameters
+from lightning_zero.planning._private_torch import (
+    FakeTensor,
+    named_arguments,
+    with_harmless_addresses,
+    without_fake_tensors_log,
+    without_parameters,
+)
 from lightning_zero.planning.fake_tensors import FakeExecution, ValuesOnRequest, aten, tensors_in
-from lightning_zero.planning.rollback import Rollback
+from lightning_zero.planning.rollback import CACHED_FUNCTION, Rollback
 
 
 class Origin(Enum):
@@ -92,19 +100,38 @@ def faked(
         contexts.enter_context(redirect_stdout(io.StringIO()))
         contexts.enter_context(without_fake_tensors_log())
         contexts.enter_context(torch.compiler.set_stance("force_eager"))
+        contexts.callback(execution.retire)
+        contexts.callback(_clear_caches_of_fakes, execution)
         rollback = contexts.enter_context(Rollback(device, *model.modules(), *others, shallow=shallow))
         fakes = {}
-        for tensor in (*model.parameters(), *(buffer for buffer in model.buffers() if buffer.is_meta)):
+        # A deferred tensor would compute its values at its first use, and keep them.
+        without_values = [each for each in (*model.buffers(), *rollback.tensors) if each.is_meta or is_deferred(each)]
+        for tensor in {id(each): each for each in (*model.parameters(), *without_values)}.values():
             fake = execution.fake_like(tensor, dtype if dtype and tensor.is_floating_point() else tensor.dtype, device)
             fakes[id(tensor)] = nn.Parameter(fake, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else fake
             vars(fakes[id(tensor)]).update(vars(tensor))  # such as its placement, or the scales of its codes
             contexts.callback(setattr, tensor, "grad", tensor.grad)  # a tuple or a closure may still lead to it
+        contexts.enter_context(with_harmless_addresses())
         contexts.enter_context(execution)
-        rollback.replace(fakes)
+        # Writes to older tensors are dropped, but a step may divide by a counter that it has just increased.
+        counters = {id(each): each.clone() for each in model.buffers() if each.ndim == 0 and not each.is_meta}
+        rollback.replace(counters | fakes)
         with without_parameters(model):
             model.to(device=device, dtype=dtype)
         contexts.enter_context(ValuesOnRequest(execution))
         yield execution
+
+
+def _clear_caches_of_fakes(execution: FakeExecution) -> None:
+    """Models keep masks and position embeddings in an `lru_cache`, often one in a library."""
+    if not execution.survivors:
+        return
+    for function in [each for each in gc.get_objects() if type(each) is CACHED_FUNCTION]:
+        held = gc.get_referents(function)
+        for _ in range(2):  # its table, and a tuple of results
+            held += gc.get_referents(*(each for each in held if type(each) in (dict, tuple)))
+        if FakeTensor in map(type, held):
+            function.cache_clear()
 
 
 def trace_step(

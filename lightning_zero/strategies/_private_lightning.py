@@ -10,6 +10,7 @@ import importlib
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -226,6 +227,8 @@ def do_nothing(*args: Any, **kwargs: Any) -> None:
 _DRY_RUN = Feature('"zero_auto"')
 _LOOP_NAMES = ("_request_dataloader", "_process_dataloader")
 _DRY_RUN_NAMES = (
+    "_logger_connector",
+    "fit_loop._combined_loader",
     "fit_loop._data_source",
     "lightning_module._on_before_batch_transfer",
     "lightning_module._apply_batch_transfer_handler",
@@ -242,6 +245,17 @@ def check_dry_run(trainer: Any, package: str) -> None:
 def training_source(trainer: Any) -> object:
     """Return what leads to the module, the data module or the loaders that the training batches come from."""
     return trainer.fit_loop._data_source
+
+
+def metrics_holder(trainer: Any) -> object:
+    """Return what holds `callback_metrics`. Reading that property may compute metrics, with collectives."""
+    return trainer._logger_connector
+
+
+def pretend_to_have_batches(trainer: Any, count: int) -> None:
+    """Give the fit loop, and `trainer.train_dataloader`, a length. Roll the loop back afterwards."""
+    loader = SimpleNamespace(iterables=range(count))
+    vars(trainer.fit_loop).update(setup_data=do_nothing, max_batches=count, _combined_loader=loader)
 
 
 def new_training_loader(trainer: Any, package: str) -> Any:

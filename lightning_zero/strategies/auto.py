@@ -1,7 +1,10 @@
 """`AutoStrategy`, for both of Lightning's namespaces: it takes the fastest layout that fits the device."""
 
+import os
 import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -12,11 +15,12 @@ from lightning_zero.core.engine import engines
 from lightning_zero.core.footprint import format_bytes, parameter_bytes
 from lightning_zero.core.offload import open_store
 from lightning_zero.core.params.init import has_meta_tensors
+from lightning_zero.core.patch import class_names
 from lightning_zero.core.settings import HOST, STAGES, Settings
 from lightning_zero.errors import SetupError
 from lightning_zero.planning.budget import MARGIN, as_bytes, memory_of_device, memory_of_host, needed_bytes
 from lightning_zero.planning.layouts import CHOSEN, advice, code_for, for_activations, layouts, name_of
-from lightning_zero.planning.peak import Job, Peak, estimate_peak
+from lightning_zero.planning.peak import Job, Peak, Update, estimate_peak
 from lightning_zero.strategies.arguments import register_with_aliases, require_own_name
 from lightning_zero.strategies.dry_run import DryRun
 from lightning_zero.strategies.gradient_access import find_gradient_reader
@@ -95,8 +99,17 @@ class AutoBase(ZeroBase):
         return self._base
 
     def _choose_for_fit(self, trainer: Any) -> Settings:
+        """A fine-tuning callback unfreezes layers later, so leave room for all of them if any layout can."""
+        dry_run = partial(DryRun, trainer, self._trainer_package)
+        if self._agree(any("BaseFinetuning" in class_names(each) for each in trainer.callbacks)) == [True]:
+            with suppress(SetupError), _unfrozen(self._module) as names:
+                unfrozen = dry_run()
+                unfrozen.updates = dict.fromkeys(names, Update()) | unfrozen.updates
+                return self._fastest_that_fits(trainer, unfrozen)
+        return self._fastest_that_fits(trainer, dry_run())
+
+    def _fastest_that_fits(self, trainer: Any, dry_run: DryRun) -> Settings:
         memory = self._agreed_memory()
-        dry_run = DryRun(trainer, self._trainer_package)
         [is_traced] = self._agree(dry_run.trace(for_activations(self._base)) is not None)
         too_large: list[_Estimate] = []
         for estimate in self._estimates(trainer, dry_run, memory, bool(is_traced)):
@@ -158,7 +171,8 @@ class AutoBase(ZeroBase):
         return peak if on_host * (1 + MARGIN) <= memory_of_host() / self.num_processes else None
 
     def _layouts(self, trainer: Any, stages: tuple[int, ...]) -> list[Settings]:
-        places = [HOST] * (self.root_device.type != "cpu") + [trainer.default_root_dir]
+        folder = os.getcwd() if "://" in trainer.default_root_dir else trainer.default_root_dir
+        places = [HOST] * (self.root_device.type != "cpu") + [folder]
         return layouts(self._base, stages, places, self._given)
 
     def _suits(self, settings: Settings) -> bool:
@@ -177,6 +191,20 @@ class AutoBase(ZeroBase):
     def _agree(self, *values: int) -> list[int]:
         """Return the largest of each value over the ranks."""
         return AllReduceMax(values, self.root_device).read()
+
+
+@contextmanager
+def _unfrozen(module: torch.nn.Module) -> Iterator[list[str]]:
+    """Let the frozen parameters train for a while, and yield their names."""
+    floats = ((name, each) for name, each in module.named_parameters() if each.is_floating_point())
+    frozen = {name: each for name, each in floats if not each.requires_grad}
+    try:
+        for parameter in frozen.values():
+            parameter.requires_grad = True
+        yield list(frozen)
+    finally:
+        for parameter in frozen.values():
+            parameter.requires_grad = False
 
 
 def _describe(chosen: _Estimate, too_large: list[_Estimate], memory: int) -> list[str]:

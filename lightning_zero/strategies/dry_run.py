@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property
+from itertools import repeat
 from types import SimpleNamespace
 from typing import Any
 
@@ -28,12 +29,13 @@ from lightning_zero.errors import SetupError
 from lightning_zero.planning._private_torch import TRACING
 from lightning_zero.planning.fake_tensors import FakeExecution, is_fake
 from lightning_zero.planning.peak import WEIGHT_DTYPES, Update
-from lightning_zero.planning.rollback import Rollback
+from lightning_zero.planning.rollback import Rollback, UndoneWrites
 from lightning_zero.planning.trace import Trace, faked, first_line, trace_step
 from lightning_zero.strategies import _private_lightning
 from lightning_zero.strategies._private_lightning import do_nothing, is_placeholder
 
 _START_HOOKS = "on_fit_start", "on_train_start", "on_train_epoch_start"
+_MOST_BATCHES_IN_A_STEP = 8  # that `dataloader_iter` gives
 _MANY_BATCHES = 10**4  # for a scheduler that asks how long training will be
 
 
@@ -116,7 +118,7 @@ class DryRun:
     def _trace_on(self, batch: Any, settings: Settings) -> Trace:
         module = self._module
         trainer = self._trainer
-        with self._standing_in(batch, trainer.datamodule) as execution:
+        with self._standing_in(batch) as execution:
             if self._runs_start_hooks or not module.automatic_optimization:
                 trainer.strategy.setup_optimizers(trainer)
             for name in _START_HOOKS if self._runs_start_hooks else ():
@@ -133,7 +135,8 @@ class DryRun:
 
     def _loss(self, batch: Any) -> Any:
         names = list(inspect.signature(self._module.training_step).parameters)
-        arguments = [iter([(batch, 0, 0)])] if "dataloader_iter" in names else [batch, 0][: 1 + (names != names[:1])]
+        batches = repeat((batch, 0, 0), _MOST_BATCHES_IN_A_STEP)
+        arguments = [batches] if "dataloader_iter" in names else [batch, 0][: 1 + (len(names) > 1)]
         with self._trainer.precision_plugin.train_step_context():
             output = self._module.training_step(*arguments)
         return output.get("loss") if isinstance(output, dict) else output
@@ -141,7 +144,8 @@ class DryRun:
     @cached_property
     def _first_batch(self) -> Any:
         source = _private_lightning.training_source(self._trainer)
-        with warnings.catch_warnings(action="ignore"), Rollback(self._device, source, shallow=self._shallow):
+        rollback = Rollback(self._device, source, shallow=self._shallow)
+        with warnings.catch_warnings(action="ignore"), rollback, UndoneWrites(rollback):
             loader = _private_lightning.new_training_loader(self._trainer, self._package)
             try:
                 return map_tensors(Tensor.clone, next(iter(loader))[0])
@@ -153,6 +157,7 @@ class DryRun:
         """A context in which the module is fake, and its calls of the Trainer log, save and send nothing."""
         trainer = self._trainer
         strategy = trainer.strategy
+        others += trainer.datamodule, *trainer.callbacks, _private_lightning.metrics_holder(trainer)
         with faked(self._module, self._device, self.dtype, *others, shallow=self._shallow) as execution:
             for module in self._module.modules():
                 if hasattr(type(module), "log_dict"):
@@ -160,7 +165,7 @@ class DryRun:
             dummy = importlib.import_module(f"{self._package}.loggers.logger").DummyLogger
             trainer.loggers = [dummy() for _ in trainer.loggers]
             vars(trainer)["save_checkpoint"] = do_nothing
-            vars(trainer.fit_loop).update(setup_data=do_nothing, max_batches=_MANY_BATCHES)
+            _private_lightning.pretend_to_have_batches(trainer, _MANY_BATCHES)
             strategy.model = SimpleNamespace(module=self._module, no_sync=nullcontext)  # in place of DDP's wrapper
             vars(strategy).update(
                 barrier=do_nothing,

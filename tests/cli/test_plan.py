@@ -386,3 +386,35 @@ def test_70b_on_1024_ranks(plan):
         model, _ = shard(model, torch.optim.Adam(model.parameters()), stage=3)
         total = memory_of(engines[model], 1).sharded.total
     assert total == answer["strategies"]["zero3"]["total"] == pytest.approx(8 * answer["parameters"] / 1024, rel=1e-3)
+
+
+class Nano(nn.Module):
+    """As nanoGPT, it computes all logits only for targets. It also reads a schedule, and has an unregistered table."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(500, 8), nn.Linear(8, 500)
+        self.rate = torch.linspace(0, 0.1, 2)[1].item()
+        self.table = torch.arange(8.0)
+
+    def forward(self, tokens, targets=None):
+        hidden = self.embedding(tokens) * self.table.to(tokens.device)
+        if targets is None:
+            return self.head(hidden[:, -1])
+        return nn.functional.cross_entropy(self.head(hidden).flatten(0, 1), targets.flatten())
+
+
+def without_forward():
+    return nn.ModuleDict({"model": Nano()})
+
+
+def with_a_short_example():
+    model = Nano()
+    model.example_input_array = (torch.zeros(1, 4, dtype=torch.int64),) * 2
+    return model
+
+
+@pytest.mark.parametrize("build", ["Nano", "without_forward", "with_a_short_example"])
+def test_the_logits_of_every_token_count(plan, build):
+    answer = plan(f"{__name__}:{build} --sequence-length 256 --micro-batch 2 --accelerator cpu --json")
+    assert answer["layouts"]["zero2"]["activations"] > 2 * (2 * 256 * 500 * 4)

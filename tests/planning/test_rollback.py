@@ -1,16 +1,22 @@
 import copy
+import functools
 import io
 import itertools
+import pickle
+import queue
 import random
 import threading
+import warnings
 from collections import OrderedDict, defaultdict, deque
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
-from lightning_zero.planning.rollback import Rollback, UnrepeatableError
+from lightning_zero.planning import rollback
+from lightning_zero.planning.rollback import Rollback, UndoneWrites
+from lightning_zero.planning.stand_ins import UnrepeatableError
 
 CPU = torch.device("cpu")
 CALLS = []
@@ -101,7 +107,7 @@ def test_generators_arrays_and_read_positions_are_restored(tmp_path):
 
 @pytest.mark.parametrize("iterator", [itertools.count(), (each for each in range(3)), iter([0, 1])], ids=type)
 def test_an_iterator_that_cannot_be_rewound_is_not_advanced(iterator):
-    for holder, fetch in (own := [iterator], lambda: own[0]), (queue := deque([[iterator]]), lambda: queue[0][0]):
+    for holder, fetch in (own := [iterator], lambda: own[0]), (line := deque([[iterator]]), lambda: line[0][0]):
         with pytest.raises(UnrepeatableError, match="cannot be rewound"), Rollback(CPU, holder):
             next(fetch())
         assert fetch() is iterator
@@ -113,3 +119,99 @@ def test_what_another_thread_works_on_is_left_alone():
     with Rollback(CPU, [client]):
         client.sent.append("heartbeat")
     assert client.sent == ["heartbeat"]
+
+
+SETTINGS = ModuleType("settings")
+vars(SETTINGS).update(__file__=__file__, step=0)
+
+
+class Slotted:
+    __slots__ = ("count", "later")
+
+
+class Hides:
+    """It keeps state in the less usual places."""
+
+    history = ()
+
+    def __init__(self):
+        self.slotted = Slotted()
+        self.slotted.count = 0
+        self.draw = random.Random(0).random
+        self.flags = bytearray(1)
+        self.rows = [{"uses": 0} for _ in range(2000)]
+        self.by_name = {number: [] for number in range(2000)}
+        self.total = torch.zeros(())
+        self.noise = functools.cache(lambda: torch.rand(()).item())
+
+    @staticmethod
+    def remember(seen=[]):  # noqa: B006
+        seen.append(None)
+        return len(seen)
+
+    def call(self):
+        found = [hasattr(self.slotted, "later"), hasattr(Hides, "table")]
+        self.slotted.later = Hides.table = None
+        self.slotted.count += 1
+        Hides.history += (None,)
+        SETTINGS.step += 1
+        self.flags[0] += 1
+        self.rows[1500]["uses"] += 1
+        self.by_name[7].append(None)
+        self.total.data = self.total + 1
+        found += self.slotted.count, Hides.history, SETTINGS.step, self.flags[0], self.remember(), self.draw()
+        return *found, self.rows[1500]["uses"], len(self.by_name[7]), self.total.item(), self.noise(), torch.rand(())
+
+
+def test_state_in_the_less_usual_places_is_restored():
+    hides = Hides()
+    with Rollback(CPU, hides):
+        first = hides.call()
+        assert type(pickle.loads(pickle.dumps(hides.rows))) is list  # as for a spawned worker
+    assert hides.call() == first
+    assert type(hides.rows) is list
+
+
+def test_data_that_is_too_large_to_copy_stays_as_it_was(monkeypatch):
+    monkeypatch.setattr(rollback, "_MOST_COPIED_BYTES", 0)
+    data = SimpleNamespace(tensor=torch.ones(4, 3), array=np.ones((4, 3)))
+    with warnings.catch_warnings(action="ignore"), Rollback(CPU, data) as saved, UndoneWrites(saved):
+        assert data.tensor[2].mul_(2).add_(1).sum() == 9
+        torch.from_numpy(data.array[3]).zero_()
+        built = torch.tensor([1.0]).mul_(2)
+        with pytest.raises(ValueError, match="read-only"):
+            np.random.shuffle(data.array)
+    assert (data.tensor.sum(), data.array.sum(), built, data.array.flags.writeable) == (12, 12, 2, True)
+
+
+class Prefetcher:
+    def __init__(self, items):
+        self.lock = threading.Lock()
+        self.items = list(items)[::-1]
+
+
+@pytest.mark.parametrize(
+    ("wrap", "take"),
+    [
+        (lambda items: (items,), lambda each: next(each[0])),
+        (lambda items: items.__next__, lambda each: each()),
+        (lambda items: functools.partial(next, items), lambda each: each()),
+        (Prefetcher, lambda each: each.items.pop()),
+        (lambda items: [line := queue.Queue(), line.put(next(items))][0], lambda each: each.get_nowait()),
+    ],
+)
+def test_an_indirect_source_is_not_advanced(wrap, take):
+    holder = [wrap(iter(range(3)))]
+    with pytest.raises(UnrepeatableError), Rollback(CPU, holder):
+        take(holder[0])
+    assert take(holder[0]) == 0
+
+
+def test_a_running_producer_keeps_its_queue():
+    holder = SimpleNamespace(parts=[queue.Queue()])
+    may_start = threading.Event()
+    (producer := threading.Thread(target=lambda: may_start.wait() and holder.parts[0].put("batch"))).start()
+    with Rollback(CPU, holder):
+        may_start.set()
+        producer.join()
+    assert holder.parts[0].get_nowait() == "batch"

@@ -1,9 +1,14 @@
+import ctypes
+import functools
+
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
 
 from lightning_zero.core.settings import Settings
+from lightning_zero.errors import SetupError
+from lightning_zero.moe import MoE
 from lightning_zero.planning.trace import GpuKernels, faked, trace_step
 
 CPU = torch.device("cpu")
@@ -90,3 +95,31 @@ def test_offloaded_activations_leave_the_device():
     plain, offloaded = traced(model, loss), traced(model, loss, Settings(offload_activations=True))
     assert offloaded.offloaded_bytes == 9 * 1024 * 512 * 4 == pytest.approx(kept_for_backward(plain), abs=100)
     assert kept_for_backward(offloaded) < 100
+
+
+def test_a_foreign_kernel_gets_no_null_pointer():
+    model = nn.Linear(4, 4)
+    with pytest.raises(RuntimeError, match="data pointer"):
+        traced(model, lambda: ctypes.string_at(model(torch.ones(4)).data_ptr() + 1, 8))
+    experts = nn.Sequential(MoE(16, 16, 2), MoE(16, 16, 2))  # they only check the alignment
+    assert traced(experts, lambda: experts(torch.ones(4, 16)).sum(), Settings(activation_checkpointing=MoE)).arrivals
+
+
+def test_no_fake_tensor_reaches_the_run():
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4, momentum=None))
+    model.unregistered = (nn.Linear(4, 4),)
+    mask = functools.lru_cache(lambda size: (torch.ones(size, size),))  # out of the rollback's reach, as a library's
+    kept = []
+
+    def loss():
+        kept.append(output := model.unregistered[0](model(torch.rand(3, 4))))
+        model[1].running_mean.data = output.detach().mean(0)
+        return output.sum() * mask(1024)[0].mean()
+
+    traced(model, loss)
+    assert type(mask(1024)[0]) is torch.Tensor
+    assert model.unregistered[0].weight.grad is None
+    assert model[1].running_mean.tolist() == [0] * 4
+    assert model[1].num_batches_tracked == 0
+    with pytest.raises(SetupError, match="has no values"):
+        kept[0] + 1

@@ -1,10 +1,12 @@
 import itertools
 import logging
+import os
 import random
 import re
 import sys
 import warnings
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -275,6 +277,42 @@ def test_the_real_optimizer_and_precision_count(choose):
         assert choose(AutoStrategy("42MB"), Wide(rows=2), precision="bf16-true") == "zero2"
     with pytest.raises(MisconfigurationException, match=r"Model state takes 7\d\.\d MB"):
         choose(AutoStrategy("70MB"), Wide(optimizer=partial(Hoarder, lr=0.1)))
+
+
+def test_a_step_may_use_the_trainer(choose):
+    class Counter(pl.Callback):
+        steps = 0
+
+    class Curious(Module):
+        def training_step(self, dataloader_iter):
+            self.trainer.callbacks[0].steps += 1
+            metrics = self.trainer.callback_metrics
+            metrics["steps"] = metrics.get("steps", torch.zeros(())) + 1
+            self.seen += self.trainer.callbacks[0].steps, metrics["steps"].item()
+            return sum(loss_of(self, next(dataloader_iter)[0]) for _ in range(2)) / len(self.trainer.train_dataloader)
+
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        choose("zero_auto", module := Curious(), callbacks=[Counter()])
+    assert not any("could not trace" in str(each.message) for each in caught)
+    assert module.seen == [1, 1]
+
+
+def test_layers_that_a_callback_will_unfreeze_count(choose):
+    class Later(pl.callbacks.BaseFinetuning):
+        def freeze_before_training(self, module):
+            self.freeze(module.net[1])
+
+        def finetune_function(self, *_):
+            pass
+
+    assert choose(AutoStrategy("38MB"), module := Wide(), callbacks=[Later()]) == "zero3 + checkpointing"
+    assert not any(parameter.requires_grad for parameter in module.net[1].parameters())
+
+
+def test_a_remote_root_is_no_folder_to_offload_to():
+    trainer = SimpleNamespace(default_root_dir="s3://bucket/run")
+    strategy = AutoStrategy(parallel_devices=[torch.device("cpu")])
+    assert {each.offload_optimizer for each in strategy._layouts(trainer, [2])} == {None, os.getcwd()}
 
 
 def test_nothing_fits(choose):
