@@ -250,6 +250,8 @@ def _transformers_arguments(model: Any, zeros: Any, tokens: Any) -> dict[str, Te
     name = model.main_input_name
     if name == "input_ids":
         arguments = {name: tokens()}
+        if isinstance(end := getattr(config, "eos_token_id", None), int):  # BART and T5 classify at that token
+            arguments[name][:, -1] = end
     elif name == "pixel_values":
         size = getattr(config, "image_size", _USUAL_IMAGE_SIZE)
         arguments = {name: zeros(config.num_channels, *([size, size] if isinstance(size, int) else size))}

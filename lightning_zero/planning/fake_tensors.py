@@ -32,6 +32,7 @@ aten = torch.ops.aten
 
 _MOST_REAL_FLOATS = 2**18
 _MOST_REAL_INTEGERS = 2**24
+_RECURRENT_KERNELS = "aten::mkldnn_rnn_layer", "aten::_cudnn_rnn"
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
@@ -93,6 +94,8 @@ class FakeExecution(DispatchMode):
             if written:
                 return _private_torch.results_of_write(func, written)
             return map_tensors(self._fake_if_large, self._on_values(func, args, kwargs))
+        if func.name() in _RECURRENT_KERNELS:
+            return self._with_workspace(func, args, kwargs, result)
         if written or func.is_view or "c10d" in func.namespace:
             return result
         outputs = tensors_in(result)
@@ -113,6 +116,17 @@ class FakeExecution(DispatchMode):
                 operands = (torch.empty_like(each, dtype=torch.bfloat16) for each in args[:2])
                 return torch.empty_like(func(*operands, *args[2:], **kwargs), dtype=args[0].dtype)
             return func(*args, **kwargs)
+
+    def _with_workspace(self, func: Any, args: Any, kwargs: Any, result: Any) -> Any:
+        """A recurrent kernel keeps its gates for the backward pass in its fourth result, which is empty on fakes."""
+        output = result[0].nbytes
+        if "cudnn" in func.name():  # four gates and two states for each layer
+            nbytes = 6 * output * _private_torch.named_arguments(func, args, kwargs)["num_layers"]
+        else:  # as measured
+            nbytes = 9 * output + 6 * max(args[0].nbytes, output)
+        with self._fake_mode:
+            workspace = result[3].new_empty(nbytes)
+        return *result[:3], workspace, *result[4:]
 
     def _on_values(self, func: Any, args: Any, kwargs: Any) -> Any:
         args, kwargs = map_tensors(self.with_values, (args, kwargs))

@@ -418,3 +418,14 @@ def with_a_short_example():
 def test_the_logits_of_every_token_count(plan, build):
     answer = plan(f"{__name__}:{build} --sequence-length 256 --micro-batch 2 --accelerator cpu --json")
     assert answer["layouts"]["zero2"]["activations"] > 2 * (2 * 256 * 500 * 4)
+
+
+def bart_classifier():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.BartConfig(vocab_size=50, d_model=16, encoder_layers=1, decoder_layers=1)
+    return nn.ModuleDict({"model": transformers.BartForSequenceClassification(config)})
+
+
+@pytest.mark.slow
+def test_a_wrapped_classifier_gets_its_end_token(plan):
+    assert plan(f"{__name__}:bart_classifier --sequence-length 8 --accelerator cpu --json")["layouts"]

@@ -123,3 +123,9 @@ def test_no_fake_tensor_reaches_the_run():
     assert model[1].num_batches_tracked == 0
     with pytest.raises(SetupError, match="has no values"):
         kept[0] + 1
+
+
+def test_a_recurrent_layer_keeps_its_gates():
+    model = nn.LSTM(64, 64)
+    output_bytes = 32 * 8 * 64 * 4
+    assert kept_for_backward(traced(model, lambda: model(torch.ones(32, 8, 64))[0].sum())) > 5 * output_bytes
