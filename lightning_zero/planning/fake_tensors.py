@@ -7,9 +7,10 @@ operator that turns fake values into those runs on random ones. So a router spre
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -23,6 +24,7 @@ from lightning_zero._private_torch import (
     storage_id_of,
     without_dispatch_modes,
 )
+from lightning_zero.errors import SetupError
 from lightning_zero.planning import _private_torch
 from lightning_zero.planning._private_torch import FakeTensor
 
@@ -30,6 +32,8 @@ aten = torch.ops.aten
 
 _MOST_REAL_FLOATS = 2**18
 _MOST_REAL_INTEGERS = 2**24
+_RECURRENT_KERNELS = "aten::mkldnn_rnn_layer", "aten::_cudnn_rnn"
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
 class FakeExecution(DispatchMode):
@@ -37,11 +41,15 @@ class FakeExecution(DispatchMode):
 
     Args:
         observe: Gets each operator with its arguments and its result.
+
+    Attributes:
+        survivors: The fake results that something still refers to.
     """
 
     def __init__(self, observe: Callable[[Any, Any, Any, Any], None] = lambda *_: None) -> None:
         super().__init__()
         self.observe = observe
+        self.survivors: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._fake_mode = _private_torch.new_fake_mode()
         self._generator = torch.Generator().manual_seed(0)
         self._own_storages: set[int] = set()  # of the real tensors that were made under this mode
@@ -50,6 +58,10 @@ class FakeExecution(DispatchMode):
         with self._fake_mode:
             return torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype, device=device)
 
+    def retire(self) -> None:
+        """Make a fake tensor that outlives the trial raise. It would turn all that it meets into fake tensors."""
+        _private_torch.replace_dispatch(self._fake_mode, _refuse_leftover)
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is torch.ops.prim.device.default:
@@ -57,6 +69,7 @@ class FakeExecution(DispatchMode):
         if any(each not in (Tensor, FakeTensor) for each in types):
             return NotImplemented
         result = self._run(func, args, kwargs)
+        self.survivors.update((id(each), each) for each in tensors_in(result) if is_fake(each))
         self.observe(func, args, kwargs, result)
         return result
 
@@ -81,6 +94,8 @@ class FakeExecution(DispatchMode):
             if written:
                 return _private_torch.results_of_write(func, written)
             return map_tensors(self._fake_if_large, self._on_values(func, args, kwargs))
+        if func.name() in _RECURRENT_KERNELS:
+            return self._with_workspace(func, args, kwargs, result)
         if written or func.is_view or "c10d" in func.namespace:
             return result
         outputs = tensors_in(result)
@@ -101,6 +116,17 @@ class FakeExecution(DispatchMode):
                 operands = (torch.empty_like(each, dtype=torch.bfloat16) for each in args[:2])
                 return torch.empty_like(func(*operands, *args[2:], **kwargs), dtype=args[0].dtype)
             return func(*args, **kwargs)
+
+    def _with_workspace(self, func: Any, args: Any, kwargs: Any, result: Any) -> Any:
+        """A recurrent kernel keeps its gates for the backward pass in its fourth result, which is empty on fakes."""
+        output = result[0].nbytes
+        if "cudnn" in func.name():  # four gates and two states for each layer
+            nbytes = 6 * output * _private_torch.named_arguments(func, args, kwargs)["num_layers"]
+        else:  # as measured
+            nbytes = 9 * output + 6 * max(args[0].nbytes, output)
+        with self._fake_mode:
+            workspace = result[3].new_empty(nbytes)
+        return *result[:3], workspace, *result[4:]
 
     def _on_values(self, func: Any, args: Any, kwargs: Any) -> Any:
         args, kwargs = map_tensors(self.with_values, (args, kwargs))
@@ -159,10 +185,19 @@ class ValuesOnRequest(TorchFunctionMode):
         self._execution = execution
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == _SET_DATA and is_fake(args[0]) != is_fake(args[1]):  # torch would mix up the two kinds
+            return None
         if func in (Tensor.numpy, Tensor.tolist, Tensor.__array__):
             with without_dispatch_modes():
                 return func(self._execution.with_values(args[0]), *args[1:], **kwargs or {})
         return func(*args, **kwargs or {})
+
+
+def _refuse_leftover(*_: object, **__: object) -> NoReturn:
+    raise SetupError(
+        'This tensor has no values: "zero_auto" traced a step on fake tensors, and a cache that it cannot roll back '
+        "has kept one. Pass the strategy that its log names, in place of it."
+    )
 
 
 def is_fake(tensor: Tensor) -> bool:
