@@ -16,6 +16,7 @@ from lightning_zero.errors import SetupError
 MARGIN = 0.1  # of the peak: for the estimate's error, kernels' workspaces, and the allocator's fragments
 GPU_RESERVE = 1_500_000_000  # for the CUDA context and NCCL's buffers; at most a tenth of the memory
 
+_CONTROL_GROUPS = "/sys/fs/cgroup"
 _SIZE_UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 _SIZE_SUFFIXES = {"": 10**9} | {unit + end: size for unit, size in _SIZE_UNITS.items() for end in ("", "b")}
 _QUANTITY = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,2})?) *([a-z]*)")
@@ -41,11 +42,12 @@ def memory_of_host() -> int:
     limits = [_LARGEST_QUANTITY]
     with suppress(AttributeError, ValueError):  # Windows has no `sysconf`
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    group = Path()
     with suppress(OSError):
         group = Path(Path("/proc/self/cgroup").read_text().strip().rpartition("::")[2].lstrip("/"))
-        for folder in (group, *group.parents):
-            with suppress(OSError, ValueError):  # it has no such file, or the limit is "max"
-                limits.append(int(Path("/sys/fs/cgroup", folder, "memory.max").read_text()))
+    for name in ("memory/memory.limit_in_bytes", *(folder / "memory.max" for folder in (group, *group.parents))):
+        with suppress(OSError, ValueError):  # there is no such file, or the limit is "max"
+            limits.append(int(Path(_CONTROL_GROUPS, name).read_text()))
     return min(limits)
 
 

@@ -123,8 +123,8 @@ def test_bad_input_is_one_line_before_any_launch(tmp_path, monkeypatch, capsys, 
 
 
 def test_the_ranks_must_fit_the_containers_memory(tmp_path, monkeypatch, capsys):
-    (limit := tmp_path / "memory.max").write_text(f"{2 * 2**30}\n")
-    monkeypatch.setattr(demo, "_CONTAINER_LIMITS", [limit])
+    (tmp_path / "memory.max").write_text(f"{2 * 2**30}\n")
+    monkeypatch.setattr("lightning_zero.planning.budget._CONTROL_GROUPS", tmp_path)
     demo.configure(parser := argparse.ArgumentParser())
     assert parser.parse_args(["--devices", "4"]).devices == 4
     with pytest.raises(SystemExit, match=r"^2$"):
