@@ -45,7 +45,7 @@ def memory_of_host() -> int:
     group = Path()
     with suppress(OSError):
         group = Path(Path("/proc/self/cgroup").read_text().strip().rpartition("::")[2].lstrip("/"))
-    for name in ("memory/memory.limit_in_bytes", *(folder / "memory.max" for folder in (group, *group.parents))):
+    for name in ("memory/memory.limit_in_bytes", *(f"{folder}/memory.max" for folder in (group, *group.parents))):
         with suppress(OSError, ValueError):  # there is no such file, or the limit is "max"
             limits.append(int(Path(_CONTROL_GROUPS, name).read_text()))
     return min(limits)
