@@ -2,7 +2,8 @@
 
 `trace.py` runs one step of the unsharded model on the fake tensors of `fake_tensors.py`, and records each allocation.
 `peak.py` replays that with the shards and buffers that a layout adds. `layouts.py` lists the layouts, fastest first,
-and `budget.py` says what fits. `rollback.py` undoes what the traced step did to the user's objects.
+and `budget.py` says what fits. `rollback.py` undoes what the traced step did to the user's objects, with
+`stand_ins.py` for those that it cannot save.
 
 Terms:
     layout: A choice of the stage, the options for activations, and offload. It is held in a `Settings`.
