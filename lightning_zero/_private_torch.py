@@ -145,10 +145,14 @@ def allow_foreach(cls: type[Any]) -> None:
         _foreach_types.append(cls)
 
 
+def named_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip((argument.name for argument in operator._schema.arguments), args, strict=False)) | kwargs
+
+
 def aliased_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
     """Return the arguments that an aten operator writes to, or returns a view of."""
     declared = operator._schema.arguments
-    given = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
+    given = named_arguments(operator, args, kwargs)
     return flatten([given.get(argument.name) for argument in declared if argument.alias_info is not None])
 
 

@@ -153,6 +153,12 @@ class Bucket:
         return tuple(accumulate((entry.layout.numel for entry in self.entries), initial=0))
 
     @cached_property
+    def segment_cuts(self) -> tuple[int, ...]:
+        """The entries at which a new segment starts, if each large one is all-gathered on its own."""
+        large = [entry.layout.nbytes >= LARGE_BYTES for entry in self.entries]
+        return tuple(i for i in range(1, len(large)) if large[i] or large[i - 1])
+
+    @cached_property
     def param_shards(self) -> tuple[ParamShard, ...]:
         """The parameter shards that lie in this rank's bucket shard."""
         low, high = self.bounds[self.rank : self.rank + 2]

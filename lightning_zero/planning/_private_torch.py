@@ -12,7 +12,7 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
-from lightning_zero._private_torch import flatten
+from lightning_zero._private_torch import flatten, named_arguments
 from lightning_zero.activations._private_torch import PARAMETERS
 from lightning_zero.compatibility import Feature
 
@@ -74,10 +74,6 @@ def without_parameters(model: nn.Module) -> Iterator[None]:
     finally:
         for table, content in tables:
             table.update(content)
-
-
-def named_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    return dict(zip((argument.name for argument in operator._schema.arguments), args, strict=False)) | kwargs
 
 
 def written_tensors(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:

@@ -21,6 +21,7 @@ from lightning_zero._private_torch import (
     flatten,
     map_leaves,
     map_tensors,
+    named_arguments,
     storage_id_of,
     without_dispatch_modes,
 )
@@ -121,7 +122,7 @@ class FakeExecution(DispatchMode):
         """A recurrent kernel keeps its gates for the backward pass in its fourth result, which is empty on fakes."""
         output = result[0].nbytes
         if "cudnn" in func.name():  # four gates and two states for each layer
-            nbytes = 6 * output * _private_torch.named_arguments(func, args, kwargs)["num_layers"]
+            nbytes = 6 * output * named_arguments(func, args, kwargs)["num_layers"]
         else:  # as measured
             nbytes = 9 * output + 6 * max(args[0].nbytes, output)
         with self._fake_mode:
@@ -154,7 +155,7 @@ class FakeExecution(DispatchMode):
 
     def _echo(self, func: Any, args: Any, kwargs: Any) -> Any:
         """Answer a collective as if all ranks had sent what this one does."""
-        arguments = _private_torch.named_arguments(func, args, kwargs)
+        arguments = named_arguments(func, args, kwargs)
         outputs, inputs = (
             tensors_in([value for name, value in arguments.items() if name.startswith(prefix)])
             for prefix in ("output", "input")

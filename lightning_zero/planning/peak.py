@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
@@ -256,7 +257,7 @@ class _Replay:
             return self._trace.length
         return max(arrivals)
 
-    @property
+    @cached_property
     def _has_exchanges(self) -> bool:
         return any(placement_of(info.parameter)._has_backward_collectives for info in self._infos)
 
@@ -308,8 +309,7 @@ class _Replay:
         """A segment that lies within a rank's own shard needs no copy."""
         if self._settings.offload_parameters or not self._job.collectives.takes_segments:
             return bucket.size
-        large = [entry.layout.nbytes >= LARGE_BYTES for entry in bucket.entries]
-        cuts = [0, *(bucket.offsets[i] for i in range(1, len(large)) if large[i] or large[i - 1]), bucket.size]
+        cuts = [0, *(bucket.offsets[first] for first in bucket.segment_cuts), bucket.size]
         return bucket.size - min(
             sum(stop - start for start, stop in pairwise(cuts) if low <= start and stop <= high)
             for low, high in (bucket.bounds[:2], bucket.bounds[-2:])

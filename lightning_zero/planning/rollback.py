@@ -237,7 +237,7 @@ class Rollback(ExitStack):
         if _is_users(function.__code__.co_filename):
             self._pending += *(function.__closure__ or ()), function.__defaults__, function.__kwdefaults__
             self._pending.append(vars(function))
-            self._save_globals(function.__globals__, _names_in(function.__code__), set())
+            self._save_globals(function.__globals__, names_in(function.__code__), set())
         self._pending.append(vars(function).get("__wrapped__"))
 
     def _save_globals(self, table: dict[str, Any], names: set[str], visited: set[int]) -> None:
@@ -449,6 +449,7 @@ def _is_users(filename: str) -> bool:
     return not filename.startswith((*_LIBRARIES, own_folder + os.sep, "<frozen"))
 
 
-def _names_in(code: CodeType) -> set[str]:
+def names_in(code: CodeType) -> set[str]:
+    """The globals and attributes that this code names, with its nested functions."""
     inner = (each for each in code.co_consts if isinstance(each, CodeType))
-    return set(code.co_names).union(*map(_names_in, inner))
+    return set(code.co_names).union(*map(names_in, inner))

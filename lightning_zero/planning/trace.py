@@ -30,7 +30,6 @@ from lightning_zero.core.params.wrap_policy import find_blocks
 from lightning_zero.core.settings import Settings
 from lightning_zero.planning._private_torch import (
     FakeTensor,
-    named_arguments,
     with_harmless_addresses,
     without_fake_tensors_log,
     without_parameters,
@@ -202,7 +201,7 @@ class _Recorder:
         new = [each for each in tensors_in(result) if _storage_id(each) not in known]
         self.add(new, Origin.WEIGHT_CAST if is_cast else Origin.BLOCK if self._in_block() else Origin.OTHER)
         if func.namespace == "c10d":
-            trace.sent_bytes += _sent_bytes(func, named_arguments(func, args, kwargs))
+            trace.sent_bytes += _sent_bytes(func, _private_torch.named_arguments(func, args, kwargs))
         elif "scaled_dot_product" in func.name() and new:
             trace.attention_bytes += sum(each.nbytes for each in (*inputs[: 1 if in_backward else 3], *new[:3]))
         elif in_backward and func is aten.add.Tensor and len(inputs) == 2 and inputs[0].shape == inputs[1].shape:

@@ -150,11 +150,10 @@ class AutoBase(ZeroBase):
         for settings in self._layouts(trainer, STAGES if needs_stage_1 else (2, 3)):
             if is_traced or for_activations(settings) == for_activations(self._base):
                 own = self._own_peak(job, settings, dry_run)
-                is_refused, *largest = self._agree(own is None, *own or Peak(0, 0, 0, 0, 0))
+                peak = own or Peak(0, 0, 0, 0, 0)
+                is_refused, total, *largest = self._agree(own is None, peak.total, *peak)
                 if not is_refused:
-                    peak = Peak(*largest)
-                    [total] = self._agree(0 if own is None else own.total)
-                    yield _Estimate(settings, peak, needed_bytes(total, memory, job.device_type))
+                    yield _Estimate(settings, Peak(*largest), needed_bytes(total, memory, job.device_type))
 
     def _own_peak(self, job: Job, settings: Settings, dry_run: DryRun) -> Peak | None:
         """Return None if this rank cannot run the layout."""

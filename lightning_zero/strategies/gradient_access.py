@@ -10,6 +10,7 @@ from typing import Any
 from lightning_zero import _private_torch
 from lightning_zero.core.grads.plan import GradientAccess
 from lightning_zero.core.settings import Settings
+from lightning_zero.planning.rollback import names_in
 
 _GRADIENT_HOOKS = frozenset(
     {
@@ -59,11 +60,4 @@ def _user_methods(owner: Any) -> Iterator[tuple[str, Any]]:
 
 def _mentions_gradients(function: Any) -> bool:
     code = getattr(inspect.unwrap(function), "__code__", None)
-    return isinstance(code, CodeType) and not _GRADIENT_NAMES.isdisjoint(_names_in(code))
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)
+    return isinstance(code, CodeType) and not _GRADIENT_NAMES.isdisjoint(names_in(code))

@@ -40,9 +40,8 @@ class BucketShard:
         self.collectives = collectives
         self.flat = offload.parameters.empty(bucket.shard_numel, bucket.dtype)
         self._param_shards = {param_shard.position: param_shard for param_shard in bucket.param_shards}
-        large = [entry.layout.nbytes >= LARGE_BYTES for entry in bucket.entries]
-        cuts = [i for i in range(1, len(large)) if large[i] or large[i - 1]] if collectives.takes_segments else []
-        self.first_entries = [0, *cuts, len(large)]  # each segment's first entry, and then the number of entries
+        cuts = bucket.segment_cuts if collectives.takes_segments else ()
+        self.first_entries = [0, *cuts, len(bucket.entries)]  # each segment's first entry, and then their number
         self.spans = list(pairwise([*(bucket.offsets[first] for first in (0, *cuts)), bucket.size]))
         # Buckets with the same key can use each other's full copies, as those of identical blocks do.
         is_reusable = (
